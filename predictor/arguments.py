@@ -1,0 +1,289 @@
+"""Every option, declared once for Python, the command line, YAML files and the docs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from predictor.config_file import read_config
+from predictor.errors import PredictorError
+from predictor.options import (
+    Boolean,
+    ByteSize,
+    CheckedOptions,
+    Choice,
+    ChoiceOrPlugin,
+    Group,
+    Integer,
+    Keywords,
+    Location,
+    Number,
+    Strings,
+    Text,
+    options_of,
+    refuse_unknown,
+)
+
+MAX_TOKENS = 2**31 - 1  # positions and token ids are int32 in the ops
+SEEDS = Integer(0, 2**63 - 1)
+
+MODEL = Group("Model", "answer")
+FILES = Group("Input and output", "files")
+LENGTH = Group("Length", "answer")
+SAMPLING = Group("Sampling", "answer")
+SPECULATION = Group("Speculation", "answer")
+RESOURCES = Group("Resources", "speed")
+NO_EFFECT = Group("PaddleNLP flags without effect", "none")
+LACKING = Group("PaddleNLP flags that are refused", "none")
+
+
+@dataclass(kw_only=True)
+class GenerationSettings(CheckedOptions):
+    """The options that one request may set."""
+
+    max_length: int = LENGTH.option(
+        1024, Integer(1, MAX_TOKENS), "The most new tokens in an answer. It shrinks to fit the context."
+    )
+    min_length: int = LENGTH.option(
+        1, Integer(0, MAX_TOKENS), "End tokens are banned until the answer has this many tokens."
+    )
+    src_length: int | None = LENGTH.option(
+        None,
+        Integer(1, MAX_TOKENS),
+        "Cut a longer prompt to this many tokens, on the left, keeping the chat template's frame. "
+        "Unless this is given, no prompt is cut.",
+    )
+    stop: tuple[str, ...] = LENGTH.option(
+        (), Strings(most=256, longest=4096), "End the answer before this text. The flag may be repeated."
+    )
+    ignore_eos: bool = LENGTH.option(False, Boolean(), "Go on past end tokens, up to the length limit.")
+
+    decode_strategy: str = SAMPLING.option(
+        "sampling",
+        Choice(("sampling", "greedy_search")),
+        "Draw each token at random, or take the most likely one.",
+        refused={"beam_search": "use sampling or greedy_search"},
+    )
+    temperature: float = SAMPLING.option(
+        0.95, Number(0, 1000), "Divides the logits, before the filters. 0 is greedy."
+    )
+    top_k: int = SAMPLING.option(
+        0, Integer(0, MAX_TOKENS), "Draw from this many of the most likely tokens. 0 turns it off."
+    )
+    top_p: float = SAMPLING.option(
+        0.7,
+        Number(0, 1),
+        "Draw from the most likely tokens that together reach this probability. "
+        "1 turns it off, and 0 leaves the top token alone.",
+    )
+    min_p: float = SAMPLING.option(
+        0.0, Number(0, 1), "Drop tokens under this share of the top token's probability. 0 turns it off."
+    )
+    repetition_penalty: float = SAMPLING.option(
+        1.0, Number(0.01, 100), "Scales down the logit of a token that has appeared. 1 turns it off."
+    )
+    presence_penalty: float = SAMPLING.option(
+        0.0, Number(-100, 100), "Subtracted once from the logit of a token that has appeared."
+    )
+    frequency_penalty: float = SAMPLING.option(
+        0.0, Number(-100, 100), "Subtracted from a token's logit for each time that it has appeared."
+    )
+    seed: int | None = SAMPLING.option(
+        None,
+        SEEDS,
+        "Makes sampling repeatable. A request without a seed of its own derives one from this and its "
+        "index in the file or list.",
+    )
+
+    def __post_init__(self) -> None:
+        if self.min_length > self.max_length:
+            raise PredictorError(
+                f"min_length {self.min_length} is above max_length {self.max_length}; "
+                "lower the one or raise the other"
+            )
+
+    @property
+    def greedy(self) -> bool:
+        return self.decode_strategy == "greedy_search" or self.temperature == 0
+
+
+@dataclass(kw_only=True)
+class PredictorArgument(GenerationSettings):
+    """How to load and run a model, and the settings that its requests start from."""
+
+    model_name_or_path: str = MODEL.option(
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        Location("a folder or a hub name"),
+        "The model's folder, or its name on the Hugging Face hub.",
+    )
+    device: str | None = MODEL.option(
+        None,
+        Choice(("cpu",)),
+        "Where the model runs. Detected unless given.",
+        refused=dict.fromkeys(("gpu", "cuda", "npu", "xpu", "gcu", "mlu", "dcu"), "use cpu, or leave it out"),
+    )
+    dtype: str | None = MODEL.option(
+        None,
+        Choice(("float32", "bfloat16", "float16")),
+        "The type that the weights are stored in. The checkpoint's unless given.",
+    )
+    quant_type: str = MODEL.option(
+        "",
+        Choice(("", "weight_only_int8", "weight_only_int4")),
+        "Quantize the weights while loading them.",
+        refused=dict.fromkeys(
+            ("a8w8", "a8w8c8", "a8w8c4", "a8w8_fp8", "a8w8_fp8_c8"),
+            "it needs a calibrated checkpoint, so use weight_only_int8 or weight_only_int4",
+        ),
+    )
+    chat_template: str | None = MODEL.option(
+        None,
+        Location("none, a file or a folder"),
+        "A file or folder that holds a chat template, or none to send prompts as they are. "
+        "The tokenizer's unless given.",
+    )
+    total_max_length: int | None = LENGTH.option(
+        None,
+        Integer(2, MAX_TOKENS),
+        "The most tokens in a prompt and its answer together. The model's context unless given.",
+    )
+
+    speculate_method: Any = SPECULATION.option(
+        "none",
+        ChoiceOrPlugin(("none", "inference_with_reference")),
+        "The drafter, which guesses the next tokens. It changes the answer only under a lossy verifier.",
+        refused=dict.fromkeys(("eagle", "mtp"), "use inference_with_reference"),
+    )
+    speculate_max_draft_token_num: int | None = SPECULATION.option(
+        None, Integer(1, 256), "The longest draft. For inference_with_reference it is 1 unless given."
+    )
+    speculate_max_ngram_size: int | None = SPECULATION.option(
+        None,
+        Integer(1, 64),
+        "The longest n-gram looked up. For inference_with_reference it is 1 unless given.",
+    )
+    speculate_verify_strategy: Any = SPECULATION.option(
+        None,
+        ChoiceOrPlugin(("top1", "topp_window", "exact")),
+        "The verifier, which decides how much of a draft stands. Unless given it is exact, except with "
+        "inference_with_reference: topp_window when sampling, top1 when greedy.",
+    )
+    speculate_verify_window: int = SPECULATION.option(
+        2,
+        Integer(1, 256),
+        "For topp_window only: how many top tokens must follow a second-ranked one for it to be accepted.",
+    )
+    speculate_max_candidate_len: int = SPECULATION.option(
+        5, Integer(1, 1024), "For topp_window only: the most candidates in a row."
+    )
+    speculate_verify_options: dict[str, Any] = SPECULATION.option(
+        {}, Keywords(), "Keyword arguments for the verifier's constructor."
+    )
+
+    batch_size: int = RESOURCES.option(1, Integer(1, 4096), "The most requests that run at once.")
+    block_size: int = RESOURCES.option(64, Integer(16, 4096, step=16), "Tokens in a block of the KV cache.")
+    prefill_chunk_size: int = RESOURCES.option(
+        256, Integer(1, 2**20), "The most prompt tokens in one pass of the model."
+    )
+    kv_cache_memory: int | None = RESOURCES.option(
+        None,
+        ByteSize(),
+        "The most memory that the KV cache may grow to. Unless given, enough for batch_size full contexts, "
+        "within half of the free memory.",
+    )
+    num_threads: int | None = RESOURCES.option(
+        None,
+        Integer(1, 256),
+        "Threads for the CPU ops. Unless given, the physical cores within the process's affinity and quota.",
+    )
+
+    config: str | None = FILES.option(
+        None, Location("a path"), "A YAML file of these options. Options given directly override it."
+    )
+    prompt: str | None = FILES.option(
+        None, Text(), "Answer this one prompt, streaming to standard output. Read by the command only."
+    )
+    output_details: bool = FILES.option(
+        False,
+        Boolean(),
+        "Add token_ids, logprobs, finish_reason and stats to each output line. Read by the command only.",
+    )
+    resume: bool = FILES.option(
+        False, Boolean(), "Go on from the last finished line of the output file. Read by the command only."
+    )
+    benchmark: bool = FILES.option(
+        False,
+        Boolean(),
+        "Decode every answer to its full length. The command then prints the input length, output length, "
+        "batch size, tokens a second (IPS) and requests a second (QPS).",
+        effect="answer",
+    )
+
+    inference_model: bool = NO_EFFECT.option(False, Boolean(), "Picks fused ops, which are always on here.")
+    block_attn: bool = NO_EFFECT.option(False, Boolean(), "Picks a paged cache, which is always on here.")
+    append_attn: bool = NO_EFFECT.option(False, Boolean(), "Picks an attention kernel.")
+    use_flash_attention: bool = NO_EFFECT.option(False, Boolean(), "Picks an attention kernel.")
+    avx_model: bool = NO_EFFECT.option(False, Boolean(), "Picks AVX kernels, which are detected here.")
+    avx_type: str | None = NO_EFFECT.option(None, Text(), "Picks the type of the AVX kernels.")
+    mode: str = NO_EFFECT.option("dynamic", Choice(("dynamic", "static")), "Picks the kind of graph.")
+    dynamic_insert: bool = NO_EFFECT.option(
+        False, Boolean(), "Picks continuous batching, which is always on here."
+    )
+    total_request_num: int | None = NO_EFFECT.option(
+        None, Integer(0, MAX_TOKENS), "Sizes the buffers of continuous batching."
+    )
+
+    lora_path: str | None = LACKING.unsupported(
+        None, "A LoRA adapter's folder.", "merge the adapter into the model first"
+    )
+    draft_model_name_or_path: str | None = LACKING.unsupported(
+        None, "A draft model.", "use speculate_method inference_with_reference"
+    )
+    draft_model_quant_type: str = LACKING.unsupported("", "The draft model's quantization.", "leave it out")
+    model_prefix: str = LACKING.unsupported(
+        "model", "The file prefix of an exported static graph.", "give the checkpoint, not an exported graph"
+    )
+    prefix_path: str | None = LACKING.unsupported(None, "Prefix-tuning weights.", "leave it out")
+    export_precache: bool = LACKING.unsupported(False, "Use a prefix-tuning cache.", "leave it out")
+    cachekv_int8_type: str | None = LACKING.unsupported(
+        None, "Quantize the KV cache.", "leave it out, and bound the cache with kv_cache_memory"
+    )
+
+    def __post_init__(self) -> None:
+        if self.config is not None:
+            for name, value in read_config(self.config, options_of(PredictorArgument, ModelArgument)).items():
+                if name in options_of(PredictorArgument) and name not in self.given:
+                    setattr(self, name, value)
+        super().__post_init__()
+
+    def request_settings(self, overrides: Mapping[str, object]) -> GenerationSettings:
+        """These settings with one request's changes. A value of None changes nothing.
+
+        The result's seed is the request's own or None, never the shared one from which others derive.
+        """
+        options = options_of(GenerationSettings)
+        refuse_unknown(overrides, options, "request setting")
+        values = {name: getattr(self, name) for name in options}
+        values.update(seed=None, ignore_eos=self.ignore_eos or self.benchmark)
+        for name, value in overrides.items():
+            if value is not None:
+                values[name] = options[name].checked(name, value)
+        if overrides.get("min_length") is None:  # a shared minimum must not forbid a short request
+            values["min_length"] = min(self.min_length, values["max_length"])
+        return GenerationSettings(**values)
+
+
+@dataclass(kw_only=True)
+class ModelArgument(CheckedOptions):
+    """The files of a run, under the name that PaddleNLP gives this class."""
+
+    model_type: str | None = NO_EFFECT.option(
+        None, Text(), "Names the architecture, which is read from the checkpoint here."
+    )
+    data_file: str | None = FILES.option(
+        None, Location("a path"), "Prompts to answer: JSON Lines or one JSON array, each object with a src."
+    )
+    output_file: str = FILES.option(
+        "output.json", Location("a path"), "Where a data file's answers go, as UTF-8 JSON Lines."
+    )

@@ -1,0 +1,88 @@
+"""Reads a YAML file of options."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+import yaml
+
+from predictor.errors import PredictorError
+from predictor.options import Option, did_you_mean
+from predictor.text_file import read_text
+
+MAX_CONFIG_MIB = 1
+MAX_CONFIG_DEPTH = 32
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads 1e-5 as the number that JSON takes it for; YAML 1.1 would make it a string."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def read_config(path: str, options: Mapping[str, Option]) -> dict[str, object]:
+    """The checked values that the file sets. A key without a value sets nothing."""
+    text = read_text(path, "config file", MAX_CONFIG_MIB)
+    try:
+        _refuse_unbounded_structure(path, text)
+        root = yaml.compose(text, _Loader)
+        if root is None or _is_null(root):
+            return {}
+        if not isinstance(root, yaml.MappingNode):
+            raise PredictorError(f"{path} is not a YAML mapping; write one `name: value` on each line")
+        return _checked_values(path, root, options)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        cause = " ".join(filter(None, (error.context, error.problem)))
+        raise PredictorError(f"{path}, line {line}: not valid YAML ({cause})") from None
+    except yaml.YAMLError as error:
+        raise PredictorError(f"{path} is not valid YAML ({str(error).splitlines()[0]})") from None
+
+
+def _refuse_unbounded_structure(path: str, text: str) -> None:
+    """Deep nesting overflows the parser's stack, and a few aliases can stand for gigabytes."""
+    depth = 0
+    for event in yaml.parse(text, _Loader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        where = f"{path}, line {event.start_mark.line + 1}"
+        if depth > MAX_CONFIG_DEPTH:
+            raise PredictorError(f"{where}: nested over {MAX_CONFIG_DEPTH} levels deep; flatten it")
+        if isinstance(event, yaml.AliasEvent):
+            raise PredictorError(f"{where}: YAML aliases are not supported; write the value out")
+
+
+def _checked_values(path: str, root: yaml.MappingNode, options: Mapping[str, Option]) -> dict[str, object]:
+    values: dict[str, object] = {}
+    for key, node in root.value:
+        where = f"{path}, line {key.start_mark.line + 1}"
+        name = key.value.lstrip("-").replace("-", "_") if isinstance(key, yaml.ScalarNode) else ""
+        if name == "config":
+            raise PredictorError(f"{where}: a config cannot name another; copy that one's keys here")
+        if name not in options:
+            hint = did_you_mean(name, options) or "; `predictor --help` lists the names"
+            raise PredictorError(f"{where}: unknown key {name!r:.80}{hint}")
+        if name in values:
+            raise PredictorError(f"{where}: {name} is set twice; remove one")
+        try:
+            if not _is_null(node):
+                values[name] = options[name].checked(name, _value_of(node))
+        except ValueError as error:  # also PyYAML's, for a date or number that only looks like one
+            raise PredictorError(f"{where}: {error}") from None
+    return values
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return bool(node.tag == "tag:yaml.org,2002:null")
+
+
+def _value_of(node: yaml.Node) -> object:
+    """Scalars stay as typed, like a flag's value: YAML would turn `stop: no` into False and 010 into 8."""
+    if isinstance(node, yaml.ScalarNode):
+        return node.value
+    if isinstance(node, yaml.SequenceNode):
+        return [_value_of(item) for item in node.value]
+    return _Loader("").construct_document(node)

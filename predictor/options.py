@@ -1,0 +1,331 @@
+"""How an option is declared, and how a value for it is checked.
+
+A value may come as text (a flag, a YAML scalar) or as a Python object. One `Kind` handles both, so every
+way of setting an option accepts the same values and fails with the same line.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import functools
+import json
+import numbers
+import os
+import re
+import reprlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from predictor.errors import PredictorError
+
+# What changing an option can change. "none" marks flags that are accepted for PaddleNLP's sake.
+Effect = Literal["answer", "speed", "files", "none"]
+
+_BOOLEANS = dict.fromkeys(("yes", "true", "t", "y", "1"), True) | dict.fromkeys(
+    ("no", "false", "f", "n", "0"), False
+)
+_SIZE = re.compile(r"(\d{1,19}(?:\.\d{1,9})?) *(?:([kmgt])(ib?|b)?|b)?", re.IGNORECASE)
+
+
+def did_you_mean(word: object, known: Collection[str], prefix: str = "") -> str:
+    """The closest known name as "; did you mean X?", or nothing if none is close."""
+    typed = str(word)[:100].lower().replace("-", "_")
+    close = difflib.get_close_matches(typed, known, n=1, cutoff=0.7)
+    close = close or [name for name in known if len(typed) >= 3 and typed in name]
+    close = close or difflib.get_close_matches(typed, known, n=1)
+    return f"; did you mean {prefix}{close[0]}?" if close else ""
+
+
+def is_unicode(text: str) -> bool:
+    """False if the text holds half of a surrogate pair, which no tokenizer or UTF-8 file can take."""
+    return re.search(r"[\ud800-\udfff]", text) is None
+
+
+class Kind(Protocol):
+    @property
+    def accepts(self) -> str:
+        """The allowed values in words, completing "must be ..."."""
+
+    def normalise(self, value: object) -> object:
+        """The value in its stored form. Raises ValueError if it is not allowed."""
+
+
+@dataclass(frozen=True)
+class Integer:
+    least: int
+    most: int
+    step: int = 1
+
+    @property
+    def accepts(self) -> str:
+        noun = "an integer" if self.step == 1 else f"a multiple of {self.step}"
+        return f"{noun} from {self.least} to {self.most}"
+
+    def normalise(self, value: object) -> int:
+        if isinstance(value, str):
+            value = int(value)
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise ValueError
+        number = int(value)
+        if not self.least <= number <= self.most or number % self.step:
+            raise ValueError
+        return number
+
+
+@dataclass(frozen=True)
+class Number:
+    least: float
+    most: float
+
+    @property
+    def accepts(self) -> str:
+        return f"a number from {self.least:g} to {self.most:g}"
+
+    def normalise(self, value: object) -> float:
+        if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+            raise ValueError
+        number = float(value)
+        if not self.least <= number <= self.most:  # NaN fails here too
+            raise ValueError
+        return number
+
+
+class Boolean:
+    accepts = "true or false"
+
+    def normalise(self, value: object) -> bool:
+        spelling = str(value).lower()
+        if spelling not in _BOOLEANS:
+            raise ValueError
+        return _BOOLEANS[spelling]
+
+
+class Text:
+    accepts = "text in valid Unicode"
+
+    def normalise(self, value: object) -> str:
+        if not isinstance(value, str) or not is_unicode(value):
+            raise ValueError
+        return value
+
+
+@dataclass(frozen=True)
+class Location:
+    """A path or a name. A leading ~ is expanded, since no shell does so in YAML or after `--flag=`."""
+
+    accepts: str
+
+    def normalise(self, value: object) -> str:
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if not isinstance(value, str) or not value.strip() or "\0" in value:
+            raise ValueError
+        return os.path.expanduser(value)
+
+
+@dataclass(frozen=True)
+class Choice:
+    names: tuple[str, ...]
+
+    @property
+    def accepts(self) -> str:
+        return " or ".join(name or '""' for name in self.names)
+
+    def normalise(self, value: object) -> str:
+        if not isinstance(value, str) or value.lower() not in self.names:
+            raise ValueError
+        return value.lower()
+
+
+@dataclass(frozen=True)
+class ChoiceOrPlugin:
+    """Anything but a built-in name is kept as it is: only the engine can tell whether it is a plug-in."""
+
+    names: tuple[str, ...]
+
+    @property
+    def accepts(self) -> str:
+        return f"{', '.join(self.names)} or a plug-in (module:Class, file.py:Class, an entry point's name)"
+
+    def normalise(self, value: object) -> object:
+        if value == "" or isinstance(value, numbers.Number | list | tuple | dict):
+            raise ValueError
+        return value.lower() if isinstance(value, str) and value.lower() in self.names else value
+
+
+class ByteSize:
+    accepts = "a size such as 512MB or 2GiB, or a count of bytes"
+
+    def normalise(self, value: object) -> int:
+        match = _SIZE.fullmatch(str(value).strip())
+        if match is None:
+            raise ValueError
+        amount, prefix, suffix = match.groups("")
+        base = 1000 if suffix.lower() == "b" else 1024
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        size = int(float(amount) * base**power)
+        if size < 1:
+            raise ValueError
+        return size
+
+
+@dataclass(frozen=True)
+class Strings:
+    """One string or several. Its flag may be repeated."""
+
+    most: int
+    longest: int
+
+    @property
+    def accepts(self) -> str:
+        return f"up to {self.most} strings of 1 to {self.longest} characters"
+
+    def normalise(self, value: object) -> tuple[str, ...]:
+        items = value if isinstance(value, list | tuple) else [value]
+        strings = tuple(Text().normalise(item) for item in items)
+        if len(strings) > self.most or not all(1 <= len(text) <= self.longest for text in strings):
+            raise ValueError
+        return strings
+
+
+class Keywords:
+    accepts = 'a mapping, or a JSON object such as {"name": 1}'
+
+    def normalise(self, value: object) -> dict[str, Any]:
+        if isinstance(value, str):
+            value = json.loads(value)
+        if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+            raise ValueError
+        return dict(value)
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    """A PaddleNLP feature that we lack. Only the spellings of its default pass."""
+
+    default: object
+    mend: str
+    accepts = "left at its default"
+
+    def normalise(self, value: object) -> object:
+        if self.default is False:
+            is_default = not Boolean().normalise(value)
+        else:
+            is_default = value == self.default or (not self.default and str(value).lower() in ("", "none"))
+        if not is_default:
+            raise ValueError
+        return self.default
+
+
+@dataclass(frozen=True)
+class Option:
+    """All that is known about one option. `refused` maps a value that we lack to what to do instead."""
+
+    default: object
+    kind: Kind
+    group: str
+    effect: Effect
+    help: str
+    refused: Mapping[str, str]
+
+    @property
+    def is_switch(self) -> bool:
+        """Whether the bare flag means true."""
+        return isinstance(self.default, bool)
+
+    @property
+    def description(self) -> str:
+        """The help, the allowed values and the default, for `--help` and the flag reference."""
+        if isinstance(self.kind, Unsupported):
+            return f"{self.help} Not supported: refused unless left at its default."
+        if self.effect == "none":
+            return f"{self.help} Accepted, and has no effect."
+        text = self.help
+        if not self.is_switch and not isinstance(self.kind, Text | Location):
+            text += f" Takes {self.kind.accepts}."
+        if not self.is_switch and self.default not in (None, "", (), {}):
+            text += f" Default: {self.default}."
+        return text
+
+    def checked(self, name: str, value: object) -> object:
+        """The value in its stored form. None stands for the default."""
+        if value is None:
+            value = self.default
+        if value is None:
+            return None
+        if isinstance(value, str) and value.lower() in self.refused:
+            raise PredictorError(f"{name} {value} is not supported; {self.refused[value.lower()]}")
+        try:
+            return self.kind.normalise(value)
+        except (ValueError, OverflowError, RecursionError):
+            pass
+        if isinstance(self.kind, Unsupported):
+            raise PredictorError(f"{name} is not supported; {self.kind.mend}")
+        hint = did_you_mean(value, self.kind.names) if isinstance(self.kind, Choice) else ""
+        raise PredictorError(f"{name} must be {self.kind.accepts}, not {_brief(value)}{hint}")
+
+
+def _brief(value: object) -> str:
+    if isinstance(value, int) and value.bit_length() > 128:  # Python refuses to print the longest ones
+        return "a number that long"
+    return reprlib.repr(value).replace("\n", " ")
+
+
+@dataclass(frozen=True)
+class Group:
+    """A heading in `--help` and the docs, with the effect that most options under it have."""
+
+    title: str
+    effect: Effect
+
+    def option(
+        self,
+        default: object,
+        kind: Kind,
+        help: str,
+        *,
+        effect: Effect | None = None,
+        refused: Mapping[str, str] | None = None,
+    ) -> Any:
+        """A dataclass field that carries its declaration."""
+        declared = Option(default, kind, self.title, effect or self.effect, help, refused or {})
+        if isinstance(default, dict):
+            return dataclasses.field(default_factory=default.copy, metadata={"option": declared})
+        return dataclasses.field(default=default, metadata={"option": declared})
+
+    def unsupported(self, default: object, help: str, mend: str) -> Any:
+        return self.option(default, Unsupported(default, mend), help)
+
+
+@functools.cache
+def options_of(*classes: Any) -> Mapping[str, Option]:
+    """The options of these dataclasses by name, in the order declared."""
+    return {field.name: field.metadata["option"] for cls in classes for field in dataclasses.fields(cls)}
+
+
+def refuse_unknown(names: Collection[Any], known: Collection[str], noun: str) -> None:
+    for name in names:
+        if name not in known:
+            raise PredictorError(f"unknown {noun} {name!r:.80}{did_you_mean(name, known)}")
+
+
+class CheckedOptions:
+    """Base of a dataclass of options: each value is checked and normalised whenever it is assigned."""
+
+    #: The names that the caller set, as opposed to those left at their defaults.
+    given: frozenset[str]
+
+    def __new__(cls, **values: object) -> Any:
+        refuse_unknown(values, options_of(cls), f"{cls.__name__} option")
+        self = super().__new__(cls)
+        vars(self)["given"] = frozenset(name for name, value in values.items() if value is not None)
+        return self
+
+    def __setattr__(self, name: str, value: object) -> None:
+        options = options_of(type(self))
+        refuse_unknown([name], options, f"{type(self).__name__} option")
+        if name in vars(self):  # not the constructor filling in a default
+            vars(self)["given"] = self.given | {name}
+        vars(self)[name] = options[name].checked(name, value)
