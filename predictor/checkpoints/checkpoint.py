@@ -1,0 +1,106 @@
+"""A model on disk: its config, end tokens and weights."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from predictor.checkpoints import files
+from predictor.checkpoints.weights import SafetensorsWeights
+from predictor.errors import PredictorError
+
+_SMALL_FILES = (
+    files.CONFIG,
+    files.GENERATION_CONFIG,
+    files.TOKENIZER,
+    files.TOKENIZER_CONFIG,
+    files.SPECIAL_TOKENS,
+    files.JINJA_TEMPLATE,
+    files.JSON_TEMPLATE,
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    config: dict[str, Any]
+    end_token_ids: frozenset[int]
+    weights: SafetensorsWeights
+
+    def fingerprint(self) -> str:
+        """Tells models apart by content, wherever they lie. Large tensors are sampled, not read whole."""
+        digest = hashlib.sha256(self.weights.fingerprint().encode())
+        for name in _SMALL_FILES:
+            path = self.folder / name
+            if path.is_file():
+                digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
+        return digest.hexdigest()
+
+
+def open_checkpoint(
+    name_or_path: str, check_config: Callable[[dict[str, Any]], object] | None = None
+) -> Checkpoint:
+    """Open a folder or a hub name. `check_config` sees config.json before any weights are fetched."""
+    name = os.fspath(name_or_path)
+    check = check_config or (lambda config: None)
+    folder = _local_folder(name)
+    if folder is None:
+        from predictor.checkpoints.hub import fetch_model  # a folder need not wait for the hub's imports
+
+        folder = fetch_model(name, check)
+        config = files.read_json(folder / files.CONFIG)
+    else:
+        config = files.read_json(_require(folder, files.CONFIG))
+        check(config)
+    weights = SafetensorsWeights(_weight_files(folder))
+    _require(folder, files.TOKENIZER)
+    generation = files.read_optional_json(folder / files.GENERATION_CONFIG)
+    end_token_ids = _end_tokens(config, folder / files.CONFIG)
+    end_token_ids |= _end_tokens(generation, folder / files.GENERATION_CONFIG)
+    return Checkpoint(name, folder, config, end_token_ids, weights)
+
+
+def _local_folder(name: str) -> Path | None:
+    """None if `name` may be a hub name."""
+    if not name.strip():
+        raise PredictorError("model_name_or_path is empty; give a model's folder or hub name")
+    path = os.path.expanduser(name)
+    if os.path.isdir(path):
+        if not os.access(path, os.R_OK | os.X_OK):
+            raise PredictorError(f"cannot read the model folder {name}; check its permissions")
+        return Path(path).absolute()
+    if os.path.exists(path):
+        if name.endswith(".gguf"):
+            raise files.lacks_file(name, files.WEIGHTS, [name])
+        raise PredictorError(f"{name} is a file; give the folder that holds {files.CONFIG} and the weights")
+    if name.startswith((".", "/", "~")) or name.endswith("/") or "\\" in name or name.count("/") > 1:
+        raise PredictorError(f"the model folder {name!r} does not exist; check the path")
+    return None
+
+
+def _require(folder: Path, name: str) -> Path:
+    if not os.path.lexists(folder / name):
+        raise files.lacks_file(str(folder), name, os.listdir(folder))
+    return folder / name
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    index = folder / files.WEIGHTS_INDEX
+    if index.exists() and not (folder / files.WEIGHTS).exists():
+        return [folder / name for name in files.shard_names(index)]
+    return [_require(folder, files.WEIGHTS)]
+
+
+def _end_tokens(settings: dict[str, Any], path: Path) -> frozenset[int]:
+    value = settings.get("eos_token_id")
+    if value is None:
+        return frozenset()
+    ids = value if isinstance(value, list) else [value]
+    if not all(type(token) is int for token in ids):
+        raise PredictorError(
+            f"eos_token_id in {path} is {value!r:.60}; it must be a token id or a list of them"
+        )
+    return frozenset(token for token in ids if token >= 0)  # some converters write -1 for "none"

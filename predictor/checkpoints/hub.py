@@ -1,0 +1,156 @@
+"""A hub name's folder in the Hugging Face cache, with only the files that we read."""
+
+import errno
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import constants, errors
+
+from predictor.checkpoints import files
+from predictor.errors import PredictorError
+
+logger = logging.getLogger("predictor")
+
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
+
+
+def fetch_model(name: str, check_config: Callable[[dict[str, Any]], object]) -> Path:
+    """The hub is asked only for files that the cache neither holds nor knows to be absent."""
+    with _quiet_hub():
+        snapshot = _Snapshot(name)
+        check_config(files.read_json(snapshot.require(files.CONFIG)))
+        snapshot.require(files.TOKENIZER)
+        _fetch_weights(snapshot)
+        try:
+            _fetch_settings(snapshot)
+        except _HubError as error:
+            # Many models have no such file, and everything essential is here.
+            logger.warning(
+                "cannot ask the hub whether %s has a %s, so going on without it; if it has one, "
+                "the chat template or end tokens may be wrong until a run that reaches the hub",
+                name,
+                error.file,
+            )
+        return snapshot.folder
+
+
+def _fetch_weights(snapshot: "_Snapshot") -> None:
+    if not (snapshot.folder / files.WEIGHTS_INDEX).is_file() and snapshot.fetch(files.WEIGHTS):
+        return
+    index = snapshot.fetch(files.WEIGHTS_INDEX)
+    for file in files.shard_names(index) if index else [files.WEIGHTS]:
+        snapshot.require(file)
+
+
+def _fetch_settings(snapshot: "_Snapshot") -> None:
+    snapshot.fetch(files.TOKENIZER_CONFIG)
+    settings = files.read_optional_json(snapshot.folder / files.TOKENIZER_CONFIG)
+    snapshot.fetch(files.GENERATION_CONFIG)
+    # Looking for these when tokenizer_config.json has the answer would send a fully cached model online.
+    if not settings.get("eos_token"):
+        snapshot.fetch(files.SPECIAL_TOKENS)
+    has_template = settings.get("chat_template") or (snapshot.folder / files.JSON_TEMPLATE).is_file()
+    if not has_template and not snapshot.fetch(files.JINJA_TEMPLATE):
+        snapshot.fetch(files.JSON_TEMPLATE)
+    if snapshot.went_online:
+        # Where a model has these as well, they complete or override tokenizer_config.json.
+        snapshot.fetch(files.SPECIAL_TOKENS)
+        snapshot.fetch(files.JINJA_TEMPLATE)
+
+
+class _HubError(PredictorError):
+    """The hub gave neither the file nor word that there is none."""
+
+    file = ""
+
+
+class _Snapshot:
+    """One commit of a repository: the first file found fixes which, so versions never mix."""
+
+    folder: Path
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.went_online = False
+        self._commit: str | None = None
+
+    def fetch(self, file: str) -> Path | None:
+        """The file's path, downloaded if need be, or None if the model has no such file."""
+        try:
+            found = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self._commit)
+            if found is None:
+                self.went_online = True
+                found = huggingface_hub.hf_hub_download(self.name, file, revision=self._commit)
+        except Exception as error:  # the HTTP client, and so its errors, differ between hub versions
+            unreachable = isinstance(error, errors.LocalEntryNotFoundError)
+            if isinstance(error, errors.EntryNotFoundError) and not unreachable:
+                return None
+            fault = _HubError(_explain(self.name, file, error))
+            fault.file = file
+            raise fault from error
+        if not isinstance(found, str):  # the cache's mark for a file that the hub does not have
+            return None
+        self.folder = Path(found).parent
+        self._commit = self.folder.name
+        return Path(found)
+
+    def require(self, file: str) -> Path:
+        path = self.fetch(file)
+        if path is not None:
+            return path
+        try:
+            present = huggingface_hub.list_repo_files(self.name, revision=self._commit)
+        except Exception:  # the listing only sharpens the message
+            present = []
+        raise files.lacks_file(self.name, file, present)
+
+
+def _explain(name: str, file: str, error: BaseException) -> str:
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        error = error.__cause__ or error
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.GatedRepoError):
+        return (
+            f"{name} is gated; accept its terms at {constants.ENDPOINT}/{name}, "
+            "then run `hf auth login` or set HF_TOKEN"
+        )
+    if isinstance(error, errors.HFValidationError):
+        return f"{name!r} is neither a folder nor a valid hub name; check the spelling"
+    if status in (401, 403, 404):
+        return (
+            f"{name} is neither a folder nor a model that the hub will serve (HTTP {status} for {file}); "
+            "check the spelling, and for a private model run `hf auth login` or set HF_TOKEN"
+        )
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return (
+            f"{name} is not a folder, its {file} is not cached, and HF_HUB_OFFLINE is set; "
+            "unset it to download the model, or give a folder"
+        )
+    if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
+        return (
+            f"cannot write {file} of {name} to {constants.HF_HUB_CACHE} ({error.strerror}); "
+            "make room there, or set HF_HOME to another folder"
+        )
+    return (
+        f"{name} is not a folder, and its {file} could not be downloaded ({files.one_line(error)}); "
+        "check the network and run again, or give a folder"
+    )
+
+
+@contextmanager
+def _quiet_hub() -> Iterator[None]:
+    """Hide the library's advice and retry messages. Its download bars stay."""
+    hub_logger = huggingface_hub.logging.get_logger()
+    level = hub_logger.level
+    hub_logger.setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        hub_logger.setLevel(level)

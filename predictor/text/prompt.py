@@ -1,0 +1,94 @@
+"""What a prompt may be, and cutting a conversation down to a number of tokens."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from predictor.errors import PredictorError
+
+Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
+Messages: TypeAlias = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class EncodedPrompt:
+    token_ids: list[int]
+    was_cut: bool
+
+
+def as_messages(prompt: object) -> Messages:
+    """A checked copy of the prompt. A string is one message from the user."""
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
+        raise PredictorError(
+            f"the prompt is of type {type(prompt).__name__}; give a string or a list of role/content messages"
+        )
+    if not prompt:
+        raise PredictorError("the prompt is an empty list; give at least one message")
+    for number, message in enumerate(prompt, 1):
+        if not isinstance(message, Mapping):
+            raise PredictorError(
+                f"message {number} is of type {type(message).__name__}; give a mapping with role and content"
+            )
+        if not isinstance(message.get("role"), str) or not message["role"]:
+            raise PredictorError(f'message {number} has no role; give one, such as "user"')
+        if not isinstance(message.get("content"), str):
+            raise PredictorError(f"message {number} has no text as its content; give a string")
+    return [dict(message) for message in prompt]
+
+
+def cut_conversation(
+    messages: Messages,
+    limit: int,
+    encode: Callable[[Messages], list[int]],
+    token_starts: Callable[[str], list[int]],
+) -> list[int]:
+    """The tokens of the end of a conversation that is over `limit`, still framed by its template.
+
+    Leading system messages count as frame. The oldest turns go first, each from a user's message up to
+    the next, so that roles still alternate. If the last turn alone is too long, its text is cut on the left.
+    `encode` applies the template; `token_starts` gives the character at which each token of a text begins.
+    """
+    first = next((i for i, m in enumerate(messages) if m["role"] not in ("system", "developer")), None)
+    first = len(messages) - 1 if first is None else first
+    system, rest = messages[:first], messages[first:]
+    turn_starts = [i for i, message in enumerate(rest) if i == 0 or message["role"] == "user"]
+
+    def with_turns(count: int) -> list[int]:
+        return encode(system + rest[turn_starts[-count] :])
+
+    turns = _most_that_fit(len(turn_starts) - 1, lambda count: len(with_turns(count)) <= limit)
+    if turns:
+        return with_turns(turns)
+
+    last_turn = rest[turn_starts[-1] :]
+    starts = [token_starts(message["content"]) for message in last_turn]
+
+    def with_tokens(count: int) -> list[int]:
+        kept = []
+        for message, offsets in zip(reversed(last_turn), reversed(starts), strict=True):
+            text = message["content"]
+            if count < len(offsets):
+                text = text[offsets[-count] :] if count else ""
+            kept.append({**message, "content": text})
+            count = max(0, count - len(offsets))
+        return encode(system + kept[::-1])
+
+    frame = len(with_tokens(0))
+    if frame > limit:
+        what = "the chat template and system message take" if system else "the chat template takes"
+        raise PredictorError(f"src_length is {limit}, but {what} {frame} tokens alone; raise src_length")
+    return with_tokens(_most_that_fit(sum(map(len, starts)), lambda count: len(with_tokens(count)) <= limit))
+
+
+def _most_that_fit(most: int, fits: Callable[[int], bool]) -> int:
+    """The largest count up to `most` that was seen to fit, or 0.
+
+    Doubling from below keeps every trial near the size of the answer, however long the prompt is.
+    """
+    low, high = 0, 1
+    while high <= most and fits(high):
+        low, high = high, 2 * high
+    return low + bisect_left(range(low + 1, min(high, most + 1)), True, key=lambda count: not fits(count))

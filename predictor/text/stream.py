@@ -1,0 +1,59 @@
+"""An answer's text as its tokens arrive, ended by stop strings."""
+
+from collections.abc import Sequence
+
+from predictor.errors import PredictorError
+from predictor.text.tokenizer import Tokenizer
+
+
+class TextStream:
+    """The pieces it returns join to the decoded tokens, cut before the earliest stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
+        self._stops = (stop,) if isinstance(stop, str) else tuple(stop)
+        if not all(isinstance(string, str) and string for string in self._stops):
+            raise PredictorError("a stop string is empty or is not text; give at least one character")
+        self._decoder = tokenizer.incremental_decoder()
+        self._held = ""  # decoded, but the beginning of a stop string: shorter than the longest of them
+        self._released: list[str] = []
+        self.stopped = False
+
+    @property
+    def text(self) -> str:
+        """Everything released so far."""
+        return "".join(self._released)
+
+    def push(self, token: int) -> str:
+        """The text that this token makes safe to show. Nothing follows a stop string."""
+        if self.stopped:
+            return ""
+        text = self._decoder.push(token)
+        return self._release(text, is_last=False) if text else ""
+
+    def finish(self) -> str:
+        """What was held back, now that no token can follow."""
+        return "" if self.stopped else self._release(self._decoder.finish(), is_last=True)
+
+    def _release(self, text: str, is_last: bool) -> str:
+        if self._stops:
+            text = self._held + text
+            found = [text.index(stop) for stop in self._stops if stop in text]
+            if found:
+                self.stopped = True
+                end = min(found)
+            else:
+                end = len(text) if is_last else self._safe_length(text)
+            text, self._held = text[:end], text[end:]
+        self._released.append(text)
+        return text
+
+    def _safe_length(self, text: str) -> int:
+        """Where the longest ending of `text` that begins a stop string starts."""
+        end = len(text)
+        for stop in self._stops:
+            start = text.find(stop[0], max(0, len(text) - len(stop) + 1), end)
+            while start >= 0 and not stop.startswith(text[start:]):
+                start = text.find(stop[0], start + 1, end)
+            if start >= 0:
+                end = start
+        return end

@@ -1,0 +1,183 @@
+"""A model's tokenizer together with its chat template."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from predictor.checkpoints import files
+from predictor.errors import PredictorError
+from predictor.text.chat_template import ChatTemplate, FragmentTemplate, load_template
+from predictor.text.decoding import IncrementalDecoder, TokenBytes
+from predictor.text.prompt import EncodedPrompt, Messages, Prompt, as_messages, cut_conversation
+
+__all__ = ["EncodedPrompt", "Prompt", "Tokenizer"]
+
+_ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class Tokenizer:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        special_tokens: Mapping[str, str],
+        template: ChatTemplate | FragmentTemplate | None,
+    ) -> None:
+        """`special_tokens` maps names such as "eos_token" to their text."""
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self._special_tokens = dict(special_tokens)
+        self._template = template
+        named_ids = {name: backend.token_to_id(text) for name, text in special_tokens.items()}
+        end_token = named_ids.get("eos_token")
+        self.end_token_ids: frozenset[int] = frozenset(() if end_token is None else (end_token,))
+        added = backend.get_added_tokens_decoder()
+        self._silent_ids = {token for token, entry in added.items() if entry.special} | {*named_ids.values()}
+        decoder = None if backend.decoder is None else json.loads(backend.decoder.__getstate__())
+        self._token_bytes = TokenBytes(decoder, self._spelling)
+
+    @classmethod
+    def from_folder(cls, folder: Path, chat_template: str | None = None) -> "Tokenizer":
+        """`chat_template` is None for the tokenizer's own, "none" for no template, or a file or folder."""
+        folder = Path(folder)
+        path = folder / files.TOKENIZER
+        text = files.read_text(path)
+        try:
+            backend = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise PredictorError(
+                f"{path} is damaged, or too new for tokenizers {tokenizers.__version__} "
+                f"({files.one_line(error)}); download it again"
+            ) from error
+        settings = files.read_optional_json(folder / files.TOKENIZER_CONFIG)
+        _add_listed_tokens(backend, settings, folder / files.TOKENIZER_CONFIG)
+        named = _named_tokens(settings)
+        from_map = _named_tokens(files.read_optional_json(folder / files.SPECIAL_TOKENS))
+        # As in transformers, the older file wins unless tokenizer_config.json is of the newer kind.
+        named = from_map | named if "added_tokens_decoder" in settings else named | from_map
+        return cls(backend, named, load_template(folder, chat_template))
+
+    def encode_prompt(self, prompt: Prompt, src_length: int | None = None) -> EncodedPrompt:
+        """The tokens that the model is fed. `src_length` caps them, cutting the user's text on the left."""
+        messages = as_messages(prompt)
+        if self._template is None:
+            encoded = self._encode_bare(messages, src_length)
+        else:
+            encoded = self._encode_chat(self._template, messages, src_length)
+        if not encoded.token_ids:
+            raise PredictorError("the prompt is empty, so there is nothing to continue; give some text")
+        return encoded
+
+    def encode(self, text: str) -> list[int]:
+        """The text alone: no template, and no special tokens added."""
+        ids: list[int] = self._tokenize(text, add_special_tokens=False).ids
+        return ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Special tokens, and ids beyond the vocabulary, give no text."""
+        decoder = self.incremental_decoder()
+        return "".join(map(decoder.push, ids)) + decoder.finish()
+
+    def incremental_decoder(self) -> IncrementalDecoder:
+        return IncrementalDecoder(self._token_bytes)
+
+    def vocabulary(self) -> list[str]:
+        """Token strings by id. An id that no token has is an empty string."""
+        ids = self._backend.get_vocab(with_added_tokens=True)
+        strings = [""] * (max(ids.values(), default=-1) + 1)
+        for string, token in ids.items():
+            strings[token] = string
+        return strings
+
+    def fingerprint(self) -> str:
+        """Equal for tokenizers whose ids mean the same."""
+        return _digest(self.vocabulary())
+
+    def template_fingerprint(self) -> str:
+        """Equal for the same template, whichever file it came from."""
+        if self._template is None:
+            return _digest(None)
+        return _digest([self._template.source.replace("\r\n", "\n"), self._special_tokens])
+
+    def _encode_chat(
+        self, template: ChatTemplate | FragmentTemplate, messages: Messages, limit: int | None
+    ) -> EncodedPrompt:
+        def encode(conversation: Messages) -> list[int]:
+            return self.encode(template.render(conversation, self._special_tokens))
+
+        def token_starts(text: str) -> list[int]:
+            return [start for start, _ in self._tokenize(text, add_special_tokens=False).offsets]
+
+        ids = encode(messages)
+        if limit is None or len(ids) <= limit:
+            return EncodedPrompt(ids, was_cut=False)
+        return EncodedPrompt(cut_conversation(messages, limit, encode, token_starts), was_cut=True)
+
+    def _encode_bare(self, messages: Messages, limit: int | None) -> EncodedPrompt:
+        if [message["role"] for message in messages] != ["user"]:
+            raise PredictorError(
+                "a conversation needs a chat template, and none is in use; "
+                "set chat_template to a template's file, or give the prompt as a string"
+            )
+        encoding = self._tokenize(messages[0]["content"], add_special_tokens=True)
+        ids = encoding.ids
+        if limit is None or len(ids) <= limit:
+            return EncodedPrompt(ids, was_cut=False)
+        # The frame is what the tokenizer put around the text, such as a start token.
+        text_positions = [i for i, is_frame in enumerate(encoding.special_tokens_mask) if not is_frame]
+        frame = len(ids) - len(text_positions)
+        if frame > limit:
+            raise PredictorError(
+                f"src_length is {limit}, but the tokenizer adds {frame} special tokens; raise src_length"
+            )
+        dropped = set(text_positions[: len(ids) - limit])
+        return EncodedPrompt([token for i, token in enumerate(ids) if i not in dropped], was_cut=True)
+
+    def _tokenize(self, text: str, add_special_tokens: bool) -> Any:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise PredictorError(
+                f"the text holds a lone surrogate (U+{ord(text[error.start]):04X}), which is not a "
+                "character; remove it, or check the text's encoding"
+            ) from error
+        return self._backend.encode(text, add_special_tokens=add_special_tokens)
+
+    def _spelling(self, token: int) -> str | None:
+        if token in self._silent_ids or not 0 <= token < 2**32:
+            return None
+        spelling: str | None = self._backend.id_to_token(token)
+        return spelling
+
+
+def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    """bos_token, eos_token and their like, each stored as text or as an object with `content`."""
+    texts = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in settings.items()
+        if name.endswith("_token")
+    }
+    return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+
+def _add_listed_tokens(backend: tokenizers.Tokenizer, settings: Mapping[str, Any], path: Path) -> None:
+    """Some fine-tunes list their new tokens in tokenizer_config.json only."""
+    try:
+        listed = {int(token): entry for token, entry in (settings.get("added_tokens_decoder") or {}).items()}
+        known = {entry.content for entry in backend.get_added_tokens_decoder().values()}
+        new = [
+            tokenizers.AddedToken(entry["content"], **{f: entry[f] for f in _ADDED_TOKEN_FLAGS if f in entry})
+            for _, entry in sorted(listed.items())
+            if entry["content"] not in known
+        ]
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise PredictorError(f"added_tokens_decoder in {path} is malformed; download it again") from error
+    backend.add_tokens(new)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
