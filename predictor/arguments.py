@@ -1,5 +1,8 @@
 """Every option, declared once for Python, the command line, YAML files and the docs."""
 
+# Group.option returns a dataclasses.field, which the linter takes for a shared default.
+# ruff: noqa: RUF009
+
 from __future__ import annotations
 
 from collections.abc import Mapping

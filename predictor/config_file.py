@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import yaml
 
@@ -25,7 +26,7 @@ _Loader.add_implicit_resolver(
 
 
 def read_config(path: str, options: Mapping[str, Option]) -> dict[str, object]:
-    """The checked values that the file sets. A key without a value sets nothing."""
+    """The checked values that the file sets. A null sets nothing."""
     text = read_text(path, "config file", MAX_CONFIG_MIB)
     try:
         _refuse_unbounded_structure(path, text)
@@ -36,11 +37,15 @@ def read_config(path: str, options: Mapping[str, Option]) -> dict[str, object]:
             raise PredictorError(f"{path} is not a YAML mapping; write one `name: value` on each line")
         return _checked_values(path, root, options)
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = " ".join(filter(None, (error.context, error.problem)))
-        raise PredictorError(f"{path}, line {line}: not valid YAML ({cause})") from None
+        hint = "; replace its no-break spaces with plain ones" if "\xa0" in text else ""
+        raise PredictorError(f"{_place(path, error.problem_mark)}: not valid YAML ({cause}){hint}") from None
     except yaml.YAMLError as error:
         raise PredictorError(f"{path} is not valid YAML ({str(error).splitlines()[0]})") from None
+
+
+def _place(path: str, mark: Any) -> str:
+    return f"{path}, line {mark.line + 1}"
 
 
 def _refuse_unbounded_structure(path: str, text: str) -> None:
@@ -48,7 +53,7 @@ def _refuse_unbounded_structure(path: str, text: str) -> None:
     depth = 0
     for event in yaml.parse(text, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        where = f"{path}, line {event.start_mark.line + 1}"
+        where = _place(path, event.start_mark)
         if depth > MAX_CONFIG_DEPTH:
             raise PredictorError(f"{where}: nested over {MAX_CONFIG_DEPTH} levels deep; flatten it")
         if isinstance(event, yaml.AliasEvent):
@@ -58,7 +63,7 @@ def _refuse_unbounded_structure(path: str, text: str) -> None:
 def _checked_values(path: str, root: yaml.MappingNode, options: Mapping[str, Option]) -> dict[str, object]:
     values: dict[str, object] = {}
     for key, node in root.value:
-        where = f"{path}, line {key.start_mark.line + 1}"
+        where = _place(path, key.start_mark)
         name = key.value.lstrip("-").replace("-", "_") if isinstance(key, yaml.ScalarNode) else ""
         if name == "config":
             raise PredictorError(f"{where}: a config cannot name another; copy that one's keys here")
@@ -67,6 +72,8 @@ def _checked_values(path: str, root: yaml.MappingNode, options: Mapping[str, Opt
             raise PredictorError(f"{where}: unknown key {name!r:.80}{hint}")
         if name in values:
             raise PredictorError(f"{where}: {name} is set twice; remove one")
+        if _is_null(node) and not node.value:
+            raise PredictorError(f"{where}: {name} has no value; give one, or remove the line")
         try:
             if not _is_null(node):
                 values[name] = options[name].checked(name, _value_of(node))

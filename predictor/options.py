@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
-import functools
 import json
 import numbers
 import os
@@ -16,7 +15,7 @@ import re
 import reprlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 from predictor.errors import PredictorError
 
@@ -32,7 +31,8 @@ _SIZE = re.compile(r"(\d{1,19}(?:\.\d{1,9})?) *(?:([kmgt])(ib?|b)?|b)?", re.IGNO
 def did_you_mean(word: object, known: Collection[str], prefix: str = "") -> str:
     """The closest known name as "; did you mean X?", or nothing if none is close."""
     typed = str(word)[:100].lower().replace("-", "_")
-    close = difflib.get_close_matches(typed, known, n=1, cutoff=0.7)
+    close = [name for name in known if len(typed) >= 3 and name.startswith(typed)]
+    close = close or difflib.get_close_matches(typed, known, n=1, cutoff=0.7)
     close = close or [name for name in known if len(typed) >= 3 and typed in name]
     close = close or difflib.get_close_matches(typed, known, n=1)
     return f"; did you mean {prefix}{close[0]}?" if close else ""
@@ -299,7 +299,6 @@ class Group:
         return self.option(default, Unsupported(default, mend), help)
 
 
-@functools.cache
 def options_of(*classes: Any) -> Mapping[str, Option]:
     """The options of these dataclasses by name, in the order declared."""
     return {field.name: field.metadata["option"] for cls in classes for field in dataclasses.fields(cls)}
@@ -314,18 +313,20 @@ def refuse_unknown(names: Collection[Any], known: Collection[str], noun: str) ->
 class CheckedOptions:
     """Base of a dataclass of options: each value is checked and normalised whenever it is assigned."""
 
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+
     #: The names that the caller set, as opposed to those left at their defaults.
     given: frozenset[str]
 
     def __new__(cls, **values: object) -> Any:
-        refuse_unknown(values, options_of(cls), f"{cls.__name__} option")
+        refuse_unknown(values, cls.__dataclass_fields__, f"{cls.__name__} option")
         self = super().__new__(cls)
         vars(self)["given"] = frozenset(name for name, value in values.items() if value is not None)
         return self
 
     def __setattr__(self, name: str, value: object) -> None:
-        options = options_of(type(self))
-        refuse_unknown([name], options, f"{type(self).__name__} option")
+        fields = self.__dataclass_fields__
+        refuse_unknown([name], fields, f"{type(self).__name__} option")
         if name in vars(self):  # not the constructor filling in a default
             vars(self)["given"] = self.given | {name}
-        vars(self)[name] = options[name].checked(name, value)
+        vars(self)[name] = fields[name].metadata["option"].checked(name, value)
