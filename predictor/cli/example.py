@@ -1,0 +1,37 @@
+"""What `predictor` runs when it is given no prompt."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+# An edit repeats most of its input, so drafts copied from the prompt are mostly right.
+EXAMPLE_PROMPT = '''\
+Rename the function `summarise` to `describe_scores` in this code. Reply with the whole code.
+
+```python
+def summarise(scores):
+    """Return the lowest, the highest and the mean score."""
+    if not scores:
+        raise ValueError("there are no scores")
+    lowest = min(scores)
+    highest = max(scores)
+    mean = sum(scores) / len(scores)
+    return {"lowest": lowest, "highest": highest, "mean": mean}
+
+
+print(summarise([72, 85, 90, 64]))
+```'''
+
+_SAMPLING_OPTIONS = {"temperature", "top_k", "top_p", "min_p"}
+
+
+def example_defaults(given: Mapping[str, object]) -> dict[str, object]:
+    """Settings that show speculation at work, without making void any that the user gave."""
+    defaults: dict[str, object] = {}
+    if not _SAMPLING_OPTIONS & given.keys():
+        defaults["decode_strategy"] = "greedy_search"
+    if given.get("speculate_method", "inference_with_reference") == "inference_with_reference":
+        defaults["speculate_method"] = "inference_with_reference"
+        defaults["speculate_max_ngram_size"] = 3
+        defaults["speculate_max_draft_token_num"] = 10
+    return defaults

@@ -1,0 +1,146 @@
+"""`predictor [flags]`: answers a data file, one prompt, or the built-in example."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from predictor.arguments import ModelArgument, PredictorArgument
+from predictor.cli.console import progress_bar, say, show
+from predictor.cli.example import EXAMPLE_PROMPT, example_defaults
+from predictor.cli.flags import Given, parse_flags
+from predictor.cli.loading import load_predictor
+from predictor.cli.output_file import DETAIL_KEYS, OutputFile, output_line
+from predictor.cli.resume import run_identity
+from predictor.cli.summary import Summary
+from predictor.data_file import Example, read_data_file
+from predictor.errors import PredictorError
+
+if TYPE_CHECKING:
+    from predictor import Generation
+    from predictor.predictor import Predictor
+
+ABOUT = (
+    "Answers the prompts in --data_file, or streams the answer to --prompt. With neither, it runs a "
+    "built-in example that shows speculative decoding at work."
+)
+
+logger = logging.getLogger("predictor")
+
+
+def run(words: Sequence[str]) -> int:
+    given = parse_flags(words, "predictor", ABOUT, PredictorArgument, ModelArgument)
+    sources = {"prompt", "data_file"}
+    chosen = sources & given.flags.keys() or sources & given.config.keys()  # a flag overrides either key
+    if chosen == sources:
+        raise PredictorError("both a prompt and a data_file are given; leave one out")
+    return _answer_data_file(given) if chosen == {"data_file"} else _answer_prompt(given)
+
+
+def _answer_data_file(given: Given) -> int:
+    arguments, files = given.build(PredictorArgument), given.build(ModelArgument)
+    assert files.data_file is not None
+    output = _output_file(given, arguments, files)
+    examples = read_data_file(files.data_file)
+    _warn_of_replaced_keys(examples, arguments.output_details)
+    identity = run_identity(arguments, examples)
+    output.refuse_changed_run(identity)  # what can be told at once, before the wait for the model
+
+    predictor = load_predictor(arguments, files)
+    with output.opened(identity | predictor.answer_identity(), examples) as finished:
+        summary = Summary()
+        try:
+            _write_answers(predictor, examples, finished.lines, output, arguments.output_details, summary)
+        except KeyboardInterrupt:
+            if not output.is_stream:
+                say(f"Every finished line is in {output.path}; add --resume to go on from there")
+            raise
+    _report(summary, arguments)
+    if failed := finished.failed + summary.failed:
+        raise PredictorError(f'{failed} of {len(examples)} prompts failed; see "error" in {output.path}')
+    return 0
+
+
+def _write_answers(
+    predictor: Predictor,
+    examples: Sequence[Example],
+    first: int,
+    output: OutputFile,
+    details: bool,
+    summary: Summary,
+) -> None:
+    remaining = examples[first:]
+    generations = predictor.generate_each(
+        [example.prompt for example in remaining],
+        [example.settings for example in remaining],
+        first_index=first,
+    )
+    with contextlib.closing(generations), progress_bar(len(examples), first) as bar:
+        for example, generation in zip(remaining, generations, strict=True):
+            output.write(output_line(example, generation, details))
+            summary.add(generation)
+            bar.update()
+            if generation.error is not None:
+                logger.warning("line %d: %s", example.line, generation.error)
+
+
+def _answer_prompt(given: Given) -> int:
+    # A benchmark measures the flags as they stand, so it takes the example's prompt but not its settings.
+    shows_example = "prompt" not in given.values and not given.values.get("benchmark")
+    arguments = given.build(PredictorArgument, **(example_defaults(given.values) if shows_example else {}))
+    files = given.build(ModelArgument)
+    if arguments.resume:
+        raise PredictorError("--resume goes on with a data file; give --data_file, or leave it out")
+    wants_file = "output_file" in files.given or arguments.output_details
+    output = _output_file(given, arguments, files) if wants_file else None
+    prompt = EXAMPLE_PROMPT if arguments.prompt is None else arguments.prompt
+
+    predictor = load_predictor(arguments, files)
+    if shows_example:
+        say("Running the built-in example, a code edit; give your own with --prompt or --data_file")
+    summary = Summary()
+    if arguments.benchmark:
+        generations = predictor.generate([prompt] * arguments.batch_size)
+    else:
+        generations = [_stream(predictor, prompt)]
+    for generation in generations:
+        if generation.error is not None:
+            raise PredictorError(generation.error)
+        summary.add(generation)
+    if output is not None:
+        example = Example(1, {"src": prompt}, prompt)
+        with output.opened(None, [example]):
+            for generation in generations:
+                output.write(output_line(example, generation, arguments.output_details))
+    _report(summary, arguments)
+    return 0
+
+
+def _stream(predictor: Predictor, prompt: str) -> Generation:
+    with contextlib.closing(predictor.stream_predict(prompt)) as stream:
+        try:
+            for piece in stream:
+                show(piece)
+        finally:
+            show("\n")
+    return stream.result
+
+
+def _output_file(given: Given, arguments: PredictorArgument, files: ModelArgument) -> OutputFile:
+    inputs = [path for path in (files.data_file, given.config_path) if path is not None]
+    return OutputFile(files.output_file, inputs, arguments.resume)
+
+
+def _warn_of_replaced_keys(examples: Sequence[Example], details: bool) -> None:
+    written = ("output", *DETAIL_KEYS) if details else ("output",)
+    replaced = [key for key in written if any(key in example.record for example in examples)]
+    if replaced:
+        logger.warning("the output lines replace the input's own %s; rename to keep", ", ".join(replaced))
+
+
+def _report(summary: Summary, arguments: PredictorArgument) -> None:
+    say(summary.line())
+    if arguments.benchmark:
+        show(summary.benchmark_line(arguments.batch_size) + "\n")

@@ -1,0 +1,111 @@
+"""What lets `--resume` go on with an output file: a record of the run, and a reading of its lines."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from predictor.arguments import PredictorArgument
+from predictor.data_file import Example
+from predictor.errors import PredictorError
+
+RECORD_VERSION = 1
+_START_OVER = "leave out --resume to start over"
+
+
+def record_path(output_path: str) -> str:
+    return f"{output_path}.resume"
+
+
+def run_identity(arguments: PredictorArgument, examples: Sequence[Example]) -> dict[str, object]:
+    """What decides the output lines, as far as that is known before the model loads.
+
+    The input counts by its records, so saving it again in another encoding or layout changes nothing.
+    """
+    digest = hashlib.sha256()
+    for example in examples:
+        digest.update(json.dumps(example.record, sort_keys=True).encode())
+    return {
+        "input": digest.hexdigest(),
+        **dataclasses.asdict(arguments.request_settings({})),
+        "seed": arguments.seed,
+        "output_details": arguments.output_details,
+    }
+
+
+def write_record(output_path: str, identity: Mapping[str, object]) -> None:
+    with open(record_path(output_path), "w", encoding="utf-8") as file:
+        json.dump({"version": RECORD_VERSION, "identity": identity}, file, indent=1)
+        file.flush()
+        os.fsync(file.fileno())  # no line may reach the disk before the record does
+
+
+def refuse_changed_run(output_path: str, identity: Mapping[str, object]) -> None:
+    """Compares the entries of `identity`, which may be only some of those recorded."""
+    recorded = _read_record(output_path)
+    for name, value in json.loads(json.dumps(identity)).items():
+        if recorded.get(name) == value:
+            continue
+        change = f"{name} was {recorded.get(name)!r:.200} and is now {value!r:.200}"
+        if name == "input":
+            change = "the input in the data file has changed"
+        raise PredictorError(f"cannot resume {output_path}: {change}; change it back, or {_START_OVER}")
+
+
+def _read_record(output_path: str) -> dict[str, Any]:
+    path = record_path(output_path)
+    try:
+        with open(path, encoding="utf-8") as file:
+            record = json.load(file)
+        if record["version"] == RECORD_VERSION:
+            return dict(record["identity"])
+        fault = "is from another version of predictor"
+    except OSError as error:
+        fault = f"cannot be read ({error.strerror})"
+    except (ValueError, KeyError, TypeError, RecursionError):
+        fault = "is damaged"
+    raise PredictorError(f"cannot resume {output_path}: its record {path} {fault}; {_START_OVER}")
+
+
+@dataclass
+class Finished:
+    """The whole lines at the start of an output file."""
+
+    lines: int = 0
+    failed: int = 0
+    size: int = 0  # in bytes; what follows is a torn line
+
+
+def read_finished(output_path: str, examples: Sequence[Example]) -> Finished:
+    finished = Finished()
+    with open(output_path, "rb") as file:
+        for number, line in enumerate(file, start=1):
+            if not line.endswith(b"\n"):
+                break
+            if line.strip():
+                answer = _parsed(line)
+                if answer is None and not file.read(1):
+                    break  # torn too, though an editor or a power cut has given it a line end
+                record = examples[finished.lines].record if finished.lines < len(examples) else None
+                if answer is None or record is None or answer.get("src") != record["src"]:
+                    raise PredictorError(
+                        f"cannot resume {output_path}: line {number} does not answer the next prompt; "
+                        f"delete the lines from there on, or {_START_OVER}"
+                    )
+                finished.lines += 1
+                finished.failed += answer.get("error") != record.get("error")
+            finished.size += len(line)
+    return finished
+
+
+def _parsed(line: bytes) -> dict[str, Any] | None:
+    try:
+        answer = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return answer if isinstance(answer, dict) and "output" in answer else None

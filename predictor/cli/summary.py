@@ -1,0 +1,72 @@
+"""The closing lines of a run."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from predictor import Generation
+
+
+@dataclass
+class Summary:
+    """Totals over the answers so far. Rates are over the time from its creation to the latest answer."""
+
+    answers: int = 0
+    failed: int = 0
+    prompts_cut: int = 0
+    at_limit: int = 0
+    prompt_tokens: int = 0
+    tokens: int = 0
+    steps: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    seconds: float = 0.0
+    started: float = field(default_factory=time.perf_counter)
+
+    def add(self, generation: Generation) -> None:
+        self.seconds = time.perf_counter() - self.started
+        if generation.error is not None:
+            self.failed += 1
+            return
+        self.answers += 1
+        self.prompts_cut += generation.prompt_was_cut
+        self.at_limit += generation.finish_reason == "length"
+        self.prompt_tokens += generation.stats.prompt_tokens
+        self.tokens += len(generation.token_ids)
+        self.steps += generation.stats.steps
+        self.drafted += generation.stats.drafted
+        self.accepted += generation.stats.accepted
+
+    def line(self) -> str:
+        drafts = "nothing drafted"
+        if self.drafted:
+            drafts = f"{self.accepted / self.drafted:.0%} of {_count(self.drafted, 'draft token')} accepted"
+        return (
+            f"{_count(self.answers, 'answer')}, {_count(self.tokens, 'token')} in {self.seconds:.1f} s: "
+            f"{_ratio(self.tokens, self.seconds):.1f} tokens/s, "
+            f"{_ratio(self.tokens, self.steps):.2f} tokens a step, {drafts}; "
+            f"{_count(self.prompts_cut, 'prompt')} cut, "
+            f"{_count(self.at_limit, 'answer')} hit the length limit"
+            + (f", {self.failed} failed" if self.failed else "")
+        )
+
+    def benchmark_line(self, batch_size: int) -> str:
+        """The figures of PaddleNLP's --benchmark. Lengths are means over the answers."""
+        return (
+            f"Input length: {_ratio(self.prompt_tokens, self.answers):.0f}, "
+            f"output length: {_ratio(self.tokens, self.answers):.0f}, "
+            f"batch size: {min(batch_size, self.answers)}, "
+            f"IPS: {_ratio(self.tokens, self.seconds):.3f} tokens/s, "
+            f"QPS: {_ratio(self.answers, self.seconds):.3f} requests/s"
+        )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _ratio(amount: float, per: float) -> float:
+    return amount / per if per else 0.0
