@@ -4,7 +4,7 @@ import errno
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from predictor.errors import PredictorError
 
 logger = logging.getLogger("predictor")
 
+_TIMEOUT_S = 20
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 
 
@@ -76,24 +77,20 @@ class _Snapshot:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.went_online = False
         self._commit: str | None = None
+        self._listing: list[str] | None = None
+
+    @property
+    def went_online(self) -> bool:
+        return self._listing is not None
 
     def fetch(self, file: str) -> Path | None:
         """The file's path, downloaded if need be, or None if the model has no such file."""
-        try:
+        with self._explaining(file):
             found = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self._commit)
             if found is None:
-                self.went_online = True
-                found = huggingface_hub.hf_hub_download(self.name, file, revision=self._commit)
-        except Exception as error:  # the HTTP client, and so its errors, differ between hub versions
-            unreachable = isinstance(error, errors.LocalEntryNotFoundError)
-            if isinstance(error, errors.EntryNotFoundError) and not unreachable:
-                return None
-            fault = _HubError(_explain(self.name, file, error))
-            fault.file = file
-            raise fault from error
-        if not isinstance(found, str):  # the cache's mark for a file that the hub does not have
+                found = self._download(file)
+        if not isinstance(found, str):  # the cache has a mark of its own for a file known to be absent
             return None
         self.folder = Path(found).parent
         self._commit = self.folder.name
@@ -101,13 +98,35 @@ class _Snapshot:
 
     def require(self, file: str) -> Path:
         path = self.fetch(file)
-        if path is not None:
-            return path
+        if path is None:
+            with self._explaining(file):
+                present = self._list_files()
+            raise files.lacks_file(self.name, file, present)
+        return path
+
+    def _download(self, file: str) -> str | None:
+        if file in self._list_files():
+            return huggingface_hub.hf_hub_download(self.name, file, revision=self._commit)
+        # Asking all the same marks the file as absent in the cache, so the next run need not go online.
+        with suppress(Exception):
+            huggingface_hub.hf_hub_download(self.name, file, revision=self._commit)
+        return None
+
+    def _list_files(self) -> list[str]:
+        """Also our test of the network: this fails at once, where a download retries for many seconds."""
+        if self._listing is None:
+            info = huggingface_hub.model_info(self.name, revision=self._commit, timeout=_TIMEOUT_S)
+            self._listing = [entry.rfilename for entry in info.siblings or []]
+        return self._listing
+
+    @contextmanager
+    def _explaining(self, file: str) -> Iterator[None]:
         try:
-            present = huggingface_hub.list_repo_files(self.name, revision=self._commit)
-        except Exception:  # the listing only sharpens the message
-            present = []
-        raise files.lacks_file(self.name, file, present)
+            yield
+        except Exception as error:  # the HTTP client, and so its errors, differ between hub versions
+            fault = _HubError(_explain(self.name, file, error))
+            fault.file = file
+            raise fault from error
 
 
 def _explain(name: str, file: str, error: BaseException) -> str:
@@ -123,7 +142,7 @@ def _explain(name: str, file: str, error: BaseException) -> str:
         return f"{name!r} is neither a folder nor a valid hub name; check the spelling"
     if status in (401, 403, 404):
         return (
-            f"{name} is neither a folder nor a model that the hub will serve (HTTP {status} for {file}); "
+            f"{name} is neither a folder nor a model that the hub will serve (HTTP {status}); "
             "check the spelling, and for a private model run `hf auth login` or set HF_TOKEN"
         )
     if isinstance(error, errors.OfflineModeIsEnabled):
@@ -136,6 +155,8 @@ def _explain(name: str, file: str, error: BaseException) -> str:
             f"cannot write {file} of {name} to {constants.HF_HUB_CACHE} ({error.strerror}); "
             "make room there, or set HF_HOME to another folder"
         )
+    while cause := error.__cause__ or error.__context__:  # the innermost is the plainest
+        error = cause
     return (
         f"{name} is not a folder, and its {file} could not be downloaded ({files.one_line(error)}); "
         "check the network and run again, or give a folder"

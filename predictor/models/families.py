@@ -34,5 +34,6 @@ def find_family(raw: Mapping[str, Any]) -> Family:
             return family
     found = architectures[0] if architectures else model_type
     raise PredictorError(
-        f"the architecture {found!r} (model_type {model_type!r}) is not supported; use a model of: {supported}"
+        f"the architecture {found!r} (model_type {model_type!r}) is not supported; "
+        f"use a model of: {supported}"
     )

@@ -1,0 +1,204 @@
+"""The real huggingface_hub client, against a stand-in for the hub on loopback."""
+
+import errno
+import hashlib
+import json
+import logging
+import threading
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants, errors
+
+from predictor.checkpoints import files
+from predictor.checkpoints.checkpoint import open_checkpoint
+from predictor.models.config import parse_config
+from tests.checkpoints.faults import refused
+from tests.tiny_model import write_tiny_model
+
+NAME = "someone/tiny"
+COMMIT = "c0" * 20
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        name = self.path.rpartition("/")[2] if "/resolve/" in self.path else "listing"
+        hub.requests.append((self.command, name))
+        if hub.refusal:
+            self.reply(401, {"X-Error-Code": hub.refusal})
+        elif self.path.startswith("/api/"):
+            listing = [{"rfilename": path.name} for path in hub.folder.iterdir()]
+            self.reply(200, {}, json.dumps({"id": NAME, "sha": COMMIT, "siblings": listing}).encode())
+        elif (hub.folder / name).is_file():
+            body = (hub.folder / name).read_bytes()
+            self.reply(200, {"ETag": hashlib.sha256(body).hexdigest()}, body)
+        else:
+            self.reply(*hub.absent)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, headers, body=b""):
+        self.send_response(status)
+        common = {"X-Repo-Commit": COMMIT, "Content-Length": len(body), "X-HF-Warning": "some advice"}
+        for key, value in (common | headers).items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), HubHandler)
+    server.folder = write_tiny_model(tmp_path / "remote", shards=2)
+    server.requests, server.refusal = [], None
+    server.absent = (404, {"X-Error-Code": "EntryNotFound"})
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    download = partial(huggingface_hub.hf_hub_download, endpoint=endpoint, token=False)
+    api = huggingface_hub.HfApi(endpoint=endpoint, token=False)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "model_info", api.model_info)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def downloaded(hub):
+    return {name for method, name in hub.requests if method == "GET"} - {"listing"}
+
+
+def fail_downloads(monkeypatch, error):
+    def download(*args, **kwargs):
+        raise error
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+
+
+def caused_by(cause):
+    error = errors.LocalEntryNotFoundError("not in the cache")
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_only_the_needed_files_are_downloaded_and_quietly(hub, caplog, recwarn, is_mirror):
+    if is_mirror:
+        hub.absent = (403, {})
+    (hub.folder / files.JINJA_TEMPLATE).write_text("{{ messages }}")
+    needed = {path.name for path in hub.folder.iterdir()}
+    for name in ("pytorch_model.bin", "model.onnx", "consolidated.safetensors"):
+        (hub.folder / name).write_text("large")
+    level = huggingface_hub.logging.get_verbosity()
+    checkpoint = open_checkpoint(NAME)
+    assert downloaded(hub) == needed
+    assert checkpoint.name == NAME
+    assert checkpoint.fingerprint() == open_checkpoint(str(hub.folder)).fingerprint()
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    assert not recwarn.list
+    assert huggingface_hub.logging.get_verbosity() == level
+
+
+@pytest.mark.parametrize("bare", [False, True])
+def test_a_cached_model_opens_without_a_request(hub, bare):
+    if bare:
+        (hub.folder / files.GENERATION_CONFIG).unlink()
+        (hub.folder / files.TOKENIZER_CONFIG).unlink()
+    folder = open_checkpoint(NAME).folder
+    hub.requests.clear()
+    assert open_checkpoint(NAME).folder == folder
+    assert hub.requests == []
+
+
+def test_a_model_cached_by_another_program_opens_without_a_request(hub, tmp_path):
+    hub.folder = write_tiny_model(tmp_path / "unsharded")
+    for path in hub.folder.iterdir():
+        huggingface_hub.hf_hub_download(NAME, path.name)
+    hub.requests.clear()
+    assert open_checkpoint(NAME).end_token_ids == {256, 258}
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    "name", ["model-00002-of-00002.safetensors", files.TOKENIZER, files.GENERATION_CONFIG]
+)
+def test_a_partly_cached_model_is_completed(hub, name):
+    path = open_checkpoint(NAME).folder / name
+    path.resolve().unlink()
+    path.unlink()
+    hub.requests.clear()
+    open_checkpoint(NAME)
+    assert downloaded(hub) == {name}
+
+
+def test_an_optional_file_that_cannot_be_fetched_is_one_warning(hub, monkeypatch, caplog):
+    (open_checkpoint(NAME).folder / files.GENERATION_CONFIG).unlink()
+    fail_downloads(monkeypatch, caused_by(ConnectionError()))
+    open_checkpoint(NAME)
+    [record] = [record for record in caplog.records if record.name == "predictor"]
+    assert files.GENERATION_CONFIG in record.getMessage()
+
+
+def test_an_unsupported_architecture_is_refused_before_the_weights_come(hub):
+    (hub.folder / files.CONFIG).write_text('{"model_type": "gpt2"}')
+    with refused("gpt2"):
+        open_checkpoint(NAME, parse_config)
+    assert downloaded(hub) == {files.CONFIG}
+
+
+@pytest.mark.parametrize(
+    ("remove", "add", "pattern"),
+    [
+        ("model*", "pytorch_model.bin", "only .bin weights"),
+        ("*", "model.gguf", "only .gguf weights"),
+        ("config.json", "README.md", "has no config.json"),
+        ("tokenizer.json", "tokenizer.model", "has no tokenizer.json"),
+        ("model-00002*", "README.md", "has no model-00002-of-00002.safetensors"),
+    ],
+)
+def test_what_a_repository_lacks_is_named(hub, remove, add, pattern):
+    for path in list(hub.folder.glob(remove)):
+        path.unlink()
+    (hub.folder / add).touch()
+    with refused(pattern):
+        open_checkpoint(NAME)
+
+
+@pytest.mark.parametrize(
+    ("refusal", "pattern"),
+    [("GatedRepo", "is gated; accept its terms"), ("RepoNotFound", "check the spelling")],
+)
+def test_a_gated_or_misspelt_name_is_explained(hub, refusal, pattern):
+    hub.refusal = refusal
+    with refused(pattern):
+        open_checkpoint(NAME)
+
+
+def test_a_name_that_the_hub_cannot_have_is_refused_without_a_request(hub):
+    with refused("neither a folder nor a valid hub name"):
+        open_checkpoint("my model")
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("error", "pattern"),
+    [
+        (caused_by(ConnectionError("no route\nto host")), "no route to host.*check the network"),
+        (caused_by(errors.OfflineModeIsEnabled()), "HF_HUB_OFFLINE is set"),
+        (OSError(errno.ENOSPC, "No space left on device"), "No space left.*HF_HOME"),
+        (TimeoutError(), "could not be downloaded .TimeoutError"),
+    ],
+)
+def test_a_failed_download_is_explained(hub, monkeypatch, error, pattern):
+    fail_downloads(monkeypatch, error)
+    with refused(pattern):
+        open_checkpoint(NAME)
