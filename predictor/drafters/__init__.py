@@ -1,0 +1,1 @@
+"""Drafters, one to a file."""

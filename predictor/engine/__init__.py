@@ -1,0 +1,1 @@
+"""The one loop: schedule, draft, size, forward, verify, commit."""

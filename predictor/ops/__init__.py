@@ -1,0 +1,1 @@
+"""The Python face of each custom op, and its plain Paddle twin."""

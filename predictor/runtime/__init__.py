@@ -1,0 +1,1 @@
+"""Running a model over a batch, and sampling from its logits."""

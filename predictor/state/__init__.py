@@ -1,0 +1,1 @@
+"""Requests, drafts, the flat batch and the paged KV cache."""

@@ -1,0 +1,1 @@
+"""Verify strategies, one to a file."""

@@ -1,0 +1,103 @@
+// Turns tensors into the kernels' raw views. Every shape and index that a kernel trusts is checked here.
+#pragma once
+
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+
+#include "paddle/phi/api/ext/op_meta_info.h"
+#include "paddle/phi/api/include/api.h"
+
+#include "cpu/kernels.h"
+
+namespace predictor::bindings {
+
+using paddle::DataType;
+using paddle::Tensor;
+
+constexpr int64_t kAnySize = -1;
+// Keeps every product of an axis and a small factor within an int.
+constexpr int64_t kLongestAxis = 1 << 28;
+constexpr int kMostThreads = 1024;
+
+inline void Require(bool holds, const char* name, const char* problem) {
+  if (!holds) throw std::invalid_argument(std::string(name) + " " + problem);
+}
+
+inline int Size(const Tensor& tensor, int axis) { return static_cast<int>(tensor.dims()[axis]); }
+
+// The tensor's memory, once it is known to be contiguous, on the CPU, and of this type and shape.
+template <typename T>
+T* Data(const Tensor& tensor, const char* name, DataType type, std::initializer_list<int64_t> shape) {
+  Require(tensor.defined() && tensor.is_dense_tensor() && tensor.is_cpu(), name, "must be a CPU tensor");
+  Require(tensor.dtype() == type, name, "has the wrong dtype");
+  const auto& dims = tensor.dims();
+  Require(dims.size() == static_cast<int>(shape.size()), name, "has the wrong number of axes");
+  int axis = 0;
+  for (int64_t size : shape) {
+    Require((size == kAnySize || dims[axis] == size) && dims[axis] <= kLongestAxis, name,
+            "has the wrong shape");
+    ++axis;
+  }
+  Require(tensor.numel() > 0, name, "is empty");
+  Require(tensor.is_contiguous(), name, "must be contiguous");
+  return static_cast<T*>(const_cast<void*>(tensor.data()));
+}
+
+inline const float* Floats(const Tensor& tensor, const char* name, std::initializer_list<int64_t> shape) {
+  return Data<float>(tensor, name, DataType::FLOAT32, shape);
+}
+
+// A list of indices, each in [0, limit).
+inline const int32_t* Indices(const Tensor& tensor, const char* name, std::initializer_list<int64_t> shape,
+                              int64_t limit) {
+  const int32_t* indices = Data<int32_t>(tensor, name, DataType::INT32, shape);
+  for (int64_t i = 0, count = tensor.numel(); i < count; ++i) {
+    Require(indices[i] >= 0 && indices[i] < limit, name, "holds an index out of range");
+  }
+  return indices;
+}
+
+inline Format FloatFormat(const Tensor& tensor, const char* name) {
+  if (tensor.dtype() == DataType::BFLOAT16) return Format::kBfloat16;
+  if (tensor.dtype() == DataType::FLOAT16) return Format::kFloat16;
+  Require(tensor.dtype() == DataType::FLOAT32, name, "must be float32, bfloat16 or float16");
+  return Format::kFloat32;
+}
+
+// A packed matrix is [panels, blocks, one block]. Its dtype and its block's size tell its format.
+inline Matrix AsMatrix(const Tensor& tensor, const char* name, int64_t outputs, int64_t inputs) {
+  Require(inputs > 0 && (outputs > 0 || outputs == kAnySize), name, "needs sizes above 0");
+  const int64_t panels = outputs == kAnySize ? kAnySize : CeilDiv(outputs, kPanel);
+  uint8_t* data = Data<uint8_t>(tensor, name, tensor.dtype(), {panels, CeilDiv(inputs, kGroup), kAnySize});
+  Matrix matrix{data, Format::kInt8, Size(tensor, 0), Size(tensor, 1)};
+  if (tensor.dtype() == DataType::UINT8) {
+    for (Format format : {Format::kInt8, Format::kInt6, Format::kInt4}) {
+      matrix.format = format;
+      if (Size(tensor, 2) == BlockBytes(format)) return matrix;
+    }
+  } else if (Size(tensor, 2) == kPanel * kGroup) {
+    matrix.format = FloatFormat(tensor, name);
+    return matrix;
+  }
+  throw std::invalid_argument(std::string(name) + " is not a packed matrix");
+}
+
+// Where an op runs: `isa` counts the instruction sets that this CPU supports, from the plainest.
+struct Cpu {
+  const cpu::Kernels& kernels;
+  cpu::Team team;
+
+  static Cpu Take(int isa, int threads) {
+    const auto& supported = cpu::SupportedKernels();
+    Require(isa >= 0 && isa < static_cast<int>(supported.size()), "isa", "is not supported by this CPU");
+    Require(threads >= 1 && threads <= kMostThreads, "threads", "is out of range");
+    return {*supported[isa], cpu::Team(threads)};
+  }
+};
+
+inline Tensor Empty(std::vector<int64_t> shape, DataType type = DataType::FLOAT32) {
+  return paddle::experimental::empty(shape, type, paddle::CPUPlace());
+}
+
+}  // namespace predictor::bindings

@@ -1,0 +1,57 @@
+// The paged KV cache: [block][layer][KV head][page][keys, values], in float16 or float32.
+//
+// A page is 16 tokens. Its keys are [padded head size][16 tokens], so that a vector lane is a token and a
+// score does not depend on where its key is stored. Its values are [16 tokens][padded head size].
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace predictor {
+
+constexpr int kPageTokens = 16;
+constexpr int kLargestHead = 512;
+
+struct Cache {
+  void* data;
+  bool is_half;
+  int blocks, layers, kv_heads, block_pages, padded_dim;
+
+  int BlockTokens() const { return block_pages * kPageTokens; }
+  int ValueOffset() const { return kPageTokens * padded_dim; }
+
+  // The page that holds `slot` of the sequence with this block table.
+  template <typename T>
+  T* Page(const int32_t* table, int layer, int head, int slot) const {
+    const int page = slot / kPageTokens;
+    const size_t run = (static_cast<size_t>(table[page / block_pages]) * layers + layer) * kv_heads + head;
+    return static_cast<T*>(data) + (run * block_pages + page % block_pages) * 2 * ValueOffset();
+  }
+};
+
+// One token of a pass. A slot is an index into its sequence's blocks. The row attends to slots
+// [0, prefix) and then to its extra slots, which count as the next logical positions.
+struct Row {
+  int32_t sequence, position, slot, prefix, extra_start, extra_count;
+
+  int Length() const { return prefix + extra_count; }
+};
+
+struct Plan {
+  const Row* rows;
+  int row_count;
+  const int32_t* tables;  // [sequences][table_width]
+  int table_width;
+  const int32_t* extras;
+
+  const int32_t* Table(const Row& row) const {
+    return tables + static_cast<size_t>(row.sequence) * table_width;
+  }
+};
+
+// Copies one token's keys and values, in every layer, between two slots of the whole cache.
+struct Move {
+  int32_t from, to;
+};
+
+}  // namespace predictor

@@ -1,0 +1,61 @@
+// How a weight matrix [outputs, inputs] lies in memory: [panel][block][bytes of one block].
+//
+// A panel is 32 outputs and a block is 32 of its inputs; both axes are padded with zeros. Inside a block,
+// the 32 outputs are side by side, so that a vector lane is an output. No kernel ever adds lanes together,
+// and the order of a sum is therefore the same however many rows share the pass.
+//
+//   float32, float16   [32 inputs][32 outputs]
+//   bfloat16           [16 steps][32 outputs][2 inputs]
+//   integer formats    32 float16 scales, then [steps][32 outputs][4 bytes]
+//
+// An integer weight is scale * (code - 2^(bits-1)). A "quad" is the codes of 4 consecutive inputs.
+//   int8   step s is quad s
+//   int4   step s holds quad 2s in its low nibbles and quad 2s+1 in its high ones
+//   int6   steps 3s..3s+2 hold quads 4s..4s+2 in their low 6 bits; their top 2 bits make up quad 4s+3
+// The groups are those of GGUF's Q8_0 and Q4_0, whose values fit unchanged.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace predictor {
+
+enum class Format { kFloat32, kBfloat16, kFloat16, kInt8, kInt6, kInt4 };
+
+constexpr int kPanel = 32;
+constexpr int kGroup = 32;
+constexpr int kScaleBytes = kPanel * 2;
+constexpr int kStepBytes = kPanel * 4;
+
+constexpr bool IsInteger(Format format) { return format >= Format::kInt8; }
+
+constexpr int Bits(Format format) {
+  constexpr int kBits[] = {32, 16, 16, 8, 6, 4};
+  return kBits[static_cast<int>(format)];
+}
+
+constexpr int BlockBytes(Format format) {
+  return kPanel * kGroup * Bits(format) / 8 + (IsInteger(format) ? kScaleBytes : 0);
+}
+
+template <typename T>
+constexpr T CeilDiv(T value, int divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <typename T>
+constexpr T RoundUp(T value, int multiple) {
+  return CeilDiv(value, multiple) * multiple;
+}
+
+struct Matrix {
+  uint8_t* data;
+  Format format;
+  int panels;
+  int blocks;
+
+  size_t PanelBytes() const { return static_cast<size_t>(blocks) * BlockBytes(format); }
+  uint8_t* Panel(int panel) const { return data + panel * PanelBytes(); }
+};
+
+}  // namespace predictor

@@ -1,0 +1,36 @@
+// Steps that are the same for every instruction set: a run of decoder layers, and moving cached tokens.
+#pragma once
+
+#include <vector>
+
+#include "cpu/kernels.h"
+
+namespace predictor::cpu {
+
+struct Layer {
+  const float* attention_norm;
+  Matrix qkv, attention_out;
+  const float* mlp_norm;
+  Matrix gate_up, down;
+};
+
+struct DecoderJob {
+  float* hidden;  // [rows][hidden_size], updated in place
+  int hidden_size, intermediate_size, heads, head_dim;
+  float epsilon;
+  const float* frequencies;  // [head_dim / 2]
+  std::vector<Layer> layers;
+  int first_layer;
+  Plan plan;
+  Cache cache;
+};
+
+// [rows][cos, sin][head_dim / 2]
+std::vector<float> Rotations(const Plan& plan, const float* frequencies, int head_dim);
+
+void RunLayers(const DecoderJob& job, const Kernels& kernels, Team& team);
+
+// In order, so a move may overwrite a slot that an earlier one has read.
+void MoveSlots(const Cache& cache, const Move* moves, int count, Team& team);
+
+}  // namespace predictor::cpu

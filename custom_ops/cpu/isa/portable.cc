@@ -1,0 +1,67 @@
+// The thin layer for any CPU, in the compiler's generic 128-bit vectors. It also documents what each
+// instruction set's layer provides.
+#include "cpu/isa/prelude.h"
+
+namespace predictor::cpu {
+namespace {
+
+constexpr int kLanes = 4;
+// Vectors that a tile may hold as running sums, leaving the other registers for its operands.
+constexpr int kAccumulators = 8;
+// Whether DotPairs multiplies bfloat16 by bfloat16; if not, activations stay float32.
+constexpr bool kHasBf16Dot = false;
+
+#include "cpu/kernels/vectors.h"
+
+// a * b + c. Whether it rounds once or twice is fixed for an instruction set.
+PREDICTOR_INLINE Floats MulAdd(Floats a, Floats b, Floats c) { return a * b + c; }
+
+PREDICTOR_INLINE bool Any(Ints mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
+
+PREDICTOR_INLINE Floats LoadHalves(const void* from) {
+  const Words bits = __builtin_convertvector(Load<Shorts>(from), Words);
+  const Words magnitude = bits & 0x7fff;
+  // Multiplying by 2^112 moves the exponent's bias, and normalises subnormals.
+  const Words finite = Words(Floats(magnitude << 13) * 0x1p112f);
+  return Floats((magnitude >= 0x7c00 ? finite | 0x7f800000 : finite) | (bits & 0x8000) << 16);
+}
+
+// Rounds to nearest even. The values are within float16's range, or NaN.
+PREDICTOR_INLINE void StoreHalves(void* to, Floats values) {
+  const Words magnitude = Words(values) & 0x7fffffff;
+  const Words normal = (magnitude - (112U << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  // Beside 0.5, a float32's last bit is worth float16's smallest subnormal.
+  const Words subnormal = Words(Floats(magnitude) + 0.5f) - 0x3f000000;
+  const Words finite = magnitude < (113U << 23) ? subnormal : normal;
+  const Words bits =
+      (magnitude > 0x7f800000 ? Splat<Words>(0x7e00U) : finite) | (Words(values) >> 16 & 0x8000);
+  Store(to, __builtin_convertvector(bits, Shorts));
+}
+
+// A group's integer dot product is DotEnd(Dot(...Dot(DotBegin(bias), codes, x)...), bias), where `bias`
+// takes out the codes' zero point. In each lane, Dot adds 4 unsigned codes times 4 signed activations.
+template <int kBits>
+PREDICTOR_INLINE Ints DotBegin(int32_t bias) {
+  return Splat<Ints>(bias);
+}
+
+template <int kBits>
+PREDICTOR_INLINE Ints Dot(Ints sums, Words codes, Words x) {
+  typedef int16_t Pairs __attribute__((vector_size(16)));
+  const Words even = Words(Pairs(codes & 0x00ff00ff) * (Pairs(x << 8 & 0xff00ff00) >> 8));
+  const Words odd = Words(Pairs(codes >> 8 & 0x00ff00ff) * (Pairs(x) >> 8));
+  return sums + (Ints(even << 16) >> 16) + (Ints(even) >> 16) + (Ints(odd << 16) >> 16) + (Ints(odd) >> 16);
+}
+
+template <int kBits>
+PREDICTOR_INLINE Ints DotEnd(Ints sums, int32_t /*bias*/) {
+  return sums;
+}
+
+#include "cpu/kernels/all.h"
+
+}  // namespace
+
+extern const Kernels kPortable = PREDICTOR_KERNELS("portable");
+
+}  // namespace predictor::cpu

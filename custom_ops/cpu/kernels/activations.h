@@ -1,0 +1,74 @@
+// One row's 32 activations, in the form that a weight format multiplies by.
+constexpr int kGroupVectors = kGroup / kLanes;
+
+struct FloatGroup {
+  float values[kGroup];
+
+  PREDICTOR_INLINE void Fill(const Floats* x, int /*weight_bits*/) { std::memcpy(values, x, sizeof(values)); }
+};
+
+struct Bf16Group {
+  uint16_t values[kGroup];
+
+  PREDICTOR_INLINE void Fill(const Floats* x, int /*weight_bits*/) {
+    for (int v = 0; v < kGroupVectors; ++v) {
+      Store(values + v * kLanes, __builtin_convertvector(RoundToBf16(x[v]) >> 16, Shorts));
+    }
+  }
+};
+
+// A scale for each group, not each row: one outlier would otherwise flatten the rest of its row.
+struct Int8Group {
+  int8_t values[kGroup];
+  float scale;
+  int32_t bias;  // -(the weights' zero point) * sum(values)
+
+  PREDICTOR_INLINE void Fill(const Floats* x, int weight_bits) {
+    Floats magnitudes = Abs(x[0]), poison = x[0] * 0.0f;
+    for (int v = 1; v < kGroupVectors; ++v) {
+      magnitudes = Max(magnitudes, Abs(x[v]));
+      poison += x[v] * 0.0f;
+    }
+    const float largest = FoldMax(magnitudes);
+    const float inverse = largest > 1e-30f ? 127 / largest : 0;
+    Floats sum{};
+    for (int v = 0; v < kGroupVectors; ++v) {
+      Store(values + v * kLanes, __builtin_convertvector(RoundToInts(x[v] * inverse), Bytes));
+      sum += Round(x[v] * inverse);
+    }
+    // Rounding would hide a NaN or an infinity, so the scale carries it on.
+    const bool is_finite = !Any(poison != poison);
+    scale = is_finite ? largest / 127 : std::numeric_limits<float>::quiet_NaN();
+    bias = is_finite ? -static_cast<int32_t>(FoldSum(sum)) * (1 << (weight_bits - 1)) : 0;
+  }
+};
+
+template <Format kFormat>
+using GroupFor = std::conditional_t<
+    IsInteger(kFormat), Int8Group,
+    std::conditional_t<kFormat == Format::kBfloat16 && kHasBf16Dot, Bf16Group, FloatGroup>>;
+
+// Normalises a row if the job asks for it, and writes block b of it to groups[b * stride].
+template <typename Group>
+void PrepareRow(const LinearJob& job, int row, Group* groups, int stride) {
+  const float* x = job.x + static_cast<size_t>(row) * job.inputs;
+  float factor = 1;
+  if (job.norm) {
+    Floats squares{};
+    for (int i = 0; i < job.inputs; i += kLanes) {
+      const Floats values = LoadUpTo(x + i, job.inputs - i);
+      squares = MulAdd(values, values, squares);
+    }
+    factor = 1 / std::sqrt(FoldSum(squares) / job.inputs + job.epsilon);
+  }
+  for (int block = 0; block < job.weight.blocks; ++block) {
+    Floats values[kGroupVectors];
+    PREDICTOR_UNROLL
+    for (int v = 0; v < kGroupVectors; ++v) {
+      const int i = std::min(block * kGroup + v * kLanes, job.inputs);
+      values[v] = LoadUpTo(x + i, job.inputs - i);
+      if (job.norm) values[v] = values[v] * factor * LoadUpTo(job.norm + i, job.inputs - i);
+    }
+    groups[static_cast<size_t>(block) * stride].Fill(values, Bits(job.weight.format));
+  }
+}

@@ -1,0 +1,197 @@
+// Paged attention over chains and trees: the rotation and cache write, the split into tasks, and the merge.
+
+// A tile's queries, rows times grouped heads, all use a chunk's keys while those are in the first cache.
+constexpr int kTileQueries = 96;
+
+// Consecutive rows of one sequence.
+struct RowTile {
+  int first_row, rows, chunks;
+  size_t first_partial;
+};
+
+// Rotates element i with element i + head_dim / 2, as Hugging Face's checkpoints expect.
+PREDICTOR_INLINE void Rotate(const float* from, const float* rotation, int head_dim, float scale, float* to) {
+  const int half = head_dim / 2;
+  for (int i = 0; i < half; i += kLanes) {
+    const Floats low = LoadUpTo(from + i, half - i), high = LoadUpTo(from + half + i, half - i);
+    const Floats cos = LoadUpTo(rotation + i, half - i), sin = LoadUpTo(rotation + half + i, half - i);
+    StoreUpTo(to + i, (low * cos - high * sin) * scale, half - i);
+    StoreUpTo(to + half + i, (high * cos + low * sin) * scale, half - i);
+  }
+}
+
+PREDICTOR_INLINE void StoreCached(float* to, Floats values) { Store(to, values); }
+PREDICTOR_INLINE void StoreCached(uint16_t* to, Floats values) {
+  StoreHalves(to, Clamp(values, -kLargestHalf, kLargestHalf));
+}
+
+template <typename T>
+class AttentionPass {
+ public:
+  AttentionPass(const AttentionJob& job, Team& team)
+      : job_(job),
+        team_(team),
+        kv_heads_(job.cache.kv_heads),
+        group_(job.heads / kv_heads_),
+        partial_size_(job.cache.padded_dim + kPartialTail) {}
+
+  void Run() {
+    static thread_local Scratch query_scratch;
+    queries_ =
+        query_scratch.Get<float>(static_cast<size_t>(job_.plan.row_count) * job_.heads * job_.head_dim);
+    PlanTiles();
+    const int units = static_cast<int>(tiles_.size()) * kv_heads_;
+    // A unit is a tile and a KV head. Few units can't occupy the threads evenly, so then chunks are tasks.
+    const bool split = team_.size() > 1 && most_chunks_ > 1 && units < 8 * team_.size();
+
+    team_.ForEach(units, [&](int unit) { RotateAndStore(Tile(unit), Head(unit)); });
+    if (!split) {
+      return team_.ForEach(units, [&](int unit) {
+        static thread_local Scratch own_partials;
+        const RowTile& tile = Tile(unit);
+        float* partials = own_partials.Get<float>(PartialsSize(tile));
+        for (int chunk = 0; chunk < tile.chunks; ++chunk) Attend(unit, chunk, partials);
+        Merge(tile, Head(unit), partials);
+      });
+    }
+    static thread_local Scratch all_partials;
+    float* all = all_partials.Get<float>(head_partials_ * kv_heads_);
+    auto partials = [&](int unit) { return all + Head(unit) * head_partials_ + Tile(unit).first_partial; };
+    team_.ForEach(units * most_chunks_, [&](int task) {
+      const int unit = task / most_chunks_, chunk = task % most_chunks_;
+      if (chunk < Tile(unit).chunks) Attend(unit, chunk, partials(unit));
+    });
+    team_.ForEach(units, [&](int unit) { Merge(Tile(unit), Head(unit), partials(unit)); });
+  }
+
+ private:
+  const RowTile& Tile(int unit) const { return tiles_[unit % tiles_.size()]; }
+  int Head(int unit) const { return unit / static_cast<int>(tiles_.size()); }
+
+  // A tile's partials are [chunk][query].
+  size_t PartialsSize(const RowTile& tile) const {
+    return static_cast<size_t>(tile.chunks) * tile.rows * group_ * partial_size_;
+  }
+
+  size_t QueryOffset(const RowTile& tile, int head, int query) const {
+    const size_t row = tile.first_row + query / group_;
+    return (row * job_.heads + head * group_ + query % group_) * job_.head_dim;
+  }
+
+  HeadCache<T> CacheOf(int unit) const {
+    return {job_.cache, job_.plan.Table(job_.plan.rows[Tile(unit).first_row]), job_.layer, Head(unit)};
+  }
+
+  void PlanTiles() {
+    const int most_rows = std::max(1, kTileQueries / group_);
+    const Row* rows = job_.plan.rows;
+    for (int r = 0; r < job_.plan.row_count; ++r) {
+      if (r == 0 || rows[r].sequence != rows[r - 1].sequence || tiles_.back().rows == most_rows) {
+        tiles_.push_back({r, 0, 0, 0});
+      }
+      ++tiles_.back().rows;
+      tiles_.back().chunks = std::max(tiles_.back().chunks, CeilDiv(rows[r].Length(), kChunk));
+    }
+    for (RowTile& tile : tiles_) {
+      tile.first_partial = head_partials_;
+      head_partials_ += PartialsSize(tile);
+      most_chunks_ = std::max(most_chunks_, tile.chunks);
+    }
+  }
+
+  void RotateAndStore(const RowTile& tile, int head) const {
+    const int head_dim = job_.head_dim, dims = job_.cache.padded_dim;
+    const float scale = 1 / std::sqrt(static_cast<float>(head_dim));
+    for (int r = 0; r < tile.rows; ++r) {
+      const size_t index = tile.first_row + r;
+      const Row& row = job_.plan.rows[index];
+      const float* qkv = job_.qkv + index * (job_.heads + 2 * kv_heads_) * head_dim;
+      const float* rotation = job_.rotation + index * head_dim;
+      for (int g = 0; g < group_; ++g) {
+        float* query = queries_ + QueryOffset(tile, head, r * group_ + g);
+        Rotate(qkv + (head * group_ + g) * head_dim, rotation, head_dim, scale, query);
+      }
+      float key[kLargestHead];
+      Rotate(qkv + (job_.heads + head) * head_dim, rotation, head_dim, 1, key);
+      const float* value = qkv + (job_.heads + kv_heads_ + head) * head_dim;
+      T* page = job_.cache.Page<T>(job_.plan.Table(row), job_.layer, head, row.slot);
+      const int token = row.slot % kPageTokens;
+      for (int d = 0; d < dims; d += kLanes) {
+        const int from = std::min(d, head_dim);
+        T rounded[kLanes];
+        StoreCached(rounded, LoadUpTo(key + from, head_dim - from));
+        for (int lane = 0; lane < kLanes; ++lane) page[(d + lane) * kPageTokens + token] = rounded[lane];
+        StoreCached(page + job_.cache.ValueOffset() + token * dims + d,
+                    LoadUpTo(value + from, head_dim - from));
+      }
+    }
+  }
+
+  void Attend(int unit, int chunk, float* partials) const {
+    const RowTile& tile = Tile(unit);
+    const HeadCache<T> head = CacheOf(unit);
+    const Row* rows = job_.plan.rows + tile.first_row;
+    int prefix = 1;
+    for (int r = 0; r < tile.rows; ++r) prefix = std::max(prefix, rows[r].prefix);
+    const int first = chunk * kChunk;
+    const T *pages[kChunkPages], *next_pages[kChunkPages];
+    head.Pages(first, prefix, pages);
+    if (chunk + 1 == tile.chunks && head.head + 1 < kv_heads_) {
+      HeadCache<T>{job_.cache, head.table, job_.layer, head.head + 1}.Pages(0, prefix, next_pages);
+    } else {
+      head.Pages(first + kChunk, prefix, next_pages);
+    }
+
+    const EvenRuns runs(tile.rows * group_, kMostQueries);
+    partials += static_cast<size_t>(chunk) * runs.total * partial_size_;
+    for (int run = 0; run < runs.count; ++run) {
+      Query queries[kMostQueries];
+      const int start = runs.Start(run), count = runs.Length(run);
+      for (int q = 0; q < count; ++q) {
+        queries[q] = {rows + (start + q) / group_, queries_ + QueryOffset(tile, head.head, start + q),
+                      partials + (start + q) * partial_size_};
+      }
+      WithCount<kMostQueries>(count, [&](auto size) {
+        AttendChunk<decltype(size)::value>(job_, head, queries, first, pages, next_pages);
+      });
+    }
+  }
+
+  void Merge(const RowTile& tile, int head, float* partials) const {
+    const int queries = tile.rows * group_, dims = job_.cache.padded_dim;
+    const size_t stride = static_cast<size_t>(queries) * partial_size_;
+    for (int q = 0; q < queries; ++q) {
+      float* first = partials + q * partial_size_;
+      float* end = first + CeilDiv(job_.plan.rows[tile.first_row + q / group_].Length(), kChunk) * stride;
+      float max = -kInfinity, total = 0;
+      for (float* partial = first; partial != end; partial += stride)
+        max = std::max(max, partial[dims + kPartialMax]);
+      for (float* partial = first; partial != end; partial += stride) {
+        float& weight = partial[dims + kPartialMax];  // the max has served; its place now holds the weight
+        weight = Exp(Splat<Floats>(weight - max))[0];
+        total += weight * partial[dims + kPartialSum];
+      }
+      float* out = job_.out + QueryOffset(tile, head, q);
+      for (int d = 0; d < job_.head_dim; d += kLanes) {
+        Floats sum{};
+        for (float* partial = first; partial != end; partial += stride) {
+          sum = MulAdd(Load<Floats>(partial + d), Splat<Floats>(partial[dims + kPartialMax]), sum);
+        }
+        StoreUpTo(out + d, sum * (1 / total), job_.head_dim - d);
+      }
+    }
+  }
+
+  const AttentionJob& job_;
+  Team& team_;
+  const int kv_heads_, group_, partial_size_;
+  float* queries_ = nullptr;  // [rows][heads][head_dim], rotated and scaled
+  std::vector<RowTile> tiles_;
+  size_t head_partials_ = 0;  // floats in one KV head's partials, over all tiles
+  int most_chunks_ = 0;
+};
+
+void Attention(const AttentionJob& job, Team& team) {
+  if (job.cache.is_half) return AttentionPass<uint16_t>(job, team).Run();
+  AttentionPass<float>(job, team).Run();
+}

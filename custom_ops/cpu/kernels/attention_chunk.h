@@ -1,0 +1,198 @@
+// Attention of a few queries over one chunk of logical positions.
+//
+// A query's result must not depend on its tile mates, or on where a tree node is stored. So chunks have a
+// fixed size, a score is summed in its own lane, scores are put in logical order before the softmax, and
+// values are added in logical order.
+constexpr int kChunk = 128;
+constexpr int kChunkPages = kChunk / kPageTokens;
+constexpr int kAttentionVectors = kAccumulators >= 24 ? 4 : 2;
+constexpr int kMostQueries = kAccumulators / kAttentionVectors;
+
+PREDICTOR_INLINE Floats LoadCached(const float* from) { return Load<Floats>(from); }
+PREDICTOR_INLINE Floats LoadCached(const uint16_t* from) { return LoadHalves(from); }
+
+// A query's softmax over one chunk, not yet divided: `padded_dim` weighted values, then these two.
+constexpr int kPartialMax = 0, kPartialSum = 1, kPartialTail = 16;
+
+struct Query {
+  const Row* row;
+  const float* values;  // rotated and scaled
+  float* partial;
+};
+
+// One sequence's keys and values, for one layer and KV head.
+template <typename T>
+struct HeadCache {
+  const Cache& cache;
+  const int32_t* table;
+  int layer, head;
+
+  const T* Page(int slot) const { return cache.Page<T>(table, layer, head, slot); }
+  const T* Value(int slot) const {
+    return Page(slot) + cache.ValueOffset() + slot % kPageTokens * cache.padded_dim;
+  }
+
+  // The pages of a chunk that starts at `first`. Those from `end` on repeat the last one before it.
+  void Pages(int first, int end, const T** pages) const {
+    for (int p = 0; p < kChunkPages; ++p) pages[p] = Page(std::min(first + p * kPageTokens, end - 1));
+  }
+};
+
+// Scores at least the first `count` keys of `pages`. Meanwhile it asks for the same tokens' values.
+template <int kQueries, typename T>
+void ScoreKeys(const Query* queries, const T* const* pages, int count, const Cache& cache, int head_dim,
+               float (*scores)[kChunk]) {
+  const int value_offset = cache.ValueOffset();
+  for (int first = 0; first < count; first += kAttentionVectors * kLanes) {
+    const T* keys[kAttentionVectors];
+    PREDICTOR_UNROLL
+    for (int v = 0; v < kAttentionVectors; ++v) {
+      keys[v] = pages[(first + v * kLanes) / kPageTokens] + (first + v * kLanes) % kPageTokens;
+    }
+    Floats sums[kQueries][kAttentionVectors] = {};
+    for (int d = 0; d < head_dim; d += 2) {
+      PREDICTOR_UNROLL
+      for (int v = 0; v < kAttentionVectors; v += kPageTokens / kLanes) {
+        __builtin_prefetch(keys[v] + value_offset + d * kPageTokens, 0, 2);
+      }
+      PREDICTOR_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        Floats key[kAttentionVectors];
+        PREDICTOR_UNROLL
+        for (int v = 0; v < kAttentionVectors; ++v) key[v] = LoadCached(keys[v] + (d + half) * kPageTokens);
+        PREDICTOR_UNROLL
+        for (int q = 0; q < kQueries; ++q) {
+          const Floats value = Splat<Floats>(queries[q].values[d + half]);
+          PREDICTOR_UNROLL
+          for (int v = 0; v < kAttentionVectors; ++v) sums[q][v] = MulAdd(key[v], value, sums[q][v]);
+        }
+      }
+    }
+    PREDICTOR_UNROLL
+    for (int q = 0; q < kQueries; ++q) {
+      PREDICTOR_UNROLL
+      for (int v = 0; v < kAttentionVectors; ++v) Store(scores[q] + first + v * kLanes, sums[q][v]);
+    }
+  }
+}
+
+// Sets kVectors vectors of each partial, from `dim` on, to the weighted sum of the first `count` values.
+// Meanwhile it asks for the keys in `next_pages`.
+template <int kQueries, int kVectors, typename T>
+void WeighValues(const Query* queries, const T* const* pages, const T* const* next_pages, int count,
+                 const Cache& cache, int dim, const float (*weights)[kChunk]) {
+  const int stride = cache.padded_dim;
+  Floats sums[kQueries][kVectors] = {};
+  for (int first = 0; first < count; first += kPageTokens) {
+    const T* values = pages[first / kPageTokens] + cache.ValueOffset() + dim;
+    const T* ahead = next_pages[first / kPageTokens] + dim;
+    const int end = std::min(count, first + kPageTokens);
+    for (int token = first; token < end; ++token, values += stride, ahead += stride) {
+      Floats value[kVectors];
+      PREDICTOR_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        if (v * kLanes * sizeof(T) % 64 == 0) __builtin_prefetch(ahead + v * kLanes, 0, 2);
+        value[v] = LoadCached(values + v * kLanes);
+      }
+      PREDICTOR_UNROLL
+      for (int q = 0; q < kQueries; ++q) {
+        const Floats weight = Splat<Floats>(weights[q][token]);
+        PREDICTOR_UNROLL
+        for (int v = 0; v < kVectors; ++v) sums[q][v] = MulAdd(value[v], weight, sums[q][v]);
+      }
+    }
+  }
+  PREDICTOR_UNROLL
+  for (int q = 0; q < kQueries; ++q) {
+    PREDICTOR_UNROLL
+    for (int v = 0; v < kVectors; ++v) Store(queries[q].partial + dim + v * kLanes, sums[q][v]);
+  }
+}
+
+// Turns `count` scores into unnormalised weights, and records their max and sum in `tail`.
+PREDICTOR_INLINE void Exponentiate(float* scores, int count, float* tail) {
+  const int last = (count - 1) / kLanes * kLanes;
+  Floats largest = LaneIndices() < count - last ? Load<Floats>(scores + last) : Splat<Floats>(-kInfinity);
+  Store(scores + last, largest);
+  for (int i = 0; i < last; i += kLanes) largest = Max(largest, Load<Floats>(scores + i));
+  const float max = FoldMax(largest);
+  Floats sum{};
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats weights = Exp(Load<Floats>(scores + i) - max);
+    Store(scores + i, weights);
+    sum += weights;
+  }
+  tail[kPartialMax] = max;
+  tail[kPartialSum] = FoldSum(sum);
+}
+
+// Fills in the scores of the extra slots whose logical positions lie in the chunk that starts at `first`.
+template <int kQueries, typename T>
+void ScoreExtras(const AttentionJob& job, const HeadCache<T>& head, const Query* queries, int first,
+                 float (*scores)[kChunk]) {
+  auto for_each_extra = [&](const auto& visit) {
+    for (int q = 0; q < kQueries; ++q) {
+      const Row& row = *queries[q].row;
+      const int end = std::min(row.Length(), first + kChunk);
+      for (int position = std::max(row.prefix, first); position < end; ++position) {
+        visit(q, position - first, job.plan.extras[row.extra_start + position - row.prefix]);
+      }
+    }
+  };
+  int low = std::numeric_limits<int>::max(), end = 0;
+  for_each_extra([&](int, int, int slot) {
+    low = std::min(low, slot / kPageTokens * kPageTokens);
+    end = std::max(end, slot + 1);
+  });
+  for (; low < end; low += kChunk) {
+    const T* pages[kChunkPages];
+    head.Pages(low, end, pages);
+    alignas(64) float stored[kQueries][kChunk];
+    ScoreKeys<kQueries>(queries, pages, std::min(kChunk, end - low), job.cache, job.head_dim, stored);
+    for_each_extra([&](int q, int index, int slot) {
+      if (slot >= low && slot < low + kChunk) scores[q][index] = stored[q][slot - low];
+    });
+  }
+}
+
+// Writes each query's partial for the chunk that starts at `first`; one that ends before it gets no use.
+template <int kQueries, typename T>
+void AttendChunk(const AttentionJob& job, const HeadCache<T>& head, const Query* queries, int first,
+                 const T* const* pages, const T* const* next_pages) {
+  const int dims = job.cache.padded_dim;
+  int shared = kChunk, widest = 0;  // prefix keys in this chunk that all queries see, and that any sees
+  for (int q = 0; q < kQueries; ++q) {
+    const int keys = std::clamp(queries[q].row->prefix - first, 0, kChunk);
+    shared = std::min(shared, keys);
+    widest = std::max(widest, keys);
+  }
+  alignas(64) float scores[kQueries][kChunk];
+  ScoreKeys<kQueries>(queries, pages, widest, job.cache, job.head_dim, scores);
+  if (shared < kChunk) ScoreExtras<kQueries>(job, head, queries, first, scores);
+  for (int q = 0; q < kQueries; ++q) {
+    const int count = std::min(queries[q].row->Length() - first, kChunk);
+    if (count > 0) Exponentiate(scores[q], count, queries[q].partial + dims);
+  }
+
+  int dim = 0;
+  for (; dim + kAttentionVectors * kLanes <= dims; dim += kAttentionVectors * kLanes) {
+    WeighValues<kQueries, kAttentionVectors>(queries, pages, next_pages, shared, job.cache, dim, scores);
+  }
+  for (; dim < dims; dim += kLanes) {
+    WeighValues<kQueries, 1>(queries, pages, next_pages, shared, job.cache, dim, scores);
+  }
+  // The keys that only some queries see continue the same sums, one query at a time.
+  for (int q = 0; q < kQueries; ++q) {
+    const Row& row = *queries[q].row;
+    const int end = std::min(row.Length(), first + kChunk);
+    for (int position = first + shared; position < end; ++position) {
+      const int extra = position - row.prefix;
+      const T* value = head.Value(extra < 0 ? position : job.plan.extras[row.extra_start + extra]);
+      const Floats weight = Splat<Floats>(scores[q][position - first]);
+      float* sums = queries[q].partial;
+      for (int d = 0; d < dims; d += kLanes) {
+        Store(sums + d, MulAdd(LoadCached(value + d), weight, Load<Floats>(sums + d)));
+      }
+    }
+  }
+}

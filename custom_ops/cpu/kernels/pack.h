@@ -1,0 +1,130 @@
+// Plain rows to packed blocks, quantizing on the way, and back.
+using BlockValues = float[kGroup][kPanel];  // [input][output]
+
+void ReadSourceBlock(const PackJob& job, int panel, int block, BlockValues& values) {
+  const int width = Bits(job.source_format) / 8, count = std::min(kGroup, job.inputs - block * kGroup);
+  for (int output = 0; output < kPanel; ++output) {
+    const int row = panel * kPanel + output;
+    const size_t first = static_cast<size_t>(row) * job.inputs + block * kGroup;
+    const uint8_t* from = static_cast<const uint8_t*>(job.source) + (row < job.rows ? first * width : 0);
+    uint8_t padded[kGroup * 4];
+    if (row >= job.rows || count < kGroup) {
+      std::memset(padded, 0, sizeof(padded));
+      std::memcpy(padded, from, row < job.rows ? count * width : 0);
+      from = padded;
+    }
+    float line[kGroup];
+    for (int i = 0; i < kGroup; i += kLanes) {
+      if (job.source_format == Format::kBfloat16) {
+        Store(line + i, __builtin_convertvector(Load<Shorts>(from + 2 * i), Words) << 16);
+      } else {
+        Store(line + i, width == 2 ? LoadHalves(from + 2 * i) : Load<Floats>(from + 4 * i));
+      }
+    }
+    PREDICTOR_UNROLL
+    for (int i = 0; i < kGroup; ++i) values[i][output] = line[i];
+  }
+}
+
+PREDICTOR_INLINE Floats Reciprocal(Floats a) { return Abs(a) > 1e-30f ? 1.0f / a : Floats{}; }
+
+// The scale of each lane's group. The largest weight is tried at several places around the lowest level;
+// each try's rounding gets its least-squares scale, and the one with the least error wins.
+template <int kBits>
+Floats ChooseScales(const Floats* weights) {
+  constexpr float kHalf = 1 << (kBits - 1);
+  constexpr float kOffsets[] = {0.0f, -0.25f, 0.25f, -0.5f, 0.5f, -0.75f, 0.75f, -1.0f};
+  Floats largest{};
+  for (int i = 0; i < kGroup; ++i) largest = Abs(weights[i]) > Abs(largest) ? weights[i] : largest;
+  Floats best_scale{}, best_error = Splat<Floats>(kInfinity);
+  for (float offset : kOffsets) {
+    const Floats inverse = -(kHalf + offset) * Reciprocal(largest);
+    Floats levels[kGroup], cross{}, squares{}, error{};
+    for (int i = 0; i < kGroup; ++i) {
+      levels[i] = Round(Clamp(weights[i] * inverse, -kHalf, kHalf - 1));
+      cross = MulAdd(weights[i], levels[i], cross);
+      squares = MulAdd(levels[i], levels[i], squares);
+    }
+    const Floats scale = cross * Reciprocal(squares);
+    for (int i = 0; i < kGroup; ++i) {
+      const Floats miss = MulAdd(-scale, levels[i], weights[i]);
+      error = MulAdd(miss, miss, error);
+    }
+    best_scale = error >= best_error ? best_scale : scale;
+    best_error = error >= best_error ? best_error : error;
+  }
+  return best_scale;
+}
+
+// Writes one vector of outputs, starting at `output`, of one block.
+template <Format kFormat>
+void WriteOutputs(const Floats* weights, uint8_t* block, int output) {
+  if constexpr (IsInteger(kFormat)) {
+    constexpr int kBits = Bits(kFormat), kHalf = 1 << (kBits - 1);
+    StoreHalves(block + output * 2, Clamp(ChooseScales<kBits>(weights), -kLargestHalf, kLargestHalf));
+    const Floats inverse = Reciprocal(LoadHalves(block + output * 2));
+    Words quads[kQuads] = {};
+    for (int i = 0; i < kGroup; ++i) {
+      const Words code = Words(RoundToInts(Clamp(weights[i] * inverse, -kHalf, kHalf - 1))) + kHalf;
+      quads[i / 4] |= (code & (2 * kHalf - 1)) << (i % 4 * 8);
+    }
+    StoreQuads<kBits>(block + kScaleBytes + output * 4, quads);
+  } else if constexpr (kFormat == Format::kBfloat16) {
+    for (int i = 0; i < kGroup; i += 2) {
+      Store(block + i / 2 * kStepBytes + output * 4,
+            RoundToBf16(weights[i]) >> 16 | RoundToBf16(weights[i + 1]));
+    }
+  } else if constexpr (kFormat == Format::kFloat16) {
+    for (int i = 0; i < kGroup; ++i) {
+      StoreHalves(block + (i * kPanel + output) * 2, Clamp(weights[i], -kLargestHalf, kLargestHalf));
+    }
+  } else {
+    for (int i = 0; i < kGroup; ++i) Store(block + (i * kPanel + output) * 4, weights[i]);
+  }
+}
+
+// The inverse of WriteOutputs, for one input.
+template <Format kFormat>
+PREDICTOR_INLINE Floats ReadOutputs(const uint8_t* block, int output, int input) {
+  if constexpr (IsInteger(kFormat)) {
+    const Words quad = LoadQuad<Bits(kFormat)>(block + kScaleBytes + output * 4, input / 4);
+    const Ints level = Ints(quad >> (input % 4 * 8) & 0xff) - (1 << (Bits(kFormat) - 1));
+    return ToFloats(level) * LoadHalves(block + output * 2);
+  } else if constexpr (kFormat == Format::kBfloat16) {
+    return Floats(Load<Words>(block + input / 2 * kStepBytes + output * 4) >> (input % 2 * 16) << 16);
+  } else if constexpr (kFormat == Format::kFloat16) {
+    return LoadHalves(block + (input * kPanel + output) * 2);
+  } else {
+    return Load<Floats>(block + (input * kPanel + output) * 4);
+  }
+}
+
+void Pack(const PackJob& job, Team& team) {
+  team.ForEach(CeilDiv(job.rows, kPanel), [&](int panel) {
+    uint8_t* to = job.weight.Panel(job.first_panel + panel);
+    for (int block = 0; block < job.weight.blocks; ++block, to += BlockBytes(job.weight.format)) {
+      alignas(64) BlockValues values;
+      ReadSourceBlock(job, panel, block, values);
+      for (int output = 0; output < kPanel; output += kLanes) {
+        Floats weights[kGroup];
+        for (int i = 0; i < kGroup; ++i) weights[i] = Load<Floats>(values[i] + output);
+        WithFormat(job.weight.format,
+                   [&](auto format) { WriteOutputs<decltype(format)::value>(weights, to, output); });
+      }
+    }
+  });
+}
+
+void Embed(const EmbedJob& job, Team& team) {
+  team.ForEach(job.rows, [&](int row) {
+    const int token = job.tokens[row], lane = token % kLanes, output = token % kPanel - lane;
+    const uint8_t* panel = job.weight.Panel(token / kPanel);
+    float* out = job.out + static_cast<size_t>(row) * job.inputs;
+    WithFormat(job.weight.format, [&](auto format) {
+      constexpr Format kFormat = decltype(format)::value;
+      for (int i = 0; i < job.inputs; ++i) {
+        out[i] = ReadOutputs<kFormat>(panel + i / kGroup * BlockBytes(kFormat), output, i % kGroup)[lane];
+      }
+    });
+  });
+}

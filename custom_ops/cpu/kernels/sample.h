@@ -1,0 +1,214 @@
+// All work across the vocabulary, for one row at a time: penalties, temperature, top-k, min-p, top-p and the
+// keyed draw, in that order. Nothing here depends on how large a summary was asked for.
+class RowSampler {
+ public:
+  RowSampler(const SampleJob& job, int row)
+      : job_(job),
+        settings_(job.settings[row]),
+        raw_(job.logits + static_cast<size_t>(row) * job.vocabulary),
+        padded_(RoundUp(job.vocabulary, 4 * kLanes)) {
+    static thread_local Scratch scratch;
+    logits_ = scratch.Get<float>(2 * static_cast<size_t>(padded_));
+    weights_ = logits_ + padded_;
+  }
+
+  void Summarise(Entry* out) {
+    std::fill(out, out + job_.Width(), Entry{-1, 0, -kInfinity});
+    if (!ReadLogits()) return;
+    const int count = settings_.temperature > 0 ? std::max(job_.top_count, kUsualNucleus) : job_.top_count;
+    const std::vector<Ranked> raw_top = Top(count);
+    const std::vector<Ranked> top = Penalise() ? Top(count) : raw_top;
+    if (top.empty()) return;
+    drawn_ = top[0].token;
+    if (settings_.temperature > 0) {
+      Filter(top);
+      Draw();
+    }
+    *out++ = Describe(drawn_);
+    for (const std::vector<Ranked>* list : {&top, &raw_top}) {
+      const int known = std::min<int>(job_.top_count, list->size());
+      for (int i = 0; i < known; ++i) out[i] = Describe((*list)[i].token);
+      out += job_.top_count;
+    }
+    ForEachToken(settings_.asked, [&](int token) { *out++ = Describe(token); });
+  }
+
+ private:
+  // Most nuclei end within this many top tokens, and are found without another look at the row.
+  static constexpr int kUsualNucleus = 32;
+
+  template <typename Visit>
+  void ForEachToken(const TokenSpan& span, const Visit& visit) const {
+    const int32_t* tokens = job_.tokens + static_cast<size_t>(span.start);
+    for (size_t i = 0; i < static_cast<size_t>(span.count); ++i) visit(tokens[i]);
+  }
+
+  Entry Describe(int token) const {
+    const double probability = settings_.temperature > 0 ? weights_[token] / total_ : token == drawn_;
+    return {static_cast<double>(token), probability, raw_[token] - log_normaliser_};
+  }
+
+  // Copies the row and finds its log-sum-exp. False if that is not a number.
+  bool ReadLogits() {
+    std::memcpy(logits_, raw_, job_.vocabulary * sizeof(float));
+    std::fill(logits_ + job_.vocabulary, logits_ + padded_, -kInfinity);
+    Floats largest = Splat<Floats>(-kInfinity);
+    for (int i = 0; i < padded_; i += 4 * kLanes) largest = Max(largest, MaxOfFour(i));
+    const float max = FoldMax(largest);
+    log_normaliser_ = max + std::log(Sum([&](int i) { return Exp(Load<Floats>(logits_ + i) - max); }));
+    return std::isfinite(log_normaliser_);
+  }
+
+  PREDICTOR_INLINE Floats MaxOfFour(int i) const {
+    const float* at = logits_ + i;
+    return Max(Max(Load<Floats>(at), Load<Floats>(at + kLanes)),
+               Max(Load<Floats>(at + 2 * kLanes), Load<Floats>(at + 3 * kLanes)));
+  }
+
+  // Short runs are added in float and the runs in double, so a large vocabulary loses no precision.
+  template <typename Term>
+  PREDICTOR_INLINE double Sum(const Term& term) const {
+    double total = 0;
+    for (int start = 0; start < padded_; start += 32 * kLanes) {
+      Floats run{};
+      const int end = std::min(padded_, start + 32 * kLanes);
+      for (int i = start; i < end; i += kLanes) run += term(i);
+      total += FoldSum(run);
+    }
+    return total;
+  }
+
+  // The best `count` tokens in order; fewer if the rest are banned.
+  std::vector<Ranked> Top(int count) const {
+    std::vector<Ranked> best;
+    best.reserve(2 * count + 4 * kLanes);
+    float bar = -kInfinity;  // a later token that only equals it loses the tie
+    for (int i = 0; i < padded_; i += 4 * kLanes) {
+      if (!Any(MaxOfFour(i) > bar)) continue;
+      for (int token = i; token < i + 4 * kLanes; ++token) {
+        if (logits_[token] > bar) best.push_back({logits_[token], token});
+      }
+      if (best.size() >= 2 * static_cast<size_t>(count)) {
+        std::nth_element(best.begin(), best.begin() + count - 1, best.end());
+        best.resize(count);
+        bar = best.back().logit;
+      }
+    }
+    std::sort(best.begin(), best.end());
+    best.resize(std::min<size_t>(count, best.size()));
+    return best;
+  }
+
+  // True if any logit may have changed.
+  bool Penalise() {
+    const bool has_penalty = settings_.repetition_penalty != 1 || settings_.presence_penalty != 0 ||
+                             settings_.frequency_penalty != 0;
+    if (has_penalty) {
+      // `weights_` is free until Filter, and counts each token's uses in the answer; -1 marks it done.
+      float* uses = weights_;
+      std::fill(uses, uses + padded_, 0.0f);
+      for (const TokenSpan& span : {settings_.output, settings_.path}) {
+        ForEachToken(span, [&](int token) { ++uses[token]; });
+      }
+      for (const TokenSpan& span : {settings_.prompt, settings_.output, settings_.path}) {
+        ForEachToken(span, [&](int token) {
+          if (uses[token] < 0 || logits_[token] == -kInfinity) return;
+          double logit = logits_[token];
+          logit = logit > 0 ? logit / settings_.repetition_penalty : logit * settings_.repetition_penalty;
+          if (uses[token] > 0)
+            logit -= settings_.presence_penalty + settings_.frequency_penalty * uses[token];
+          logits_[token] = static_cast<float>(std::clamp(logit, -1e30, 1e30));
+          uses[token] = -1;
+        });
+      }
+    }
+    ForEachToken(settings_.banned, [&](int token) { logits_[token] = -kInfinity; });
+    return has_penalty || settings_.banned.count > 0;
+  }
+
+  // Sets `weights_` to the unnormalised probabilities, 0 where a filter removed the token.
+  void Filter(const std::vector<Ranked>& top) {
+    const float max = top[0].logit,
+                sharpness = static_cast<float>(std::clamp(1 / settings_.temperature, 1e-30, 1e30));
+    const float least = static_cast<float>(settings_.min_p);
+    total_ = Sum([&](int i) {
+      Floats weights = Exp((Load<Floats>(logits_ + i) - max) * sharpness);
+      weights = weights >= least ? weights : Floats{};
+      Store(weights_ + i, weights);
+      return weights;
+    });
+    if (settings_.top_k > 0 && settings_.top_k < job_.vocabulary) {
+      const size_t k = static_cast<size_t>(settings_.top_k);
+      KeepThrough(k <= top.size() ? top[k - 1] : Top(static_cast<int>(k)).back());
+    }
+    if (settings_.top_p < 1) KeepThrough(NucleusEnd(top));
+  }
+
+  Ranked NucleusEnd(const std::vector<Ranked>& top) const {
+    const double goal = settings_.top_p * total_;
+    double mass = 0;
+    for (size_t i = 0; i < std::min<size_t>(kUsualNucleus, top.size()); ++i) {
+      mass += weights_[top[i].token];
+      if (mass >= goal) return top[i];
+    }
+    // All tokens under this weight together hold less than what the nucleus leaves out.
+    const float least = static_cast<float>((total_ - goal) / job_.vocabulary / 2);
+    std::vector<Ranked> heavy;
+    for (int i = 0; i < padded_; i += kLanes) {
+      if (!Any(Load<Floats>(weights_ + i) > least)) continue;
+      for (int token = i; token < i + kLanes; ++token) {
+        if (weights_[token] > least) heavy.push_back({logits_[token], token});
+      }
+    }
+    return FindByMass(heavy, weights_, goal);
+  }
+
+  void KeepThrough(Ranked last) {
+    total_ = Sum([&](int i) {
+      const Floats logits = Load<Floats>(logits_ + i);
+      const Floats all = Load<Floats>(weights_ + i);
+      const Floats tied = LaneIndices() + i <= last.token ? all : Floats{};
+      const Floats weights = logits > last.logit ? all : logits == last.logit ? tied : Floats{};
+      Store(weights_ + i, weights);
+      return weights;
+    });
+  }
+
+  // The Gumbel-max draw, as a race: the largest weight / E wins, where E = -ln(1 - u) and u is the token's
+  // uniform noise. As E >= u, most tokens are ruled out without a logarithm.
+  void Draw() {
+    const uint32_t low = static_cast<uint32_t>(settings_.key_low),
+                   high = static_cast<uint32_t>(settings_.key_high);
+    double best = 0;
+    for (int i = 0; i < padded_; i += kLanes) {
+      const Floats weights = Load<Floats>(weights_ + i);
+      if (!Any(weights > 0.0f)) continue;
+      Words bits = Words(LaneIndices() + i);
+      NoiseBits(bits, low, high);
+      const Ints hopeful = weights > ToFloats(Ints(bits >> 8)) * static_cast<float>(best * 0x1p-24 * 0.999);
+      if (!Any(hopeful)) continue;
+      for (int lane = 0; lane < kLanes; ++lane) {
+        if (!hopeful[lane]) continue;
+        const double score = weights[lane] / -std::log1p(-(bits[lane] + 0.5) * 0x1p-32);
+        if (score > best) {
+          best = score;
+          drawn_ = i + lane;
+        }
+      }
+    }
+  }
+
+  const SampleJob& job_;
+  const RowSettings& settings_;
+  const float* raw_;
+  const int padded_;
+  float *logits_, *weights_;
+  double log_normaliser_ = 0, total_ = 1;
+  int drawn_ = -1;
+};
+
+void Sample(const SampleJob& job, Team& team) {
+  team.ForEach(job.rows, [&](int row) {
+    RowSampler(job, row).Summarise(job.out + static_cast<size_t>(row) * job.Width());
+  });
+}

@@ -1,0 +1,67 @@
+"""A request on its way through the engine."""
+
+from collections import deque
+from collections.abc import Collection
+from typing import Literal
+
+from predictor.engine.generation import Generation, Stats
+from predictor.state.draft import Draft
+from predictor.state.request import Request
+from predictor.text.stream import TextStream
+
+
+class Job:
+    def __init__(
+        self, request: Request, stream: TextStream, end_tokens: Collection[int], context: int, was_cut: bool
+    ) -> None:
+        self.request = request
+        self.stats = Stats(prompt_tokens=request.prompt_length)
+        self.pieces: deque[str] = deque()  # text that has not been streamed yet
+        self.result: Generation | None = None
+        self.blocks: list[int] = []
+        self.cached = 0  # leading tokens whose keys and values are in `blocks`
+        self.proposal: Draft | None = None  # kept while the job waits, so a drafter is asked once a position
+        self._stream = stream
+        self._end_tokens = () if request.settings.ignore_eos else end_tokens
+        self._longest = min(request.prompt_length + request.settings.max_length, context)
+        self._logprobs: list[float] = []
+        self._was_cut = was_cut
+
+    @property
+    def remaining(self) -> int:
+        """Tokens that the answer may still gain."""
+        return self._longest - len(self.request.tokens)
+
+    @property
+    def backlog(self) -> int:
+        """Tokens to feed before the job can decode.
+
+        That is the rest of its prompt, which yields the first token. After preemption it is all but the last
+        token, so that the next step is the one that it would have taken anyway.
+        """
+        return len(self.request.tokens) - (self.request.output_length > 0) - self.cached
+
+    def commit(self, token: int, logprob: float) -> None:
+        """Adds one token. End tokens, stop strings, the length limit and streaming are decided only here."""
+        self.request.tokens.append(token)
+        self._logprobs.append(logprob)
+        if token in self._end_tokens:
+            return self._finish("stop")
+        self._release(self._stream.push(token))
+        if self._stream.stopped or not self.remaining:
+            self._finish("length")
+
+    def _release(self, text: str) -> None:
+        if text:
+            self.pieces.append(text)
+
+    def _finish(self, reason: Literal["stop", "length"]) -> None:
+        self._release(self._stream.finish())
+        self.result = Generation(
+            text=self._stream.text,
+            token_ids=self.request.tokens[self.request.prompt_length :],
+            logprobs=self._logprobs,
+            finish_reason="stop" if self._stream.stopped else reason,
+            prompt_was_cut=self._was_cut,
+            stats=self.stats,
+        )

@@ -1,0 +1,55 @@
+"""Paddle, imported without its start-up noise."""
+
+import contextlib
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from numpy.typing import NDArray
+
+from predictor.errors import PredictorError
+from predictor.ops.interface import Tensor
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """Paddle's C++ and the programs that it starts write to the descriptor, not through sys.stderr."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        sink = stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
+        with contextlib.suppress(OSError, AttributeError):  # the process has no stderr
+            sys.stderr.flush()
+            saved = os.dup(2)
+            stack.callback(os.close, saved)
+            stack.callback(os.dup2, saved, 2)
+            os.dup2(sink.fileno(), 2)
+        yield
+
+
+def import_paddle() -> Any:
+    is_ours = "paddle" not in sys.modules
+    try:
+        with _silenced():
+            module = importlib.import_module("paddle")
+    except ImportError as error:
+        cause = "is not installed" if error.name == "paddle" else f"does not import ({error})"
+        raise PredictorError(
+            f"Paddle {' '.join(cause.split())}; in the project's folder, run "
+            'pip install ".[cpu]" (or ".[gpu]" for paddlepaddle-gpu)'
+        ) from error
+    if is_ours:
+        module.disable_signal_handler()  # it answers SIGTERM with a C++ stack trace
+    return module
+
+
+paddle = import_paddle()
+_CPU = paddle.CPUPlace()
+
+
+def share(array: NDArray[Any]) -> Tensor:
+    """A CPU tensor on a C-contiguous array's own memory, which it keeps alive. uint16 is bfloat16."""
+    return paddle.Tensor(array, _CPU, False, True)

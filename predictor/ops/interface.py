@@ -1,0 +1,198 @@
+"""What each op computes. `native.py` runs the custom ops, and `plain.py` their plain Paddle twins."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+from numpy.typing import NDArray
+
+Tensor: TypeAlias = Any  # a paddle.Tensor; only this package imports Paddle
+
+PANEL = 32  # outputs that are packed together
+GROUP = 32  # inputs that share a scale
+GATE_RUN = PANEL // 2  # a gated matrix alternates this many gate rows with as many up rows
+FORMAT_BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "int6": 6, "int4": 4}
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+class MatrixShape(NamedTuple):
+    format: str
+    outputs: int
+    inputs: int
+
+
+class Matrix(NamedTuple):
+    """A weight [outputs, inputs]. The layout of `data` belongs to the ops that made it."""
+
+    data: Tensor
+    format: str
+    outputs: int
+    inputs: int
+
+    @property
+    def shape(self) -> MatrixShape:
+        return MatrixShape(self.format, self.outputs, self.inputs)
+
+
+class Layer(NamedTuple):
+    attention_norm: Tensor
+    qkv: Matrix
+    attention_out: Matrix
+    mlp_norm: Tensor
+    gate_up: Matrix
+    down: Matrix
+
+
+@dataclass(frozen=True)
+class LayerStack:
+    """Consecutive decoder layers."""
+
+    layers: Sequence[Layer]
+    first_layer: int
+    heads: int
+    frequencies: Tensor  # [head_dim / 2], of the rotary embedding
+    epsilon: float
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:
+        return [part.data if isinstance(part, Matrix) else part for layer in self.layers for part in layer]
+
+
+class CacheShape(NamedTuple):
+    layers: int
+    kv_heads: int
+    head_dim: int
+    block_size: int
+    dtype: str  # float16 or float32
+
+
+class Cache(NamedTuple):
+    """Keys and values. The layout of `data` belongs to the ops that made it."""
+
+    data: Tensor
+    shape: CacheShape
+
+
+class Plan(NamedTuple):
+    """What each row of a pass attends to. All int32.
+
+    A slot counts tokens along a sequence's block table. A row's key and value are stored at `slot`, and it
+    sees slots [0, prefix) and then `extras[extra_start : extra_start + extra_count]`, in that order.
+    """
+
+    rows: Tensor  # [rows, 6]: sequence, position, slot, prefix, extra_start, extra_count
+    tables: Tensor  # [sequences, blocks]
+    extras: Tensor  # [at least 1]
+
+
+class RowSettings(NamedTuple):
+    """One row's line in the sampling op's settings. Each start and count is a range of its token pool."""
+
+    temperature: float  # 0 is greedy
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    key_low: int
+    key_high: int
+    prompt_start: int = 0
+    prompt_count: int = 0
+    output_start: int = 0
+    output_count: int = 0
+    path_start: int = 0
+    path_count: int = 0
+    banned_start: int = 0
+    banned_count: int = 0
+    asked_start: int = 0
+    asked_count: int = 0
+
+
+class Ops(ABC):
+    name: str
+    threads: int
+    bit_exact: bool
+    """Whether a row's result is the same to the bit, whatever else is in the pass."""
+
+    @abstractmethod
+    def tensor(self, array: NDArray[Any]) -> Tensor:
+        """A tensor of the array's values. It may share the array's memory."""
+
+    @abstractmethod
+    def take_rows(self, x: Tensor, rows: Sequence[int]) -> Tensor: ...
+
+    @abstractmethod
+    def matrix_bytes(self, shape: MatrixShape) -> int: ...
+
+    @abstractmethod
+    def new_matrices(self, shapes: Sequence[MatrixShape]) -> list[Matrix]: ...
+
+    @abstractmethod
+    def pack(self, matrix: Matrix, rows: NDArray[Any], first_row: int = 0) -> None:
+        """Stores float rows in the matrix's format, from `first_row` on, which is a multiple of PANEL."""
+
+    @abstractmethod
+    def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
+        """The matrix's rows at these int32 indices, in float32."""
+
+    @abstractmethod
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        norm: Tensor | None = None,
+        epsilon: float = 0.0,
+        residual: Tensor | None = None,
+        gated: bool = False,
+    ) -> Tensor:
+        """`rms_norm(x) @ matrix.T`, then `+ residual`, or `silu(gate) * up` if gated.
+
+        With an integer matrix, each group of x is first rounded to 8 bits.
+        """
+
+    @abstractmethod
+    def block_bytes(self, shape: CacheShape) -> int: ...
+
+    @abstractmethod
+    def new_cache(self, shape: CacheShape, blocks: int) -> Cache:
+        """A cache whose blocks take memory only once they are written."""
+
+    @abstractmethod
+    def attention(
+        self, qkv: Tensor, frequencies: Tensor, plan: Plan, cache: Cache, layer: int, heads: int
+    ) -> Tensor:
+        """Rotates queries and keys, caches keys and values, then attends.
+
+        [rows, (heads + 2 * kv_heads) * head_dim] -> [rows, heads * head_dim]
+        """
+
+    @abstractmethod
+    def layers(self, hidden: Tensor, stack: LayerStack, plan: Plan, cache: Cache) -> Tensor:
+        """Runs decoder layers: attention, then a gated MLP, each normed before and added after."""
+
+    @abstractmethod
+    def move_slots(self, cache: Cache, moves: Sequence[tuple[int, int]]) -> None:
+        """Copies tokens, in order, between (from, to) slots of the whole cache."""
+
+    @abstractmethod
+    def sample(
+        self, logits: Tensor, settings: Tensor, tokens: Tensor, top_count: int, asked_width: int
+    ) -> Tensor:
+        """Penalties, temperature, top-k, min-p, top-p and the keyed draw, for each row.
+
+        `settings` is a float64 RowSettings a row, and `tokens` the int32 pool that they point into.
+        Returns float64 [rows, 1 + 2 * top_count + asked_width, 3]: the draw, the top tokens after and then
+        before penalties, and the tokens asked for, each as (token, final probability, raw log-probability).
+        An unused entry has token -1; so has the draw if the logits hold NaN or every token is banned.
+        """
+
+    @abstractmethod
+    def read_memory(self, buffer: Tensor) -> int:
+        """The xor of an int32 [n, 64] tensor, for measuring how fast memory can be read."""

@@ -1,0 +1,119 @@
+"""The custom ops. Their layouts are described in custom_ops/common."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from predictor.ops.framework import paddle, share
+from predictor.ops.interface import (
+    FORMAT_BITS,
+    GROUP,
+    PANEL,
+    Cache,
+    CacheShape,
+    LayerStack,
+    Matrix,
+    MatrixShape,
+    Ops,
+    Plan,
+    Tensor,
+    round_up,
+)
+from predictor.ops.machine import reserve_memory
+
+PAGE_TOKENS = 16
+FLOAT_STORAGE = {"float32": np.float32, "bfloat16": np.uint16, "float16": np.float16}
+
+# The function behind the wrappers that Paddle generates; they add only time.
+_run = paddle._C_ops._run_custom_op
+
+
+class NativeOps(Ops):
+    bit_exact = True
+
+    def __init__(self, instruction_set: str, index: int, threads: int) -> None:
+        self.name = instruction_set
+        self.threads = threads
+        self._where = (index, threads)
+
+    def tensor(self, array: NDArray[Any]) -> Tensor:
+        return share(np.ascontiguousarray(array))
+
+    def take_rows(self, x: Tensor, rows: Sequence[int]) -> Tensor:
+        return paddle._C_ops.index_select(x, share(np.array(rows, np.int32)), 0)
+
+    def matrix_bytes(self, shape: MatrixShape) -> int:
+        groups = round_up(shape.outputs, PANEL) * round_up(shape.inputs, GROUP) // GROUP
+        scale_bytes = 0 if shape.format in FLOAT_STORAGE else 2
+        return groups * (GROUP * FORMAT_BITS[shape.format] // 8 + scale_bytes)
+
+    def new_matrices(self, shapes: Sequence[MatrixShape]) -> list[Matrix]:
+        # One region, in the order of use: small matrices share huge pages, and reading ahead past the end
+        # of one fetches the start of the next.
+        memory = reserve_memory(sum(map(self.matrix_bytes, shapes)))
+        matrices = []
+        for shape in shapes:
+            own, memory = np.split(memory, [self.matrix_bytes(shape)])
+            blocks = own.view(FLOAT_STORAGE.get(shape.format, np.uint8)).reshape(
+                math.ceil(shape.outputs / PANEL), math.ceil(shape.inputs / GROUP), -1
+            )
+            matrices.append(Matrix(share(blocks), *shape))
+        return matrices
+
+    def pack(self, matrix: Matrix, rows: NDArray[Any], first_row: int = 0) -> None:
+        source = self.tensor(rows.view(FLOAT_STORAGE[rows.dtype.name]))
+        _run("predictor_pack", matrix.data, source, first_row, *self._where)
+
+    def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
+        return _run("predictor_embed", tokens, matrix.data, matrix.outputs, matrix.inputs, *self._where)[0]
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        norm: Tensor | None = None,
+        epsilon: float = 0.0,
+        residual: Tensor | None = None,
+        gated: bool = False,
+    ) -> Tensor:
+        outputs = matrix.outputs // 2 if gated else matrix.outputs
+        return _run(
+            "predictor_linear", x, matrix.data, norm, residual, outputs, epsilon, gated, *self._where
+        )[0]
+
+    @staticmethod
+    def _block_shape(shape: CacheShape) -> tuple[int, ...]:
+        pages = shape.block_size // PAGE_TOKENS
+        return shape.layers, shape.kv_heads, pages, 2 * PAGE_TOKENS, round_up(shape.head_dim, 16)
+
+    def block_bytes(self, shape: CacheShape) -> int:
+        return math.prod(self._block_shape(shape)) * FORMAT_BITS[shape.dtype] // 8
+
+    def new_cache(self, shape: CacheShape, blocks: int) -> Cache:
+        memory = reserve_memory(blocks * self.block_bytes(shape))
+        return Cache(share(memory.view(shape.dtype).reshape(blocks, *self._block_shape(shape))), shape)
+
+    def attention(
+        self, qkv: Tensor, frequencies: Tensor, plan: Plan, cache: Cache, layer: int, heads: int
+    ) -> Tensor:
+        return _run("predictor_attention", qkv, frequencies, *plan, cache.data, layer, heads, *self._where)[0]
+
+    def layers(self, hidden: Tensor, stack: LayerStack, plan: Plan, cache: Cache) -> Tensor:
+        inputs = (hidden, stack.tensors, stack.frequencies, *plan, cache.data)
+        sizes = (stack.first_layer, stack.heads, stack.layers[0].down.inputs)
+        return _run("predictor_layers", *inputs, *sizes, stack.epsilon, *self._where)[0]
+
+    def move_slots(self, cache: Cache, moves: Sequence[tuple[int, int]]) -> None:
+        _run("predictor_move_slots", cache.data, share(np.array(moves, np.int32)), *self._where)
+
+    def sample(
+        self, logits: Tensor, settings: Tensor, tokens: Tensor, top_count: int, asked_width: int
+    ) -> Tensor:
+        return _run("predictor_sample", logits, settings, tokens, top_count, asked_width, *self._where)[0]
+
+    def read_memory(self, buffer: Tensor) -> int:
+        return int(_run("predictor_read_memory", buffer, *self._where)[0].item())

@@ -1,0 +1,96 @@
+"""Finds a user's own strategy class and makes an instance of it."""
+
+import contextlib
+import difflib
+import importlib
+import importlib.metadata
+import importlib.util
+import inspect
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+from predictor.errors import PredictorError
+
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def blame(what: str, mend: str) -> Iterator[None]:
+    """Reports a fault in a user's code in one line, with the place where it was raised."""
+    try:
+        yield
+    except PredictorError:
+        raise
+    except Exception as error:
+        raise PredictorError(f"{what}: {describe_fault(error)}; {mend}") from error
+
+
+def describe_fault(error: Exception) -> str:
+    text = f"{type(error).__name__}: {' '.join(str(error).split())}"
+    frames = inspect.getinnerframes(error.__traceback__, context=0) if error.__traceback__ else []
+    ours = str(Path(__file__).parent)
+    theirs = [
+        f for f in frames if not f.filename.startswith((ours, "<", str(Path(importlib.__file__).parent)))
+    ]
+    return f"{text} ({Path(theirs[-1].filename).name}, line {theirs[-1].lineno})" if theirs else text
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = f"_predictor_plugin_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)  # dataclasses look it up there
+    spec.loader.exec_module(module)
+    return module
+
+
+def _import_module(name: str) -> ModuleType:
+    """Also finds a module in the current folder, as `python -m predictor` would."""
+    sys.path.append(str(Path.cwd()))
+    try:
+        return importlib.import_module(name)
+    finally:
+        sys.path.pop()
+
+
+def _find(name: str, flag: str, group: str, built_in: Collection[str]) -> Any:
+    source, colon, attribute = name.rpartition(":")
+    with blame(f"{flag} {name} could not be loaded", "check the name and the code behind it"):
+        if colon:
+            is_file = source.endswith(".py")
+            module = _import_file(Path(source).expanduser()) if is_file else _import_module(source)
+            return reduce(getattr, attribute.split("."), module)
+        installed = importlib.metadata.entry_points(group=group)
+        if name in installed.names:
+            return installed[name].load()
+    known = [*built_in, *sorted(installed.names)]
+    guess = "".join(f"did you mean {match}? " for match in difflib.get_close_matches(name, known, 1))
+    raise PredictorError(
+        f"unknown {flag} {name!r}; {guess}use {', '.join(known)}, module:Class or file.py:Class"
+    )
+
+
+def load_plugin(
+    choice: object,
+    base: type[T],
+    flag: str,
+    group: str,
+    built_in: Collection[str],
+    options: Mapping[str, Any],
+) -> T:
+    """`choice` is an instance, a class, `module:Class`, `file.py:Class` or a name in entry point `group`."""
+    found = _find(choice, flag, group, built_in) if isinstance(choice, str) else choice
+    name = getattr(found, "__name__", type(found).__name__)
+    if isinstance(found, base):
+        if options:
+            raise PredictorError(f"{name} is already constructed, so it can't take options; give its class")
+        return found
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise PredictorError(f"{flag} {name} is not a {base.__name__}; subclass predictor.{base.__name__}")
+    with blame(f"{name} could not be constructed", "check its options and its code"):
+        return found(**options)

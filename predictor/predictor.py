@@ -1,0 +1,263 @@
+"""The public class: prompts in, text out."""
+
+import json
+import secrets
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, overload
+
+from predictor.arguments import GenerationSettings, ModelArgument, PredictorArgument
+from predictor.checkpoints.checkpoint import open_checkpoint
+from predictor.engine.generation import Generation
+from predictor.engine.job import Job
+from predictor.engine.loop import Engine
+from predictor.engine.scheduler import Scheduler
+from predictor.engine.speculation import LONGEST_DRAFT, Speculation
+from predictor.engine.strategies import create_drafter, create_verifier, name_of, verifier_choice
+from predictor.errors import PredictorError
+from predictor.models.config import parse_config
+from predictor.models.decoder import Decoder
+from predictor.ops.loading import load_ops
+from predictor.ops.noise import derive
+from predictor.runtime.runner import ModelRunner
+from predictor.runtime.sampler import Sampler
+from predictor.state.request import Request
+from predictor.text.stream import TextStream
+from predictor.text.tokenizer import Prompt, Tokenizer
+from predictor.verifiers.topp_window import TopPWindow
+
+Settings = Mapping[str, Any]
+
+
+class Stream(Iterator[str]):
+    """The pieces of one answer, which join to its text. Closing it cancels the request."""
+
+    def __init__(self, engine: Engine, job: Job) -> None:
+        self._job = job
+        self._pieces = self._run(engine, job)
+
+    @staticmethod
+    def _run(engine: Engine, job: Job) -> Generator[str, None, None]:
+        engine.add(job)
+        try:
+            while job.pieces or job.result is None:
+                if job.pieces:
+                    yield job.pieces.popleft()
+                else:
+                    engine.step()
+        finally:
+            engine.cancel(job)
+
+    def __next__(self) -> str:
+        return next(self._pieces)
+
+    def close(self) -> None:
+        self._pieces.close()
+
+    @property
+    def result(self) -> Generation:
+        """The full result, once the stream has ended."""
+        if self._job.result is None:
+            raise PredictorError("the stream has not ended; read it to the end before asking for its result")
+        return self._job.result
+
+
+class Predictor:
+    """A loaded model. Make one with `create_predictor`.
+
+    A prompt is a string or a list of role/content messages. Keyword `settings` are fields of
+    `GenerationSettings`, and override those of the `PredictorArgument` for that call.
+    """
+
+    def __init__(self, arguments: PredictorArgument) -> None:
+        self._arguments = arguments
+        drafter, verifier = create_drafter(arguments), create_verifier(arguments)
+        ops = load_ops(arguments.num_threads)
+        self._checkpoint = checkpoint = open_checkpoint(arguments.model_name_or_path, parse_config)
+        self._tokenizer = Tokenizer.from_folder(checkpoint.folder, arguments.chat_template)
+        self._end_tokens = checkpoint.end_token_ids | self._tokenizer.end_token_ids
+        model = Decoder(checkpoint, ops, arguments.dtype, arguments.quant_type)
+        vocabulary, context = model.config.vocab_size, model.config.context_length
+        self._wanted_context = min(arguments.total_max_length or context, context)
+        runner = ModelRunner(
+            model, self._wanted_context, arguments.batch_size, arguments.block_size, arguments.kv_cache_memory
+        )
+        self._engine = Engine(
+            runner,
+            Sampler(ops, vocabulary, self._end_tokens),
+            Scheduler(runner.cache, arguments.batch_size, arguments.prefill_chunk_size),
+            Speculation(
+                drafter, verifier, vocabulary, arguments.speculate_max_draft_token_num or LONGEST_DRAFT
+            ),
+        )
+
+    @overload
+    def predict(
+        self, prompts: Iterable[Prompt], return_tokens: Literal[False] = False, **settings: Any
+    ) -> list[str]: ...
+
+    @overload
+    def predict(
+        self, prompts: Iterable[Prompt], return_tokens: Literal[True], **settings: Any
+    ) -> tuple[list[str], list[list[int]]]: ...
+
+    def predict(self, prompts: Iterable[Prompt], return_tokens: bool = False, **settings: Any) -> Any:
+        """Each prompt's answer; with `return_tokens`, also its token ids. A prompt that fails raises."""
+        results = []
+        for index, result in enumerate(self.generate_each(prompts, **settings)):
+            if result.error:
+                raise PredictorError(f"prompt {index}: {result.error}")
+            results.append(result)
+        texts = [result.text for result in results]
+        return (texts, [result.token_ids for result in results]) if return_tokens else texts
+
+    def stream_predict(self, prompt: Prompt, **settings: Any) -> Stream:
+        """One answer, as it is written."""
+        return Stream(self._engine, self._new_job(prompt, self._arguments.request_settings(settings), 0))
+
+    def generate(
+        self,
+        prompts: Iterable[Prompt],
+        each: Sequence[Settings] | None = None,
+        *,
+        first_index: int = 0,
+        **settings: Any,
+    ) -> list[Generation]:
+        """Each prompt's full result. A prompt that can't be answered gets an `error`, and the rest go on.
+
+        `each` holds one mapping of settings a prompt, on top of the keywords. A request without a `seed`
+        derives one from the predictor's and its index, counted from `first_index`.
+        """
+        return list(self.generate_each(prompts, each, first_index=first_index, **settings))
+
+    def generate_each(
+        self,
+        prompts: Iterable[Prompt],
+        each: Sequence[Settings] | None = None,
+        *,
+        first_index: int = 0,
+        **settings: Any,
+    ) -> Generator[Generation, None, None]:
+        """Like `generate`, but yields results in input order as they finish. Closing it cancels the rest."""
+        prompts = _as_list(prompts)
+        if each is None:
+            resolved = [self._arguments.request_settings(settings)] * len(prompts)
+        elif isinstance(each, Mapping) or len(each) != len(prompts):
+            raise PredictorError(
+                f"`each` must be a list with one mapping for each of the {len(prompts)} prompts"
+            )
+        else:
+            resolved = [self._arguments.request_settings({**settings, **own}) for own in each]
+        return self._run(deque(enumerate(zip(prompts, resolved, strict=True), first_index)))
+
+    def _run(
+        self, todo: deque[tuple[int, tuple[Prompt, GenerationSettings]]]
+    ) -> Generator[Generation, None, None]:
+        engine = self._engine
+        started: deque[Job | Generation] = deque()
+        try:
+            while todo or started:
+                # Prompts are tokenized only as places in the batch come up.
+                while (todo and len(engine.scheduler.waiting) < self._arguments.batch_size) or not started:
+                    index, (prompt, settings) = todo.popleft()
+                    try:
+                        job = self._new_job(prompt, settings, index)
+                    except PredictorError as error:
+                        started.append(Generation(finish_reason="error", error=str(error)))
+                    else:
+                        started.append(job)
+                        engine.add(job)
+                result = started[0].result if isinstance(started[0], Job) else started[0]
+                if result is None:
+                    engine.step()
+                else:
+                    started.popleft()
+                    yield result
+        finally:
+            for entry in started:
+                if isinstance(entry, Job):
+                    engine.cancel(entry)
+
+    def _new_job(self, prompt: Prompt, settings: GenerationSettings, index: int) -> Job:
+        runner = self._engine.runner
+        encoded = self._tokenizer.encode_prompt(prompt, settings.src_length)
+        tokens = list(encoded.token_ids)
+        if len(tokens) >= runner.context:
+            more = "raise kv_cache_memory, " if runner.context < self._wanted_context else ""
+            raise PredictorError(
+                f"the prompt has {len(tokens)} tokens, and the context holds {runner.context} with the "
+                f"answer; {more}shorten it, or cut it with src_length"
+            )
+        if max(tokens) >= runner.model.config.vocab_size:
+            raise PredictorError(f"the model has no token {max(tokens)}; use the tokenizer that came with it")
+        seed = settings.seed
+        if seed is None:
+            shared = self._arguments.seed
+            seed = secrets.randbits(63) if shared is None else derive(shared, index) >> 1
+        request = Request(tokens, len(tokens), settings, seed)
+        stream = TextStream(self._tokenizer, settings.stop)
+        return Job(request, stream, self._end_tokens, runner.context, encoded.was_cut)
+
+    def describe(self) -> str:
+        """The start-up line: the model, the ops, and the strategy, with whether it is lossy."""
+        arguments, runner, speculation = self._arguments, self._engine.runner, self._engine.speculation
+        limited = " (limited by kv_cache_memory)" if runner.context < self._wanted_context else ""
+        line = (
+            f"{self._checkpoint.name}: {runner.model.storage}, context {runner.context}{limited}, "
+            f"cpu ({runner.ops.name}, {runner.ops.threads} thread{'s' * (runner.ops.threads > 1)}); "
+        )
+        if speculation.drafter is None:
+            return line + "no speculation"
+        verifier = speculation.verifier
+        if verifier.matches_plain(arguments):
+            effect = (
+                "lossless: the text of plain decoding" if runner.ops.bit_exact else "lossless up to rounding"
+            )
+        else:
+            effect = "lossy: it may change the text" if verifier.lossy else "lossless in distribution"
+        method, strategy = name_of(arguments.speculate_method), name_of(verifier_choice(arguments))
+        line += f"{method} verified by {strategy} ({effect})"
+        longest = getattr(speculation.drafter, "max_draft_tokens", speculation.longest_draft)
+        if isinstance(verifier, TopPWindow) and longest <= verifier.window:
+            line += f"; the window can't fire: it needs speculate_max_draft_token_num > {verifier.window}"
+        return line
+
+    def answer_identity(self) -> dict[str, str | int | None]:
+        """What decides the answers, besides the prompts and their settings. `--resume` compares it."""
+        arguments, runner, speculation = self._arguments, self._engine.runner, self._engine.speculation
+        identity: dict[str, str | int | None] = {
+            "model": self._checkpoint.fingerprint(),
+            "chat_template": self._tokenizer.template_fingerprint(),
+            "quant_type": arguments.quant_type,
+            "dtype": None if arguments.quant_type else runner.model.dtype,
+            "total_max_length": runner.context,
+            "speculate_verify_strategy": "exact",
+        }
+        if speculation.drafter is not None and not speculation.verifier.matches_plain(arguments):
+            identity["speculate_verify_strategy"] = name_of(verifier_choice(arguments))
+            identity["speculate_method"] = name_of(arguments.speculate_method)
+            identity["speculate_verify_options"] = json.dumps(
+                arguments.speculate_verify_options, sort_keys=True, default=repr
+            )
+            names = ["speculate_max_draft_token_num", "speculate_max_ngram_size"]
+            if isinstance(speculation.verifier, TopPWindow):
+                names += ["speculate_verify_window", "speculate_max_candidate_len"]
+            identity.update({name: getattr(arguments, name) for name in names})
+        return identity
+
+
+def _as_list(prompts: Iterable[Prompt]) -> list[Prompt]:
+    """A lone string or conversation is one prompt."""
+    if isinstance(prompts, str):
+        return [prompts]
+    if not isinstance(prompts, Iterable) or isinstance(prompts, Mapping | bytes):
+        raise PredictorError(f"prompts must be a list, not {type(prompts).__name__}; wrap a prompt in [ ]")
+    items: list[Any] = list(prompts)
+    return [items] if items and all(isinstance(item, Mapping) for item in items) else items
+
+
+def create_predictor(
+    predictor_args: PredictorArgument | None = None, model_args: ModelArgument | None = None
+) -> Predictor:
+    """Loads a model. `model_args` is accepted as in PaddleNLP; only the command reads its files."""
+    return Predictor(predictor_args or PredictorArgument())

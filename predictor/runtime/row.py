@@ -1,0 +1,105 @@
+"""What a verifier knows about the distribution at one position."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from predictor.ops.noise import noise_key, race_times, uniforms
+
+TOKEN, PROBABILITY, RAW_LOGPROB = range(3)
+
+
+class Row:
+    """The target's distribution for one token of an answer.
+
+    "Raw" is the model's own distribution. Everything else is after penalties, temperature and the request's
+    filters: what plain decoding draws from. Under greedy decoding that is all on the top token.
+    """
+
+    def __init__(
+        self,
+        entries: NDArray[Any],
+        top_count: int,
+        seed: int,
+        position: int,
+        describe_all: Callable[[], NDArray[Any]],
+    ) -> None:
+        self._entries = entries  # one row of Ops.sample's result
+        self._top_count = top_count
+        self._seed = seed
+        self._describe_all = describe_all
+        self.position: int = position
+        """How many tokens of the answer come before this one."""
+
+    @property
+    def drawn(self) -> int:
+        """The token that plain decoding emits here."""
+        return int(self._entries.item(0, TOKEN))
+
+    @property
+    def top_tokens(self) -> list[int]:
+        """The verifier's `top_count` most likely tokens after penalties, best first; never a banned one."""
+        return [int(entry[TOKEN]) for entry in self._top(0)]
+
+    @property
+    def top_probs(self) -> list[float]:
+        """Their probabilities: 0 for those that a filter removed."""
+        return [entry[PROBABILITY] for entry in self._top(0)]
+
+    @property
+    def raw_top_tokens(self) -> list[int]:
+        return [int(entry[TOKEN]) for entry in self._top(1)]
+
+    @property
+    def raw_top_probs(self) -> list[float]:
+        return [math.exp(entry[RAW_LOGPROB]) for entry in self._top(1)]
+
+    def probability(self, token: int) -> float:
+        """Free for the draw, the top tokens and the tokens drafted here. Others fetch the whole row."""
+        return self._entry(token)[PROBABILITY]
+
+    def raw_logprob(self, token: int) -> float:
+        return self._entry(token)[RAW_LOGPROB]
+
+    def probabilities(self) -> NDArray[np.float64]:
+        """The whole row, by token id."""
+        return self._whole[:, PROBABILITY].copy()
+
+    def raw_logprobs(self) -> NDArray[np.float64]:
+        return self._whole[:, RAW_LOGPROB].copy()
+
+    def uniform(self, stream: int = 1) -> float:
+        """A number in (0, 1), fixed by the request's seed, the position and `stream`.
+
+        Streams are independent of each other. Stream 0 is the sampler's own.
+        """
+        return float(uniforms(noise_key(self._seed, self.position, stream), 0)[0])
+
+    def draw(self, tokens: Sequence[int] | NDArray[Any], weights: ArrayLike, stream: int = 0) -> int:
+        """The keyed draw of one of `tokens`, in proportion to `weights`."""
+        if len(tokens) == 1:
+            return int(tokens[0])
+        times = race_times(noise_key(self._seed, self.position, stream), tokens)
+        return int(tokens[int(np.argmax(np.asarray(weights) / times))])
+
+    @cached_property
+    def _listed(self) -> list[list[float]]:
+        return self._entries.tolist()  # type: ignore[no-any-return]
+
+    @cached_property
+    def _whole(self) -> NDArray[Any]:
+        return self._describe_all()
+
+    def _top(self, section: int) -> list[list[float]]:
+        start = 1 + section * self._top_count
+        return [entry for entry in self._listed[start : start + self._top_count] if entry[TOKEN] >= 0]
+
+    def _entry(self, token: int) -> list[float]:
+        for entry in self._listed:
+            if entry[TOKEN] == token:
+                return entry
+        return self._whole[token].tolist()  # type: ignore[no-any-return]

@@ -1,0 +1,21 @@
+"""A request, as drafters, verifiers and the sampler see it."""
+
+from dataclasses import dataclass
+
+from predictor.arguments import GenerationSettings
+
+
+@dataclass(eq=False)
+class Request:
+    """One prompt being answered. It is hashable, so it can key a plug-in's own state. Never change it."""
+
+    tokens: list[int]
+    """The prompt, then the answer so far."""
+    prompt_length: int
+    settings: GenerationSettings
+    seed: int
+    """What this request's noise is keyed by. An unseeded request gets a random one."""
+
+    @property
+    def output_length(self) -> int:
+        return len(self.tokens) - self.prompt_length

@@ -1,0 +1,36 @@
+"""Accepts any likely draft token, and a runner-up that the tokens after it bear out."""
+
+from collections.abc import Sequence
+
+from predictor.runtime.row import Row
+from predictor.state.draft import Draft
+from predictor.state.request import Request
+from predictor.verifiers.base import Verdict, Verifier
+
+
+class TopPWindow(Verifier):
+    def __init__(self, window: int, max_candidate_len: int) -> None:
+        self.window = window
+        self.top_count = max_candidate_len
+
+    def verify(self, draft: Draft, rows: Sequence[Row], request: Request) -> Verdict:
+        accepted = 0
+        while accepted < len(draft) and draft.tokens[accepted] in self._candidates(rows[accepted]):
+            accepted += 1
+        if self._window_holds(draft.tokens[accepted:], rows[accepted:]):
+            accepted += self.window + 1
+        candidates = self._candidates(rows[accepted])
+        return Verdict(range(accepted), rows[accepted].draw(list(candidates), list(candidates.values())))
+
+    @staticmethod
+    def _candidates(row: Row) -> dict[int, float]:
+        """The request's filters have already cut the row at top_p, and `top_count` caps the list."""
+        return {token: p for token, p in zip(row.top_tokens, row.top_probs, strict=True) if p > 0}
+
+    def _window_holds(self, tokens: Sequence[int], rows: Sequence[Row]) -> bool:
+        """Whether the first token is its row's second, and each of the next `window` is its row's first."""
+        return (
+            len(tokens) > self.window
+            and rows[0].top_tokens[1:2] == [tokens[0]]
+            and all(tokens[i] == rows[i].top_tokens[0] for i in range(1, self.window + 1))
+        )
