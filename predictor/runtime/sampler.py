@@ -35,7 +35,8 @@ class Sampler:
             raise PredictorError(
                 "the model's logits are not numbers; its weights are damaged, so download it again"
             )
-        rows, index = [], 0
+        rows: list[list[Row]] = []
+        index = 0
         for (request, _), own in zip(drafts, lines, strict=True):
             rows.append([])
             for line, position in own:
