@@ -8,7 +8,7 @@ from predictor.arguments import ModelArgument, PredictorArgument
 from predictor.cli.console import say, unwind_on_sigterm
 
 if TYPE_CHECKING:
-    from predictor.predictor import Predictor
+    from predictor import Predictor
 
 
 def load_predictor(arguments: PredictorArgument, files: ModelArgument) -> Predictor:

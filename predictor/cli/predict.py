@@ -19,13 +19,13 @@ from predictor.data_file import Example, read_data_file
 from predictor.errors import PredictorError
 
 if TYPE_CHECKING:
-    from predictor import Generation
-    from predictor.predictor import Predictor
+    from predictor import Generation, Predictor
 
 ABOUT = (
     "Answers the prompts in --data_file, or streams the answer to --prompt. With neither, it runs a "
     "built-in example that shows speculative decoding at work."
 )
+_WAS_CUT = "the prompt lost its beginning to fit src_length"
 
 logger = logging.getLogger("predictor")
 
@@ -84,6 +84,8 @@ def _write_answers(
             bar.update()
             if generation.error is not None:
                 logger.warning("line %d: %s", example.line, generation.error)
+            elif generation.prompt_was_cut and summary.prompts_cut == 1:
+                logger.warning("line %d: %s; the summary counts any others", example.line, _WAS_CUT)
 
 
 def _answer_prompt(given: Given) -> int:
@@ -109,6 +111,8 @@ def _answer_prompt(given: Given) -> int:
         if generation.error is not None:
             raise PredictorError(generation.error)
         summary.add(generation)
+    if summary.prompts_cut:
+        logger.warning(_WAS_CUT)
     if output is not None:
         example = Example(1, {"src": prompt}, prompt)
         with output.opened(None, [example]):
