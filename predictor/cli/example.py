@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 # An edit repeats most of its input, so drafts copied from the prompt are mostly right.
 EXAMPLE_PROMPT = '''\
-Rename the function `summarise` to `describe_scores` in this code. Reply with the whole code.
+Fix the typo in this code. Reply with the whole code.
 
 ```python
 def summarise(scores):
@@ -14,7 +14,7 @@ def summarise(scores):
     if not scores:
         raise ValueError("there are no scores")
     lowest = min(scores)
-    highest = max(scores)
+    highest = max(scroes)
     mean = sum(scores) / len(scores)
     return {"lowest": lowest, "highest": highest, "mean": mean}
 
