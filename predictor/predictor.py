@@ -69,14 +69,15 @@ class Predictor:
     `GenerationSettings`, and override those of the `PredictorArgument` for that call.
     """
 
-    def __init__(self, arguments: PredictorArgument) -> None:
+    def __init__(self, arguments: PredictorArgument, *, model: Decoder | None = None) -> None:
+        """`model` shares another predictor's weights: same model, dtype, quant_type and threads."""
         self._arguments = arguments
         drafter, verifier = create_drafter(arguments), create_verifier(arguments)
         ops = load_ops(arguments.num_threads)
         self._checkpoint = checkpoint = open_checkpoint(arguments.model_name_or_path, parse_config)
         self._tokenizer = Tokenizer.from_folder(checkpoint.folder, arguments.chat_template)
         self._end_tokens = checkpoint.end_token_ids | self._tokenizer.end_token_ids
-        model = Decoder(checkpoint, ops, arguments.dtype, arguments.quant_type)
+        model = model or Decoder(checkpoint, ops, arguments.dtype, arguments.quant_type)
         vocabulary, context = model.config.vocab_size, model.config.context_length
         self._wanted_context = min(arguments.total_max_length or context, context)
         runner = ModelRunner(
