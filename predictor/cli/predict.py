@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 ABOUT = (
     "Answers the prompts in --data_file, or streams the answer to --prompt. With neither, it runs a "
-    "built-in example that shows speculative decoding at work."
+    "built-in example that shows speculative decoding at work. Other commands, each with its own --help: "
+    "`predictor bench` measures speed and compares strategies."
 )
 _WAS_CUT = "the prompt lost its beginning to fit src_length"
 
