@@ -1,0 +1,1 @@
+"""Runs predictor and its peers in turn on the same tokens. See README.md in this folder."""

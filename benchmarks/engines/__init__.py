@@ -1,0 +1,1 @@
+"""One adapter for each engine. Each is imported only inside its own worker process."""

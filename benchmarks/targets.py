@@ -1,0 +1,60 @@
+"""The figures that the project aims for, with two threads."""
+
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    bound: float
+    at_most: bool = False
+
+    def is_met(self, value: float) -> bool:
+        return value <= self.bound if self.at_most else value >= self.bound
+
+
+BANDWIDTH_SHARE = {"bf16": 0.85, "int8": 0.85, "int4": 0.75}
+ROW_COSTS = {4: {"bf16": 1.1, "int8": 1.25, "int4": 1.7}, 8: {"bf16": 1.7, "int8": 2.2, "int4": 3.0}}
+PREFILL = {"bf16": 1.4, "int8": 2.0, "int4": 2.0}
+BATCH_OF_EIGHT = Target(4)
+DIVERGENCE = Target(1.1, at_most=True)
+FIRST_TOKEN_SECONDS = Target(5, at_most=True)
+OVERHEAD_MB = Target(600, at_most=True)
+DRAFTING_SHARE = Target(0.03, at_most=True)
+REFERENCE = Target(1.7)
+NEVER_SLOWER = Target(0.97)
+
+# By model, format, kind of method and workload.
+OVER_OWN_PLAIN = {
+    ("360M", "bf16", "auto", "spec_bench"): 1.5,
+    ("360M", "bf16", "auto", "edits"): 4,
+    ("360M", "int8", "auto", "spec_bench"): 1.35,
+    ("360M", "int8", "auto", "edits"): 3,
+    ("1.7B", "bf16", "auto with a draft model", "spec_bench"): 2.1,
+    ("1.7B", "bf16", "auto with a draft model", "edits"): 4,
+    ("360M", "bf16", "ngram", "edits"): 3,
+}
+OVER_FASTEST_PEER = {
+    ("360M", "bf16", "auto", "spec_bench"): 2,
+    ("360M", "int8", "auto", "spec_bench"): 1.75,
+    ("360M", "bf16", "auto", "edits"): 1.5,
+    ("360M", "int8", "auto", "edits"): 1.5,
+}
+
+
+def plain_over_llama_cpp(model: str, format: str) -> Target:
+    return Target(1.15 if (model, format) == ("1.7B", "int8") else 1.3)
+
+
+def over_own_plain(key: tuple[str, str, str, str], temperature: float, batch_size: int) -> Target | None:
+    kind, workload = key[2:]
+    if kind == "useless" or (kind.startswith("auto") and (workload == "no_repeats" or batch_size == 8)):
+        return NEVER_SLOWER
+    if batch_size > 1:
+        return None
+    if temperature:
+        return Target(1.25) if (temperature, *key[1:]) == (0.7, "bf16", "auto", "spec_bench") else None
+    return Target(OVER_OWN_PLAIN[key]) if key in OVER_OWN_PLAIN else None
+
+
+def one_row_seconds(measured: float, weight_bytes: int, bandwidth: float, format: str) -> float:
+    """What row costs are divided by. A row that beats its bandwidth target counts as just meeting it."""
+    return max(measured, weight_bytes / (BANDWIDTH_SHARE[format] * bandwidth))
