@@ -2,9 +2,8 @@
 #pragma once
 
 #include <initializer_list>
-#include <stdexcept>
-#include <string>
 
+#include "paddle/common/exception.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/api/include/api.h"
 
@@ -20,8 +19,9 @@ constexpr int64_t kAnySize = -1;
 constexpr int64_t kLongestAxis = 1 << 28;
 constexpr int kMostThreads = 1024;
 
+// Paddle turns only its own exception types into Python's. Any other ends the process.
 inline void Require(bool holds, const char* name, const char* problem) {
-  if (!holds) throw std::invalid_argument(std::string(name) + " " + problem);
+  if (!holds) PD_THROW(name, " ", problem);
 }
 
 inline int Size(const Tensor& tensor, int axis) { return static_cast<int>(tensor.dims()[axis]); }
@@ -80,7 +80,7 @@ inline Matrix AsMatrix(const Tensor& tensor, const char* name, int64_t outputs, 
     matrix.format = FloatFormat(tensor, name);
     return matrix;
   }
-  throw std::invalid_argument(std::string(name) + " is not a packed matrix");
+  PD_THROW(name, " is not a packed matrix");
 }
 
 // Where an op runs: `isa` counts the instruction sets that this CPU supports, from the plainest.
