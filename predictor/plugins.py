@@ -51,11 +51,14 @@ def _import_file(path: Path) -> ModuleType:
 
 def _import_module(name: str) -> ModuleType:
     """Also finds a module in the current folder, as `python -m predictor` would."""
-    sys.path.append(str(Path.cwd()))
+    folder = str(Path.cwd())
+    if folder in sys.path:
+        return importlib.import_module(name)
+    sys.path.append(folder)
     try:
         return importlib.import_module(name)
     finally:
-        sys.path.pop()
+        sys.path.remove(folder)  # the module may have added entries after it
 
 
 def _find(name: str, flag: str, group: str, built_in: Collection[str]) -> Any:
