@@ -38,7 +38,9 @@ class Speculation:
                     job.proposal = self._propose(
                         self.drafter, job, min(self.longest_draft, job.remaining - 1, cap - 1)
                     )
-                turn.draft, turn.may_cut = job.proposal, self.verifier.matches_plain(job.request.settings)
+                turn.draft = job.proposal
+                with blame(f"verifier {type(self.verifier).__name__} failed", "mend its matches_plain"):
+                    turn.may_cut = self.verifier.matches_plain(job.request.settings)
                 needed = 1 if turn.may_cut else 1 + len(turn.draft)
                 if needed > spare:
                     continue

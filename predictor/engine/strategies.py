@@ -46,7 +46,13 @@ def create_drafter(arguments: PredictorArgument) -> Drafter | None:
     choice = arguments.speculate_method
     if isinstance(choice, str) and choice in DRAFTERS:
         return DRAFTERS[choice](arguments)
-    return load_plugin(choice, Drafter, "speculate_method", "predictor.drafters", DRAFTERS, {})  # type: ignore[type-abstract]
+    drafter = load_plugin(choice, Drafter, "speculate_method", "predictor.drafters", DRAFTERS, {})  # type: ignore[type-abstract]
+    cap = drafter.max_step_tokens
+    if not (cap is None or (isinstance(cap, int) and cap >= 1)):
+        raise PredictorError(
+            f"drafter {name_of(drafter)} has max_step_tokens {cap!r}; make it 1 or more, or None"
+        )
+    return drafter
 
 
 def verifier_choice(arguments: PredictorArgument) -> object:
