@@ -4,6 +4,7 @@ import json
 import secrets
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, Literal, overload
 
 from predictor.arguments import GenerationSettings, ModelArgument, PredictorArgument
@@ -143,7 +144,11 @@ class Predictor:
         prompts = _as_list(prompts)
         if each is None:
             resolved = [self._arguments.request_settings(settings)] * len(prompts)
-        elif isinstance(each, Mapping) or len(each) != len(prompts):
+        elif (
+            not isinstance(each, Sequence)
+            or len(each) != len(prompts)
+            or not all(isinstance(own, Mapping) for own in each)
+        ):
             raise PredictorError(
                 f"`each` must be a list with one mapping for each of the {len(prompts)} prompts"
             )
@@ -175,9 +180,10 @@ class Predictor:
                     started.popleft()
                     yield result
         finally:
-            for entry in started:
-                if isinstance(entry, Job):
-                    engine.cancel(entry)
+            with ExitStack() as cancels:  # all of them, even if a drafter fails as it releases one
+                for entry in started:
+                    if isinstance(entry, Job):
+                        cancels.callback(engine.cancel, entry)
 
     def _new_job(self, prompt: Prompt, settings: GenerationSettings, index: int) -> Job:
         runner = self._engine.runner
