@@ -6,6 +6,7 @@ import itertools
 import json
 import logging
 import os
+import struct
 from pathlib import Path
 
 from predictor.errors import PredictorError
@@ -23,6 +24,13 @@ class LibraryError(Exception):
     """Why the compiled ops can't be used."""
 
 
+def _is_cut_short(library: Path) -> bool:
+    """Loading such a file kills the process. A whole 64-bit ELF file ends with its section headers."""
+    with library.open("rb") as file:
+        magic, start, size, count = struct.unpack("=5s35xQ10xHH", file.read(62).ljust(62, b"\0"))
+    return bool(magic == b"\x7fELF\x02" and start + size * count > library.stat().st_size)
+
+
 @functools.cache
 def instruction_sets(library: Path = LIBRARY) -> tuple[str, ...]:
     """Registers the library's ops with Paddle. Returns the kernels that this CPU can run, fastest last."""
@@ -38,9 +46,11 @@ def instruction_sets(library: Path = LIBRARY) -> tuple[str, ...]:
     if record["paddle"] != paddle.__version__:
         raise LibraryError(f"they were built for Paddle {record['paddle']}, not {paddle.__version__}")
     try:
+        if _is_cut_short(library):
+            raise LibraryError(f"their library {library} is cut short")
         name_of = ctypes.CDLL(str(library)).predictor_instruction_set
         paddle.base.core.load_op_meta_info_and_register_op(str(library))
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, AttributeError) as error:
         raise LibraryError(f"their library does not load ({' '.join(str(error).split())})") from error
     name_of.restype = ctypes.c_char_p
     return tuple(name.decode() for name in itertools.takewhile(bool, map(name_of, itertools.count())))
