@@ -1,0 +1,19 @@
+import pytest
+
+from predictor.ops.loading import instruction_sets, load_ops
+
+
+def pytest_generate_tests(metafunc):
+    """Runs a test on each instruction set of this CPU. Without the compiled ops that is an error."""
+    if "kernels" in metafunc.fixturenames:
+        metafunc.parametrize("kernels", instruction_sets())
+
+
+@pytest.fixture
+def ops(kernels):
+    return load_ops(1, kernels)
+
+
+@pytest.fixture
+def twin():
+    return load_ops(1, "plain")

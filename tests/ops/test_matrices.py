@@ -1,0 +1,129 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+from predictor.ops.interface import FORMAT_BITS, MatrixShape
+from predictor.ops.loading import load_ops
+from tests.ops.operands import FORMATS, assert_same_bits, linear, normal, packed, rounds_to_bfloat16, unpacked
+
+SHAPES = [(1, 1), (31, 33), (64, 64), (97, 250), (160, 1100)]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("source", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_packing_rounds_like_the_twin(ops, twin, format, source):
+    for shape in SHAPES[:4]:
+        weights = normal(0, *shape).astype(source)
+        weights[1:2] = 0
+        ours, theirs = (unpacked(each, packed(each, weights, format)) for each in (ops, twin))
+        if format.startswith("int"):  # two scales may be almost equally good, so compare how good
+            errors = [np.linalg.norm(w - weights.astype(np.float32)) for w in (ours, theirs)]
+            assert errors[0] == pytest.approx(errors[1], rel=0.01, abs=1e-3)
+            assert errors[0] < np.linalg.norm(theirs) * 1.6 / 2 ** FORMAT_BITS[format]
+        else:
+            assert_same_bits(ours, theirs)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_packing_in_slabs_equals_packing_at_once(ops, format):
+    weights = normal(1, 101, 70)
+    (matrix,) = ops.new_matrices([MatrixShape(format, 101, 70)])
+    for start in (64, 0):
+        ops.pack(matrix, weights[start : start + 64], start)
+    assert_same_bits(unpacked(ops, matrix), unpacked(ops, packed(ops, weights, format)))
+
+
+@pytest.mark.parametrize(("format", "low", "high"), [("int8", -127, 127), ("int4", -8, 7)])
+def test_gguf_groups_fit_unchanged(ops, format, low, high):
+    """Q8_0 puts a group's largest weight at 127 or -127, and Q4_0 puts it at -8."""
+    rng = np.random.default_rng(2)
+    levels = rng.integers(low, high + 1, (40, 3, 32))
+    levels[:, :, 5] = low
+    scales = (rng.uniform(0.001, 0.1, (40, 3, 1)) * rng.choice([-1, 1], (40, 3, 1))).astype(np.float16)
+    weights = (levels * scales.astype(np.float64)).astype(np.float32).reshape(40, 96)
+    np.testing.assert_array_equal(unpacked(ops, packed(ops, weights, format)), weights)
+
+
+def test_float16_saturates_instead_of_overflowing(ops):
+    weights = np.array([[1e6, -1e6, 1e-7]], np.float32)
+    assert unpacked(ops, packed(ops, weights, "float16")).tolist() == [[65504, -65504, 2**-23]]
+
+
+def variants(rows, outputs, inputs):
+    yield {}
+    yield {"norm": normal(4, inputs), "epsilon": 1e-2, "residual": normal(5, rows, outputs)}
+    if outputs % 32 == 0:
+        yield {"norm": normal(4, inputs), "epsilon": 1e-5, "gated": True}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_linear_agrees_with_the_twin(ops, twin, format):
+    for outputs, inputs in SHAPES:
+        matrix = packed(ops, normal(2, outputs, inputs) / inputs**0.5, format)
+        same = packed(twin, unpacked(ops, matrix), "float32")._replace(format=format)
+        for rows in (1, 7, 37):
+            x = normal(3, rows, inputs).astype(ml_dtypes.bfloat16).astype(np.float32)  # exact until normed
+            x[1:2] = 0
+            for options in variants(rows, outputs, inputs):
+                ours, theirs = linear(ops, x, matrix, **options), linear(twin, x, same, **options)
+                # An activation on the edge between two 8-bit levels may round either way.
+                tolerance = 5e-3 if format.startswith("int") else 2e-5
+                if options and rounds_to_bfloat16(ops, format):
+                    tolerance = 0.05
+                np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_row_of_linear_is_the_same_bits_in_any_pass(ops, kernels, format):
+    for outputs, inputs in [(75, 70), (224, 1100)]:
+        matrix, x = packed(ops, normal(2, outputs, inputs), format), normal(3, 301, inputs)
+        for options in variants(len(x), outputs, inputs):
+            whole = linear(ops, x, matrix, **options)
+            passes = [(1, slice(count, 2 * count)) for count in range(1, 34)]
+            for threads, rows in [*passes, (2, slice(0, 1)), (2, slice(0, 301)), (5, slice(3, 16))]:
+                own = {k: v[rows] if k == "residual" else v for k, v in options.items()}
+                assert_same_bits(linear(load_ops(threads, kernels), x[rows], matrix, **own), whole[rows])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_damaged_row_does_not_reach_its_batch_mates(ops, format):
+    matrix, x = packed(ops, normal(2, 40, 45), format), normal(3, 5, 45)
+    clean = linear(ops, x, matrix)
+    x[2] = np.nan
+    assert_same_bits(linear(ops, x, matrix)[[0, 1, 3, 4]], clean[[0, 1, 3, 4]])
+
+
+def test_the_gate_survives_extreme_inputs(ops):
+    weights = np.ones((32, 1), np.float32)
+    x = np.array([[-1e4], [-100], [0], [100], [1e4]], np.float32)
+    out = linear(ops, x, packed(ops, weights, "float32"), gated=True)
+    np.testing.assert_allclose(out[:, 0], [0, 0, 0, 1e4, 1e8], rtol=1e-6, atol=1e-20)
+
+
+def test_take_rows_and_read_memory(ops, twin):
+    words = np.random.default_rng(0).integers(-(2**31), 2**31, (4099, 64)).astype(np.int32)
+    x = normal(0, 5, 3)
+    for each in (ops, twin):
+        assert each.read_memory(each.tensor(words)) == np.bitwise_xor.reduce(words, axis=None)
+        assert_same_bits(each.take_rows(each.tensor(x), [4, 0, 4]).numpy(), x[[4, 0, 4]])
+
+
+BAD_CALLS = {
+    "packed has the wrong shape": lambda ops, m: linear(ops, normal(0, 2, 100), m),
+    "x has the wrong dtype": lambda ops, m: linear(ops, np.ones((2, 64)), m),
+    "x has the wrong number of axes": lambda ops, m: linear(ops, normal(0, 64), m),
+    "norm has the wrong shape": lambda ops, m: linear(ops, normal(0, 2, 64), m, norm=normal(0, 63)),
+    "residual has the wrong": lambda ops, m: linear(ops, normal(0, 2, 64), m, residual=normal(0, 1, 40)),
+    "tokens holds an index": lambda ops, m: ops.embed(ops.tensor(np.array([40], np.int32)), m),
+    "index out of range": lambda ops, m: ops.embed(ops.tensor(np.array([-1], np.int32)), m),
+    "tokens has the wrong dtype": lambda ops, m: ops.embed(ops.tensor(np.array([1], np.int64)), m),
+    "must start a panel": lambda ops, m: ops.pack(m, normal(0, 2, 64), 3),
+    "too many rows": lambda ops, m: ops.pack(m, normal(0, 33, 64), 32),
+}
+
+
+@pytest.mark.parametrize("message", BAD_CALLS)
+def test_bad_operands_raise(message):
+    ops = load_ops(1)
+    with pytest.raises((ValueError, OSError), match=message):
+        BAD_CALLS[message](ops, packed(ops, normal(0, 40, 64), "int8"))
