@@ -1,0 +1,100 @@
+import random
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from predictor import Draft, GenerationSettings, PredictorError, Request
+from predictor.drafters.inference_with_reference import InferenceWithReference
+from tests.scripted import load, write_reciter
+
+
+def new_request(tokens):
+    return Request(list(tokens), len(tokens), GenerationSettings(), 0)
+
+
+def brute_force(prompt, output, largest, count):
+    text = prompt + output
+    for size in range(min(largest, len(text)), 0, -1):
+        for source in (prompt, output):
+            for end in range(size, len(source)):
+                if source[end - size : end] == text[-size:]:
+                    return source[end : end + count]
+    return []
+
+
+texts = st.lists(st.integers(0, 3), min_size=1, max_size=12)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(prompt=texts, steps=st.lists(texts, max_size=6), largest=st.integers(1, 5), count=st.integers(1, 6))
+def test_drafts_follow_the_rule(prompt, steps, largest, count):
+    drafter, request = InferenceWithReference(count, largest, 128), new_request(prompt)
+    for step in [[], *steps]:
+        request.tokens += step
+        expected = brute_force(prompt, request.tokens[len(prompt) :], largest, count)
+        assert list(drafter.propose(request, 99)) == expected
+        assert list(drafter.propose(request, 2)) == expected[:2]
+
+
+def test_the_length_rises_by_two_and_falls_by_one_for_each_request():
+    drafter, lengths = InferenceWithReference(4, 1, 128), []
+    request, other = new_request([*range(9), 0]), new_request([*range(9), 0])
+    for is_right in [False, False, False, False, True, True, True, False]:
+        draft = Draft(drafter.propose(request, 99))
+        lengths.append(len(draft))
+        drafter.observe(request, draft, len(draft) - (not is_right))
+    assert lengths == [4, 3, 2, 1, 1, 3, 4, 4]
+    assert len(drafter.propose(other, 99)) == 4
+
+
+class CountingList(list):
+    reads = 0
+
+    def __getitem__(self, index):
+        found = super().__getitem__(index)
+        self.reads += len(found) if isinstance(index, slice) else 1
+        return found
+
+
+def work_of_steps(history):
+    """Lines run and tokens read in 20 steps, once the prompt is indexed."""
+    drafter, request, lines = InferenceWithReference(5, 3, 128), new_request(history), []
+    request.tokens = CountingList(history)
+    drafter.propose(request, 5)
+    request.tokens.reads, previous = 0, sys.gettrace()
+
+    def trace(frame, event, _):
+        lines.append(event)
+        return trace
+
+    sys.settrace(trace)
+    try:
+        for token in history[:20]:
+            request.tokens.append(token)
+            drafter.propose(request, 5)
+    finally:
+        sys.settrace(previous)
+    return len(lines) + request.tokens.reads
+
+
+@pytest.mark.parametrize("alphabet", [1, 50, 50_000])
+def test_the_work_of_a_step_does_not_grow_with_the_history(alphabet):
+    history = random.Random(0).choices(range(alphabet), k=50_000)
+    assert 0 < work_of_steps(history) <= 1.1 * work_of_steps(history[:1000])
+
+
+@pytest.mark.parametrize(("length", "size", "steps"), [(None, None, 5), (7, 1, 4), (7, 2, 2)])
+def test_the_flags_reach_the_drafter(tmp_path, length, size, steps):
+    options = {"speculate_max_draft_token_num": length, "speculate_max_ngram_size": size, "max_length": 8}
+    predictor = load(write_reciter(tmp_path, "abcdefghijk"), "inference_with_reference", **options)
+    (result,) = predictor.generate(["b-c-abcdefghijk a" if length else "abcdefghijk a"])
+    assert (result.text, result.stats.steps) == ("bcdefghi", steps)
+
+
+@pytest.mark.parametrize("value", ["0", "-3", "many"])
+def test_a_bad_threshold_is_refused(tiny_model, monkeypatch, value):
+    monkeypatch.setenv("INFER_WITH_REFERENCE_TOKENUM_THRESHOLD", value)
+    with pytest.raises(PredictorError, match="THRESHOLD"):
+        load(tiny_model, "inference_with_reference")

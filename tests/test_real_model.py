@@ -1,0 +1,38 @@
+import pytest
+from transformers import AutoTokenizer
+
+from tests.reference import load_reference, reference_logits, reference_logprobs
+from tests.scripted import answers, load
+
+pytestmark = pytest.mark.real_model
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS = [
+    "What is the capital of France?",
+    "Repeat this sentence twice: The quick brown fox jumps over the lazy dog by the river.",
+]
+SHARED = {"chat_template": None, "num_threads": None, "max_length": 20}
+
+
+def test_float32_greedy_answers_equal_those_of_transformers():
+    results = load(MODEL, dtype="float32", temperature=0, batch_size=2, **SHARED).generate(PROMPTS)
+    reference, tokenizer = load_reference(MODEL), AutoTokenizer.from_pretrained(MODEL)
+    for prompt, result in zip(PROMPTS, results, strict=True):
+        messages = [{"role": "user", "content": prompt}]
+        tokens = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        logits = reference_logits(reference, tokens, result.token_ids)
+        assert result.token_ids == logits.argmax(-1).tolist()
+        assert result.logprobs == pytest.approx(reference_logprobs(logits, result.token_ids), abs=1e-3)
+        assert result.text == tokenizer.decode(result.token_ids, skip_special_tokens=True)
+    assert "Paris" in results[0].text
+
+
+@pytest.mark.parametrize("quant_type", ["", "weight_only_int8", "weight_only_int4"])
+def test_exact_equals_plain(quant_type):
+    each = [{"seed": 1}, {"temperature": 0}]
+    plain = load(MODEL, quant_type=quant_type, **SHARED | {"num_threads": 1}).generate(PROMPTS, each)
+    options = {"speculate_max_draft_token_num": 7, "batch_size": 2, "prefill_chunk_size": 19}
+    predictor = load(MODEL, "inference_with_reference", "exact", quant_type=quant_type, **options, **SHARED)
+    results = predictor.generate(PROMPTS, each)
+    assert answers(results) == answers(plain)
+    assert 0 < sum(r.stats.accepted for r in results) < sum(r.stats.drafted for r in results)
