@@ -5,11 +5,14 @@ import json
 import os
 import platform
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
 from benchmarks.targets import Target
 from predictor.evaluation.tables import markdown_table
+
+QUIET_CORES = 0.3
 
 
 def _processor() -> str:
@@ -17,6 +20,18 @@ def _processor() -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     return names[0] if names else platform.machine()
+
+
+def _busy_cores(seconds: float = 0.2) -> float:
+    """Cores in use now. Between measurements every worker is stopped, so this is other programs' load."""
+
+    def busy_ticks() -> int:
+        user, nice, system = map(int, Path("/proc/stat").read_text().split(maxsplit=4)[1:4])
+        return user + nice + system
+
+    before = busy_ticks()
+    time.sleep(seconds)
+    return (busy_ticks() - before) / os.sysconf("SC_CLK_TCK") / seconds
 
 
 class Report:
@@ -28,6 +43,7 @@ class Report:
         self._path = path
         self.sections: list[dict[str, Any]] = []
         self._head = {"format": "predictor-benchmarks", "version": 1, "command": command, "cpu": _processor()}
+        self._load = _busy_cores()
         self.save()
 
     def begin(self, measurement: str, model: str, format: str) -> None:
@@ -58,7 +74,8 @@ class Report:
 
     def end(self, seconds: float) -> None:
         section = self.sections[-1]
-        section["seconds"] = seconds
+        before, self._load = self._load, _busy_cores()
+        section.update(seconds=seconds, other_load=max(before, self._load))
         self.save()
         verdicts = {True: "yes", False: "NO", None: ""}
         rows = [
@@ -72,4 +89,6 @@ class Report:
             for entry in section["figures"]
         ]
         print("### {measurement}: {model} {format} ({seconds:.0f} s)\n".format(**section))
+        if section["other_load"] > QUIET_CORES:
+            print(f"Other programs kept {section['other_load']:.1f} cores busy, so timings may be unfair.\n")
         print(markdown_table(["Figure", "Value", "Target", "Met", "Note"], rows), flush=True)

@@ -1,3 +1,4 @@
+import ast
 import json
 
 import numpy as np
@@ -36,7 +37,9 @@ def test_one_command_measures_us_and_reports_what_could_not_run(tiny_model, tmp_
     assert figures["long_context"]["ours, tokens/s"] > 0
     assert figures["batch"]["eight over one"] > 0
     assert 0 < figures["kl"]["ours, mean KL"] < 0.1
-    assert 8.5 < figures["kl"]["bits a weight"] < 8.7
+    layers, norms = 2 * 64 * (128 + 64 + 3 * 160), 5 * 64
+    bits = 8.5 * (layers + 2 * 288 * 64) + 32 * norms  # the 260 tokens are padded to whole panels
+    assert figures["kl"]["bits a weight"] == round(bits / (layers + 2 * 260 * 64 + norms), 3)
     assert "not run" in capsys.readouterr().out
     assert (tmp_path / "out.json.bak1").read_text() == "old"
 
@@ -58,7 +61,7 @@ def test_both_kinds_of_prompt_file_are_spread_over_their_tasks(tmp_path):
 def test_each_edit_holds_a_function_with_the_name_to_change():
     for prompt, (_, _, old, _) in zip(workloads.edits(None), workloads.EDITS, strict=True):
         source = prompt.split("```")[1].removeprefix("python")
-        assert old in compile(source, "edit", "exec").co_consts[0].co_varnames
+        assert old in {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}
 
 
 def test_the_useless_model_disagrees_with_its_source(tiny_model, tmp_path):

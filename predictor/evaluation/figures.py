@@ -27,7 +27,7 @@ def estimate(*ratios: tuple[Sequence[float], Sequence[float]]) -> Estimate:
     if np.isnan(value) or count < 2:
         return {"value": None if np.isnan(value) else value, "low": None, "high": None}
     random = np.random.default_rng(0)
-    draws = [statistic(random.integers(count, size=count)) for _ in range(RESAMPLES)]
+    draws = [statistic(random.integers(0, count, (count,))) for _ in range(RESAMPLES)]
     low, high = np.nanquantile(draws, [(1 - COVERAGE) / 2, (1 + COVERAGE) / 2])
     return {"value": value, "low": float(low), "high": float(high)}
 

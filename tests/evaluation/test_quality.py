@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from predictor import PredictorArgument
-from predictor.evaluation.internals import SharedModels, engine_of, tokenizer_of
+from predictor.evaluation.internals import DraftingClock, SharedModels, engine_of, tokenizer_of
 from predictor.evaluation.quality import score_answer
 
 
@@ -48,3 +48,12 @@ def test_fresh_predictors_share_weights_but_not_drafters(arguments):
     assert first.speculation.drafter is not second.speculation.drafter
     arguments.quant_type = "weight_only_int8"
     assert engine_of(models.fresh(arguments)).runner.model.storage == "weight_only_int8"
+
+
+def test_the_drafting_clock_runs_and_leaves_the_answer_alone(arguments):
+    arguments.speculate_method = "inference_with_reference"
+    models = SharedModels()
+    timed, untimed = models.fresh(arguments), models.fresh(arguments)
+    clock = DraftingClock(timed)
+    assert timed.predict(["ab ab"], max_length=9) == untimed.predict(["ab ab"], max_length=9)
+    assert clock.seconds > 0
