@@ -8,9 +8,14 @@ if TYPE_CHECKING:
     from predictor.arguments import ModelArgument as ModelArgument
     from predictor.arguments import PredictorArgument as PredictorArgument
     from predictor.drafters.base import Drafter as Drafter
+    from predictor.drafters.base import Order as Order
+    from predictor.drafters.base import Step as Step
+    from predictor.drafters.base import Terms as Terms
     from predictor.engine.generation import Generation as Generation
     from predictor.engine.generation import Stats as Stats
     from predictor.errors import PredictorError as PredictorError
+    from predictor.policies.base import DraftPolicy as DraftPolicy
+    from predictor.policies.base import Pass as Pass
     from predictor.predictor import Predictor as Predictor
     from predictor.predictor import Stream as Stream
     from predictor.predictor import create_predictor as create_predictor
@@ -23,17 +28,22 @@ if TYPE_CHECKING:
 # Loaded on first use, so that `predictor --help` does not wait for numpy and the tokenizer.
 _HOMES = {
     "Draft": "state.draft",
+    "DraftPolicy": "policies.base",
     "Drafter": "drafters.base",
     "Generation": "engine.generation",
     "GenerationSettings": "arguments",
     "ModelArgument": "arguments",
+    "Order": "drafters.base",
+    "Pass": "policies.base",
     "Predictor": "predictor",
     "PredictorArgument": "arguments",
     "PredictorError": "errors",
     "Request": "state.request",
     "Row": "runtime.row",
     "Stats": "engine.generation",
+    "Step": "drafters.base",
     "Stream": "predictor",
+    "Terms": "drafters.base",
     "Verdict": "verifiers.base",
     "Verifier": "verifiers.base",
     "create_predictor": "predictor",

@@ -30,6 +30,17 @@ from predictor.options import (
 
 MAX_TOKENS = 2**31 - 1  # positions and token ids are int32 in the ops
 SEEDS = Integer(0, 2**63 - 1)
+QUANT_TYPES = Choice(("", "weight_only_int8", "weight_only_int4"))
+CALIBRATED_QUANT_TYPES = dict.fromkeys(
+    ("a8w8", "a8w8c8", "a8w8c4", "a8w8_fp8", "a8w8_fp8_c8"),
+    "it needs a calibrated checkpoint, so use weight_only_int8 or weight_only_int4",
+)
+# A request's settings that decide its text only where the verifier lets drafts do so.
+DRAFT_SETTINGS = (
+    "speculate_max_draft_token_num",
+    "speculate_min_draft_token_num",
+    "speculate_min_confidence",
+)
 
 MODEL = Group("Model", "answer")
 FILES = Group("Input and output", "files")
@@ -99,6 +110,22 @@ class GenerationSettings(CheckedOptions):
         "index in the file or list.",
     )
 
+    speculate_max_draft_token_num: int | None = SPECULATION.option(
+        None,
+        Integer(0, 256),
+        "The most tokens in a draft (llama.cpp's n_max); 0 turns drafting off. Unless given it is 1 for "
+        "inference_with_reference, and other methods size their own drafts.",
+    )
+    speculate_min_draft_token_num: int = SPECULATION.option(
+        0, Integer(0, 256), "A shorter draft is not verified (llama.cpp's n_min)."
+    )
+    speculate_min_confidence: float = SPECULATION.option(
+        0.0,
+        Number(0, 1),
+        "A draft stops before a guess that is less sure than this (llama.cpp's p_min). "
+        "It has no effect on inference_with_reference, which gives no confidences.",
+    )
+
     def __post_init__(self) -> None:
         if self.min_length > self.max_length:
             raise PredictorError(
@@ -132,13 +159,7 @@ class PredictorArgument(GenerationSettings):
         "The type that the weights are stored in. The checkpoint's unless given.",
     )
     quant_type: str = MODEL.option(
-        "",
-        Choice(("", "weight_only_int8", "weight_only_int4")),
-        "Quantize the weights while loading them.",
-        refused=dict.fromkeys(
-            ("a8w8", "a8w8c8", "a8w8c4", "a8w8_fp8", "a8w8_fp8_c8"),
-            "it needs a calibrated checkpoint, so use weight_only_int8 or weight_only_int4",
-        ),
+        "", QUANT_TYPES, "Quantize the weights while loading them.", refused=CALIBRATED_QUANT_TYPES
     )
     chat_template: str | None = MODEL.option(
         None,
@@ -153,22 +174,54 @@ class PredictorArgument(GenerationSettings):
     )
 
     speculate_method: Any = SPECULATION.option(
-        "none",
-        ChoiceOrPlugin(("none", "inference_with_reference")),
-        "The drafter, which guesses the next tokens. It changes the answer only under a lossy verifier.",
-        refused=dict.fromkeys(("eagle", "mtp"), "use inference_with_reference"),
-    )
-    speculate_max_draft_token_num: int | None = SPECULATION.option(
-        None, Integer(1, 256), "The longest draft. For inference_with_reference it is 1 unless given."
+        None,
+        ChoiceOrPlugin(("auto", "none", "inference_with_reference", "draft_model")),
+        "The drafter, which guesses the next tokens. It changes the answer only under a lossy verifier. "
+        "Unless given it is auto, or none where the custom ops are missing.",
+        refused=dict.fromkeys(
+            ("eagle", "mtp"), "use auto, with draft_model_name_or_path if you have a draft model"
+        ),
     )
     speculate_max_ngram_size: int | None = SPECULATION.option(
         None,
         Integer(1, 64),
-        "The longest n-gram looked up. For inference_with_reference it is 1 unless given.",
+        "For inference_with_reference only: the longest n-gram looked up, 1 unless given.",
+    )
+    draft_model_name_or_path: str | None = SPECULATION.option(
+        None,
+        Location("a folder or a hub name"),
+        "For auto and draft_model: a smaller model with the same tokenizer, or the target itself, quantized.",
+    )
+    draft_model_quant_type: str = SPECULATION.option(
+        "", QUANT_TYPES, "Quantize the draft model while loading it.", refused=CALIBRATED_QUANT_TYPES
+    )
+    reference: str | None = SPECULATION.option(
+        None,
+        Location("a path"),
+        "A file of text that the answers will probably resemble. auto and inference_with_reference copy "
+        "drafts from it; the model never sees it. As a request's own setting, it is the text itself.",
+    )
+    draft_memory: str | None = SPECULATION.option(
+        None,
+        Location("none or a path"),
+        "For auto: a file that keeps its memory of earlier answers from run to run, or none to remember "
+        "nothing between requests. Unless given, the memory lasts as long as the process.",
+        effect="speed",
+    )
+    speculate_draft_policy: Any = SPECULATION.option(
+        None,
+        ChoiceOrPlugin(("cost", "fixed", "margin")),
+        "Picks how much of each draft is verified. Unless given it is cost for auto and draft_model, "
+        "and otherwise fixed.",
+    )
+    speculate_margin: float = SPECULATION.option(
+        1.5,
+        Number(0, 1000),
+        "For the margin policy only: the least lead of the drafter's best logit over its second.",
     )
     speculate_verify_strategy: Any = SPECULATION.option(
         None,
-        ChoiceOrPlugin(("top1", "topp_window", "exact")),
+        ChoiceOrPlugin(("top1", "topp_window", "exact", "rejection")),
         "The verifier, which decides how much of a draft stands. Unless given it is exact, except with "
         "inference_with_reference: topp_window when sampling, top1 when greedy.",
     )
@@ -212,6 +265,10 @@ class PredictorArgument(GenerationSettings):
         Boolean(),
         "Add token_ids, logprobs, finish_reason and stats to each output line. Read by the command only.",
     )
+    trace: str | None = FILES.option(
+        None, Location("a path"), "Add one JSON line to this file for each step of each request."
+    )
+    verbose: bool = FILES.option(False, Boolean(), "Print each step's draft and verdict to standard error.")
     resume: bool = FILES.option(
         False, Boolean(), "Go on from the last finished line of the output file. Read by the command only."
     )
@@ -240,10 +297,6 @@ class PredictorArgument(GenerationSettings):
     lora_path: str | None = LACKING.unsupported(
         None, "A LoRA adapter's folder.", "merge the adapter into the model first"
     )
-    draft_model_name_or_path: str | None = LACKING.unsupported(
-        None, "A draft model.", "use speculate_method inference_with_reference"
-    )
-    draft_model_quant_type: str = LACKING.unsupported("", "The draft model's quantization.", "leave it out")
     model_prefix: str = LACKING.unsupported(
         "model", "The file prefix of an exported static graph.", "give the checkpoint, not an exported graph"
     )

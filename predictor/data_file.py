@@ -13,6 +13,7 @@ from typing import Any
 from predictor.arguments import SEEDS
 from predictor.errors import PredictorError
 from predictor.options import is_unicode
+from predictor.reference import reference_texts
 from predictor.text_file import read_text
 
 MAX_DATA_MIB = 1024
@@ -34,11 +35,13 @@ class Example:
     record: dict[str, Any]
     prompt: str | list[dict[str, str]]
     seed: int | None = None
+    references: tuple[str, ...] = ()
 
     @property
     def settings(self) -> dict[str, object]:
         """What this record changes in the shared generation settings."""
-        return {} if self.seed is None else {"seed": self.seed}
+        own = {"seed": self.seed, "reference": self.references or None}
+        return {name: value for name, value in own.items() if value is not None}
 
 
 def read_data_file(path: str) -> list[Example]:
@@ -142,7 +145,7 @@ def _example(line: int, record: object) -> Example:
     prompt = _prompt(record["src"], record.get("tgt"))
     if not is_unicode(json.dumps(prompt, ensure_ascii=False)):
         raise PredictorError("the prompt holds half of a surrogate pair, such as a cut emoji; remove it")
-    return Example(line, record, prompt, _seed(record.get("seed")))
+    return Example(line, record, prompt, _seed(record.get("seed")), reference_texts(record.get("reference")))
 
 
 def _refuse_deep_nesting(record: dict[str, Any]) -> None:

@@ -1,13 +1,12 @@
 """Finds a user's own strategy class and makes an instance of it."""
 
-import contextlib
 import difflib
 import importlib
 import importlib.metadata
 import importlib.util
 import inspect
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
@@ -18,15 +17,19 @@ from predictor.errors import PredictorError
 T = TypeVar("T")
 
 
-@contextlib.contextmanager
-def blame(what: str, mend: str) -> Iterator[None]:
-    """Reports a fault in a user's code in one line, with the place where it was raised."""
-    try:
-        yield
-    except PredictorError:
-        raise
-    except Exception as error:
-        raise PredictorError(f"{what}: {describe_fault(error)}; {mend}") from error
+class blame:
+    """A reusable context that reports a fault in a user's code in one line, with where it was raised."""
+
+    def __init__(self, what: str, mend: str) -> None:
+        self._what = what
+        self._mend = mend
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, PredictorError):
+            raise PredictorError(f"{self._what}: {describe_fault(error)}; {self._mend}") from error
 
 
 def describe_fault(error: Exception) -> str:

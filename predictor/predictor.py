@@ -1,5 +1,6 @@
 """The public class: prompts in, text out."""
 
+import hashlib
 import json
 import secrets
 from collections import deque
@@ -10,27 +11,30 @@ from typing import Any, Literal, overload
 from predictor.arguments import GenerationSettings, ModelArgument, PredictorArgument
 from predictor.checkpoints.checkpoint import open_checkpoint
 from predictor.engine.generation import Generation
-from predictor.engine.job import Job
+from predictor.engine.job import Job, Piece
 from predictor.engine.loop import Engine
 from predictor.engine.scheduler import Scheduler
-from predictor.engine.speculation import LONGEST_DRAFT, Speculation
-from predictor.engine.strategies import create_drafter, create_verifier, name_of, verifier_choice
+from predictor.engine.strategies import Strategies, Target
+from predictor.engine.trace import Tracer
 from predictor.errors import PredictorError
 from predictor.models.config import parse_config
 from predictor.models.decoder import Decoder
 from predictor.ops.loading import load_ops
 from predictor.ops.noise import derive
+from predictor.reference import reference_texts
 from predictor.runtime.runner import ModelRunner
 from predictor.runtime.sampler import Sampler
 from predictor.state.request import Request
+from predictor.text.references import ReferenceEncoder
 from predictor.text.stream import TextStream
 from predictor.text.tokenizer import Prompt, Tokenizer
-from predictor.verifiers.topp_window import TopPWindow
+from predictor.text_file import read_text
 
 Settings = Mapping[str, Any]
+Resolved = tuple[GenerationSettings, tuple[str, ...]]  # a request's settings and references
 
 
-class Stream(Iterator[str]):
+class Stream(Iterator[Piece]):
     """The pieces of one answer, which join to its text. Closing it cancels the request."""
 
     def __init__(self, engine: Engine, job: Job) -> None:
@@ -38,7 +42,7 @@ class Stream(Iterator[str]):
         self._pieces = self._run(engine, job)
 
     @staticmethod
-    def _run(engine: Engine, job: Job) -> Generator[str, None, None]:
+    def _run(engine: Engine, job: Job) -> Generator[Piece, None, None]:
         engine.add(job)
         try:
             while job.pieces or job.result is None:
@@ -48,8 +52,9 @@ class Stream(Iterator[str]):
                     engine.step()
         finally:
             engine.cancel(job)
+            engine.save()
 
-    def __next__(self) -> str:
+    def __next__(self) -> Piece:
         return next(self._pieces)
 
     def close(self) -> None:
@@ -67,14 +72,18 @@ class Predictor:
     """A loaded model. Make one with `create_predictor`.
 
     A prompt is a string or a list of role/content messages. Keyword `settings` are fields of
-    `GenerationSettings`, and override those of the `PredictorArgument` for that call.
+    `GenerationSettings`, and override those of the `PredictorArgument` for that call. One more is
+    `reference`: a string or a list of strings that the answer will probably resemble.
     """
 
     def __init__(self, arguments: PredictorArgument, *, model: Decoder | None = None) -> None:
         """`model` shares another predictor's weights: same model, dtype, quant_type and threads."""
         self._arguments = arguments
-        drafter, verifier = create_drafter(arguments), create_verifier(arguments)
         ops = load_ops(arguments.num_threads)
+        self._strategies = Strategies(arguments, ops.bit_exact)
+        self._references = reference_texts(
+            arguments.reference and read_text(arguments.reference, "reference", 16)
+        )
         self._checkpoint = checkpoint = open_checkpoint(arguments.model_name_or_path, parse_config)
         self._tokenizer = Tokenizer.from_folder(checkpoint.folder, arguments.chat_template)
         self._end_tokens = checkpoint.end_token_ids | self._tokenizer.end_token_ids
@@ -88,10 +97,11 @@ class Predictor:
             runner,
             Sampler(ops, vocabulary, self._end_tokens),
             Scheduler(runner.cache, arguments.batch_size, arguments.prefill_chunk_size),
-            Speculation(
-                drafter, verifier, vocabulary, arguments.speculate_max_draft_token_num or LONGEST_DRAFT
-            ),
+            self._strategies.speculation(Target(runner, self._tokenizer, self._end_tokens)),
         )
+        self._reference_encoder = ReferenceEncoder(self._tokenizer, vocabulary)
+        if arguments.trace or arguments.verbose:
+            self._engine.listeners.append(Tracer(self._tokenizer, arguments.trace, arguments.verbose))
 
     @overload
     def predict(
@@ -115,7 +125,7 @@ class Predictor:
 
     def stream_predict(self, prompt: Prompt, **settings: Any) -> Stream:
         """One answer, as it is written."""
-        return Stream(self._engine, self._new_job(prompt, self._arguments.request_settings(settings), 0))
+        return Stream(self._engine, self._new_job(prompt, self._resolve(settings), 0))
 
     def generate(
         self,
@@ -143,7 +153,7 @@ class Predictor:
         """Like `generate`, but yields results in input order as they finish. Closing it cancels the rest."""
         prompts = _as_list(prompts)
         if each is None:
-            resolved = [self._arguments.request_settings(settings)] * len(prompts)
+            resolved = [self._resolve(settings)] * len(prompts)
         elif (
             not isinstance(each, Sequence)
             or len(each) != len(prompts)
@@ -153,12 +163,10 @@ class Predictor:
                 f"`each` must be a list with one mapping for each of the {len(prompts)} prompts"
             )
         else:
-            resolved = [self._arguments.request_settings({**settings, **own}) for own in each]
+            resolved = [self._resolve({**settings, **own}) for own in each]
         return self._run(deque(enumerate(zip(prompts, resolved, strict=True), first_index)))
 
-    def _run(
-        self, todo: deque[tuple[int, tuple[Prompt, GenerationSettings]]]
-    ) -> Generator[Generation, None, None]:
+    def _run(self, todo: deque[tuple[int, tuple[Prompt, Resolved]]]) -> Generator[Generation, None, None]:
         engine = self._engine
         started: deque[Job | Generation] = deque()
         try:
@@ -181,12 +189,18 @@ class Predictor:
                     yield result
         finally:
             with ExitStack() as cancels:  # all of them, even if a drafter fails as it releases one
+                cancels.callback(engine.save)
                 for entry in started:
                     if isinstance(entry, Job):
                         cancels.callback(engine.cancel, entry)
 
-    def _new_job(self, prompt: Prompt, settings: GenerationSettings, index: int) -> Job:
-        runner = self._engine.runner
+    def _resolve(self, settings: Settings) -> Resolved:
+        own = dict(settings)
+        references = reference_texts(own.pop("reference", None)) + self._references
+        return self._arguments.request_settings(own), references
+
+    def _new_job(self, prompt: Prompt, resolved: Resolved, index: int) -> Job:
+        runner, (settings, references) = self._engine.runner, resolved
         encoded = self._tokenizer.encode_prompt(prompt, settings.src_length)
         tokens = list(encoded.token_ids)
         if len(tokens) >= runner.context:
@@ -201,55 +215,35 @@ class Predictor:
         if seed is None:
             shared = self._arguments.seed
             seed = secrets.randbits(63) if shared is None else derive(shared, index) >> 1
-        request = Request(tokens, len(tokens), settings, seed)
+        request = Request(
+            tokens, len(tokens), settings, seed, self._reference_encoder.encode(references, prompt)
+        )
         stream = TextStream(self._tokenizer, settings.stop)
-        return Job(request, stream, self._end_tokens, runner.context, encoded.was_cut)
+        return Job(request, index, stream, self._end_tokens, runner.context, encoded.was_cut)
 
     def describe(self) -> str:
         """The start-up line: the model, the ops, and the strategy, with whether it is lossy."""
-        arguments, runner, speculation = self._arguments, self._engine.runner, self._engine.speculation
+        runner = self._engine.runner
         limited = " (limited by kv_cache_memory)" if runner.context < self._wanted_context else ""
         line = (
             f"{self._checkpoint.name}: {runner.model.storage}, context {runner.context}{limited}, "
             f"cpu ({runner.ops.name}, {runner.ops.threads} thread{'s' * (runner.ops.threads > 1)}); "
         )
-        if speculation.drafter is None:
-            return line + "no speculation"
-        verifier = speculation.verifier
-        if verifier.matches_plain(arguments):
-            effect = (
-                "lossless: the text of plain decoding" if runner.ops.bit_exact else "lossless up to rounding"
-            )
-        else:
-            effect = "lossy: it may change the text" if verifier.lossy else "lossless in distribution"
-        method, strategy = name_of(arguments.speculate_method), name_of(verifier_choice(arguments))
-        line += f"{method} verified by {strategy} ({effect})"
-        longest = getattr(speculation.drafter, "max_draft_tokens", speculation.longest_draft)
-        if isinstance(verifier, TopPWindow) and longest <= verifier.window:
-            line += f"; the window can't fire: it needs speculate_max_draft_token_num > {verifier.window}"
-        return line
+        return line + self._strategies.describe()
 
-    def answer_identity(self) -> dict[str, str | int | None]:
+    def answer_identity(self) -> dict[str, Any]:
         """What decides the answers, besides the prompts and their settings. `--resume` compares it."""
-        arguments, runner, speculation = self._arguments, self._engine.runner, self._engine.speculation
-        identity: dict[str, str | int | None] = {
+        arguments, runner = self._arguments, self._engine.runner
+        identity: dict[str, Any] = {
             "model": self._checkpoint.fingerprint(),
             "chat_template": self._tokenizer.template_fingerprint(),
             "quant_type": arguments.quant_type,
             "dtype": None if arguments.quant_type else runner.model.dtype,
             "total_max_length": runner.context,
-            "speculate_verify_strategy": "exact",
+            **self._strategies.answer_identity(),
         }
-        if speculation.drafter is not None and not speculation.verifier.matches_plain(arguments):
-            identity["speculate_verify_strategy"] = name_of(verifier_choice(arguments))
-            identity["speculate_method"] = name_of(arguments.speculate_method)
-            identity["speculate_verify_options"] = json.dumps(
-                arguments.speculate_verify_options, sort_keys=True, default=repr
-            )
-            names = ["speculate_max_draft_token_num", "speculate_max_ngram_size"]
-            if isinstance(speculation.verifier, TopPWindow):
-                names += ["speculate_verify_window", "speculate_max_candidate_len"]
-            identity.update({name: getattr(arguments, name) for name in names})
+        if self._strategies.changes_text:
+            identity["reference"] = hashlib.sha256(json.dumps(self._references).encode()).hexdigest()
         return identity
 
 

@@ -30,8 +30,7 @@ def example_defaults(given: Mapping[str, object]) -> dict[str, object]:
     defaults: dict[str, object] = {}
     if not _SAMPLING_OPTIONS & given.keys():
         defaults["decode_strategy"] = "greedy_search"
-    if given.get("speculate_method", "inference_with_reference") == "inference_with_reference":
-        defaults["speculate_method"] = "inference_with_reference"
+    if given.get("speculate_method") == "inference_with_reference":
         defaults["speculate_max_ngram_size"] = 3
         defaults["speculate_max_draft_token_num"] = 10
     return defaults

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from predictor.arguments import PredictorArgument
+from predictor.arguments import DRAFT_SETTINGS, PredictorArgument
 from predictor.data_file import Example
 from predictor.errors import PredictorError
 
@@ -27,12 +27,13 @@ def run_identity(arguments: PredictorArgument, examples: Sequence[Example]) -> d
 
     The input counts by its records, so saving it again in another encoding or layout changes nothing.
     """
+    settings = dataclasses.asdict(arguments.request_settings({}))
     digest = hashlib.sha256()
     for example in examples:
         digest.update(json.dumps(example.record, sort_keys=True).encode())
     return {
         "input": digest.hexdigest(),
-        **dataclasses.asdict(arguments.request_settings({})),
+        **{name: value for name, value in settings.items() if name not in DRAFT_SETTINGS},
         "seed": arguments.seed,
         "output_details": arguments.output_details,
     }

@@ -1,66 +1,78 @@
 """PaddleNLP's n-gram drafter: copy what followed the earliest match of the last few tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from predictor.drafters.base import Drafter
-from predictor.state.draft import Draft
+from predictor.drafters.base import Drafter, Step
+from predictor.state.draft import NO_DRAFT, Draft
 from predictor.state.request import Request
 
 
 class NgramIndex:
     """Where each n-gram of a request is first continued. Each new token costs `longest` dictionary writes.
 
-    The prompt and the answer are separate texts: no match or copy runs from one into the other.
+    The references, the prompt and the answer are separate texts, searched in that order: no match or copy
+    runs from one into the next.
     """
 
     def __init__(self, request: Request, longest: int) -> None:
-        self._tokens = request.tokens
-        self._prompt_length = request.prompt_length
+        self._request = request
         self._longest = longest
-        self._continuations: dict[int, int] = {}
-        self._indexed = 0
+        self._answer: list[int] = []
+        self._texts = [("reference", text) for text in request.references]
+        self._texts += [("prompt", request.tokens[: request.prompt_length]), ("output", self._answer)]
+        self._continuations: dict[int, tuple[int, int]] = {}  # to a text and a position in it
+        for text in range(len(self._texts)):
+            self._index(text, 0)
 
-    def copy(self, count: int) -> list[int]:
+    def copy(self, count: int) -> Draft:
         """Up to `count` tokens that followed the longest n-gram that matches the end of the text."""
-        tokens, prompt_length = self._tokens, self._prompt_length
-        for position in range(self._indexed, len(tokens)):
-            for key in self._keys(position, prompt_length if position >= prompt_length else 0):
-                self._continuations.setdefault(key, position)
-        self._indexed = len(tokens)
-        for key in reversed(list(self._keys(len(tokens), 0))):
-            if (start := self._continuations.get(key)) is not None:
-                return tokens[
-                    start : min(start + count, prompt_length if start < prompt_length else len(tokens))
-                ]
-        return []
+        tokens, indexed = self._request.tokens, len(self._answer)
+        self._answer += tokens[self._request.prompt_length + indexed :]
+        self._index(len(self._texts) - 1, indexed)
+        for key in reversed(list(self._keys(tokens, len(tokens)))):
+            if found := self._continuations.get(key):
+                (source, text), start = self._texts[found[0]], found[1]
+                copied = text[start : start + count]
+                return Draft(copied, sources=[source] * len(copied))
+        return NO_DRAFT
 
-    def _keys(self, end: int, floor: int) -> Iterator[int]:
-        """A 64-bit hash of each n-gram within [floor, end) that ends there, shortest first."""
+    def _index(self, text: int, first: int) -> None:
+        _, tokens = self._texts[text]
+        for position in range(first, len(tokens)):
+            place = (text, position)
+            for key in self._keys(tokens, position):
+                self._continuations.setdefault(key, place)
+
+    def _keys(self, tokens: Sequence[int], end: int) -> Iterator[int]:
+        """A 64-bit hash of each n-gram that ends at `end`, shortest first."""
         key = 0
-        for token in reversed(self._tokens[max(floor, end - self._longest) : end]):
+        for token in reversed(tokens[max(0, end - self._longest) : end]):
             key = hash((key, token))
             yield key
 
 
 class InferenceWithReference(Drafter):
-    def __init__(self, max_draft_tokens: int, max_ngram_size: int, max_step_tokens: int) -> None:
-        self.max_draft_tokens = max_draft_tokens
+    def __init__(self, max_ngram_size: int, max_step_tokens: int) -> None:
         self.max_ngram_size = max_ngram_size
         self.max_step_tokens = max_step_tokens
         self._indexes: dict[Request, NgramIndex] = {}
         self._lengths: dict[Request, int] = {}
 
-    def propose(self, request: Request, limit: int) -> list[int]:
-        if request not in self._indexes:
-            self._indexes[request] = NgramIndex(request, self.max_ngram_size)
-            self._lengths[request] = self.max_draft_tokens
+    @staticmethod
+    def _longest(request: Request) -> int:
+        return request.settings.speculate_max_draft_token_num or 1
+
+    def start(self, request: Request, is_isolated: bool) -> None:
+        self._indexes[request] = NgramIndex(request, self.max_ngram_size)
+        self._lengths[request] = self._longest(request)
+
+    def propose(self, request: Request, limit: int) -> Draft:
         return self._indexes[request].copy(min(limit, self._lengths[request]))
 
-    def observe(self, request: Request, draft: Draft, accepted: int) -> None:
-        if draft:
-            length = self._lengths[request] + (2 if accepted == len(draft) else -1)
-            self._lengths[request] = max(1, min(length, self.max_draft_tokens))
+    def observe(self, request: Request, step: Step) -> None:
+        if step.draft:
+            length = self._lengths[request] + (2 if len(step.path) == len(step.draft) else -1)
+            self._lengths[request] = max(1, min(length, self._longest(request)))
 
     def release(self, request: Request) -> None:
-        self._indexes.pop(request, None)
-        self._lengths.pop(request, None)
+        del self._indexes[request], self._lengths[request]

@@ -10,13 +10,28 @@ from predictor.state.request import Request
 from predictor.text.stream import TextStream
 
 
+class Piece(str):
+    """A piece of streamed text."""
+
+    drafted = False
+    """Whether the token that completed it came from a draft."""
+
+
 class Job:
     def __init__(
-        self, request: Request, stream: TextStream, end_tokens: Collection[int], context: int, was_cut: bool
+        self,
+        request: Request,
+        index: int,
+        stream: TextStream,
+        end_tokens: Collection[int],
+        context: int,
+        was_cut: bool,
     ) -> None:
         self.request = request
+        self.index = index  # of its prompt, in the file or list
         self.stats = Stats(prompt_tokens=request.prompt_length)
-        self.pieces: deque[str] = deque()  # text that has not been streamed yet
+        self.pieces: deque[Piece] = deque()  # text that has not been streamed yet
+        self.new_pieces: list[Piece] = []  # of its latest step
         self.result: Generation | None = None
         self.blocks: list[int] = []
         self.cached = 0  # leading tokens whose keys and values are in `blocks`
@@ -41,22 +56,25 @@ class Job:
         """
         return len(self.request.tokens) - (self.request.output_length > 0) - self.cached
 
-    def commit(self, token: int, logprob: float) -> None:
+    def commit(self, token: int, logprob: float, drafted: bool) -> None:
         """Adds one token. End tokens, stop strings, the length limit and streaming are decided only here."""
         self.request.tokens.append(token)
         self._logprobs.append(logprob)
         if token in self._end_tokens:
-            return self._finish("stop")
-        self._release(self._stream.push(token))
+            return self._finish("stop", drafted)
+        self._release(self._stream.push(token), drafted)
         if self._stream.stopped or not self.remaining:
-            self._finish("length")
+            self._finish("length", drafted)
 
-    def _release(self, text: str) -> None:
+    def _release(self, text: str, drafted: bool) -> None:
         if text:
-            self.pieces.append(text)
+            piece = Piece(text)
+            piece.drafted = drafted
+            self.pieces.append(piece)
+            self.new_pieces.append(piece)
 
-    def _finish(self, reason: Literal["stop", "length"]) -> None:
-        self._release(self._stream.finish())
+    def _finish(self, reason: Literal["stop", "length"], drafted: bool) -> None:
+        self._release(self._stream.finish(), drafted)
         self.result = Generation(
             text=self._stream.text,
             token_ids=self.request.tokens[self.request.prompt_length :],

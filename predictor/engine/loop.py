@@ -2,16 +2,26 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
+from predictor.drafters.base import Step
 from predictor.engine.job import Job
 from predictor.engine.scheduler import Scheduler, Turn
 from predictor.engine.speculation import Speculation
-from predictor.runtime.row import Row
+from predictor.policies.base import Pass
+from predictor.runtime.row import Rows
 from predictor.runtime.runner import ModelRunner
 from predictor.runtime.sampler import Sampler
 from predictor.state.batch import Feed
 from predictor.state.draft import ROOT
+
+
+class Timing(NamedTuple):
+    """Of a whole step, which all its requests share."""
+
+    seconds: float
+    drafting_seconds: float  # the part of that in the drafter and the policy
 
 
 class Engine:
@@ -22,6 +32,7 @@ class Engine:
         self.sampler = sampler
         self.scheduler = scheduler
         self.speculation = speculation
+        self.listeners: list[Callable[[Job, Step, Timing], None]] = []
         self._lock = threading.RLock()
         self._is_stepping = False
         self._leaving: list[Job] = []
@@ -37,6 +48,12 @@ class Engine:
             if not self._is_stepping:
                 self._drop_leaving()
 
+    def save(self) -> None:
+        """Lets the drafter store what it has learnt."""
+        with self._lock:
+            if not self._is_stepping:
+                self.speculation.save()
+
     def step(self) -> None:
         with self._lock:
             self._is_stepping = True
@@ -48,47 +65,67 @@ class Engine:
 
     def _step(self) -> None:
         started = time.perf_counter()
-        turns = self.scheduler.reserve(self.speculation.draft(self.scheduler.schedule()))
+        turns = self.speculation.draft(self.scheduler.schedule())
+        drafting_seconds = time.perf_counter() - started
+        turns = self.scheduler.reserve(turns)
         if not turns:
             return
         timed = [(job.stats, job.request.output_length > 0) for job in self.scheduler.running]
         logits = self.runner.logits([_feed(turn) for turn in turns])
+        is_decoding = all(turn.is_decoding for turn in turns)
+        steps: dict[Job, Step] = {}
         if emitting := [turn for turn in turns if turn.emits]:
             drafts = [(turn.job.request, turn.draft) for turn in emitting]
-            rows = self.sampler.rows(logits, drafts, self.speculation.verifier.top_count)
-            for turn, own_rows in zip(emitting, rows, strict=True):
-                self._commit(turn, own_rows)
+            rows = self.sampler.rows(logits, drafts, self.speculation.top_count)
+            steps = {turn.job: self._commit(turn, own) for turn, own in zip(emitting, rows, strict=True)}
         for turn in turns:
             if not turn.emits:
                 turn.job.cached += turn.count
-        elapsed = time.perf_counter() - started
+
+        committed = time.perf_counter()
+        for job, step in steps.items():
+            self.speculation.observe(job, step)
+        if is_decoding and self.speculation.drafter:
+            finished = Pass(
+                requests=len(turns),
+                rows=sum(1 + len(turn.draft) for turn in turns),
+                seconds=committed - started - drafting_seconds,
+                drafting_seconds=drafting_seconds + time.perf_counter() - committed,
+                tokens=sum(len(step.tokens) for step in steps.values()),
+            )
+            self.speculation.observe_pass(finished)
+        ended = time.perf_counter()
         for stats, had_token in timed:
             if had_token:
-                stats.decode_s += elapsed
+                stats.decode_s += ended - started
             else:
-                stats.prefill_s += elapsed
+                stats.prefill_s += ended - started
+        timing = Timing(ended - started, drafting_seconds + ended - committed)
+        for listener in self.listeners:
+            for job, step in steps.items():
+                listener(job, step, timing)
 
-    def _commit(self, turn: Turn, rows: Sequence[Row]) -> None:
+    def _commit(self, turn: Turn, rows: Rows) -> Step:
         job, draft, cache = turn.job, turn.draft, self.runner.cache
         path, closing = self.speculation.verify(turn, rows)
-        length = len(job.request.tokens)
-        for parent, token in zip(
-            [ROOT, *path], [*(draft.tokens[node] for node in path), closing], strict=True
-        ):
-            job.commit(token, rows[parent + 1].raw_logprob(token))
+        length, job.new_pieces = len(job.request.tokens), []
+        for depth, parent in enumerate([ROOT, *path]):
+            token = draft.tokens[path[depth]] if depth < len(path) else closing
+            job.commit(token, rows[parent + 1].raw_logprob(token), drafted=depth < len(path))
             if job.result:
                 break
-        accepted = min(len(job.request.tokens) - length, len(path))
+        emitted = job.request.tokens[length:]
+        path = path[: len(emitted)]
         job.stats.steps += 1
         job.stats.drafted += len(draft)
-        job.stats.accepted += accepted
+        job.stats.accepted += len(path)
         if job.result:
             self._leaving.append(job)
         else:
             cache.keep_path(job.blocks, length, path)
             job.cached = length + len(path)
             cache.resize(job.blocks, job.cached)
-        self.speculation.observe(turn, accepted)
+        return Step(draft=draft, path=path, tokens=emitted, rows=rows)
 
     def _drop_leaving(self) -> None:
         while self._leaving:

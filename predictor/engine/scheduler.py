@@ -23,6 +23,16 @@ class Turn:
     def is_decoding(self) -> bool:
         return self.emits and self.job.request.output_length > 0
 
+    def cut(self, count: int) -> None:
+        """Keeps at most `count` nodes, or none if that is fewer than the request finds worth verifying."""
+        self.draft = self.draft.first(count)
+        # Dropping a sampled draft for being short would make its first token depend on the later ones.
+        if (
+            len(self.draft) < self.job.request.settings.speculate_min_draft_token_num
+            and not self.draft.distributions
+        ):
+            self.draft = NO_DRAFT
+
 
 class Scheduler:
     """Older jobs come first. The oldest always fits, since a context is no longer than the cache."""
@@ -63,7 +73,7 @@ class Scheduler:
         for turn in placed:
             if turn.draft and turn.may_cut:
                 length = len(turn.job.request.tokens)
-                turn.draft = turn.draft.first(cache.room(turn.job.blocks) - length)
+                turn.cut(cache.room(turn.job.blocks) - length)
                 cache.resize(turn.job.blocks, length + len(turn.draft))
         return placed
 

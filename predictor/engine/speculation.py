@@ -1,97 +1,173 @@
 """The engine's side of the plug-ins: asks them, and holds what they return to the rules."""
 
 import operator
-from collections.abc import Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
-from predictor.drafters.base import Drafter
+from predictor.drafters.base import Drafter, Order, Step
 from predictor.engine.job import Job
 from predictor.engine.scheduler import Turn
 from predictor.errors import PredictorError
 from predictor.plugins import blame
+from predictor.policies.base import DraftPolicy, Pass
 from predictor.runtime.row import Row
 from predictor.state.draft import NO_DRAFT, ROOT, Draft
 from predictor.verifiers.base import Verdict, Verifier
 
 LONGEST_DRAFT = 256
 
+T = TypeVar("T")
 
-@dataclass
+
 class Speculation:
-    drafter: Drafter | None
-    verifier: Verifier
-    vocabulary: int
-    longest_draft: int = LONGEST_DRAFT
+    def __init__(
+        self,
+        drafter: Drafter | None,
+        policy: DraftPolicy,
+        verifiers: Mapping[bool, Verifier],
+        vocabulary: int,
+    ) -> None:
+        """`verifiers` is keyed by whether a request is greedy."""
+        self.drafter = drafter
+        self.policy = policy
+        self.verifiers = verifiers
+        self.top_count = max(drafter.top_count, *(v.top_count for v in verifiers.values())) if drafter else 1
+        self._vocabulary = vocabulary
+        self._is_isolated: dict[Job, bool] = {}  # for each job that the drafter has been started on
+        self._drafter_name = f"drafter {type(drafter).__name__}"
+        self._policy_name = f"policy {type(policy).__name__}"
+        self._verifier_name = f"verifier {type(verifiers[False]).__name__}"
+        self._bad_draft = blame(
+            f"{self._drafter_name} failed", "it must return a Draft or a list of token ids"
+        )
+        self._bad_size = blame(f"{self._policy_name} failed", "it must return a whole number for each draft")
+        self._bad_verdict = blame(f"{self._verifier_name} failed", "it must return Verdict(path, token)")
+
+    def speculates(self, job: Job) -> bool:
+        return self.drafter is not None and job.request.settings.speculate_max_draft_token_num != 0
 
     def draft(self, turns: list[Turn]) -> list[Turn]:
         """Gives each decoding turn its draft. One that may not be cut, and doesn't fit this step, waits."""
-        if self.drafter is None:
+        drafting = [turn for turn in turns if turn.job in self._is_isolated and turn.is_decoding]
+        if self.drafter is None or not drafting:
             return turns
-        cap = self.drafter.max_step_tokens or len(turns) * (LONGEST_DRAFT + 1)
-        kept: list[Turn] = []
-        spare = cap
-        for turn in turns:
-            if turn.is_decoding:
-                job = turn.job
-                if job.proposal is None:
-                    # The closing token takes the last place, so no draft can overshoot the length limit.
-                    job.proposal = self._propose(
-                        self.drafter, job, min(self.longest_draft, job.remaining - 1, cap - 1)
-                    )
-                turn.draft = job.proposal
-                with blame(f"verifier {type(self.verifier).__name__} failed", "mend its matches_plain"):
-                    turn.may_cut = self.verifier.matches_plain(job.request.settings)
-                needed = 1 if turn.may_cut else 1 + len(turn.draft)
-                if needed > spare:
-                    continue
-                spare -= needed
-            kept.append(turn)
-        for turn in kept:
-            if turn.may_cut:
-                turn.draft = turn.draft.first(spare)
-                spare -= len(turn.draft)
-        return kept
+        started, cap = time.perf_counter(), self.drafter.max_step_tokens
+        for turn in drafting:
+            turn.may_cut = not self._is_isolated[turn.job]
+        self._propose(self.drafter, [turn for turn in drafting if turn.job.proposal is None], cap)
+        for turn in drafting:
+            turn.draft = turn.job.proposal or NO_DRAFT
+        self._size(turns, time.perf_counter() - started)
+        return turns if cap is None else _within(cap, turns)
 
-    def _propose(self, drafter: Drafter, job: Job, limit: int) -> Draft:
-        if limit < 1:
-            return NO_DRAFT
-        name = type(drafter).__name__
-        with blame(f"drafter {name} failed", "it must return a Draft or a list of token ids"):
-            proposal = drafter.propose(job.request, limit)
-            draft = proposal if isinstance(proposal, Draft) else Draft(proposal)
-        if draft and not 0 <= min(draft.tokens) <= max(draft.tokens) < self.vocabulary:
+    def _propose(self, drafter: Drafter, turns: Sequence[Turn], cap: int | None) -> None:
+        jobs, orders = [], []
+        for turn in turns:
+            job = turn.job
+            wanted = job.request.settings.speculate_max_draft_token_num or LONGEST_DRAFT
+            # The closing token takes the last place, so no draft can overshoot the length limit.
+            limit = min(wanted, job.remaining - 1, cap - 1 if cap else wanted)
+            if limit > 0:
+                terms = _call(self._policy_name, self.policy.terms, not turn.may_cut)
+                takes_trees = self._verifier(job).takes_trees and self.policy.takes_trees
+                jobs.append(job)
+                orders.append(Order(request=job.request, limit=limit, takes_trees=takes_trees, terms=terms))
+        with self._bad_draft:
+            proposals = drafter.propose_batch(orders) if orders else []
+            for job, order, proposal in zip(jobs, orders, proposals, strict=True):
+                draft = proposal if isinstance(proposal, Draft) else Draft(proposal)
+                if draft and not 0 <= min(draft.tokens) <= max(draft.tokens) < self._vocabulary:
+                    raise PredictorError(
+                        f"{self._drafter_name} proposed an unknown token; "
+                        f"ids run from 0 to {self._vocabulary - 1}"
+                    )
+                draft = (draft if order.takes_trees else draft.first_chain()).first(order.limit)
+                job.proposal = draft.surer_than(job.request.settings.speculate_min_confidence)
+
+    def _size(self, turns: Sequence[Turn], drafting_seconds: float) -> None:
+        flexible = [turn for turn in turns if turn.draft and turn.may_cut]
+        with self._bad_size:
+            for turn in turns:
+                if turn.draft and not turn.may_cut:
+                    self._cut(turn, self.policy.size(turn.draft))
+            if flexible:
+                rows = sum(turn.count + (0 if turn.may_cut else len(turn.draft)) for turn in turns)
+                counts = self.policy.size_batch([turn.draft for turn in flexible], rows, drafting_seconds)
+                for turn, count in zip(flexible, counts, strict=True):
+                    self._cut(turn, count)
+
+    def _cut(self, turn: Turn, count: int) -> None:
+        if not 0 <= operator.index(count) <= len(turn.draft):
             raise PredictorError(
-                f"drafter {name} proposed an unknown token; ids run from 0 to {self.vocabulary - 1}"
+                f"{self._policy_name} chose {count} nodes of {len(turn.draft)}; return 0 to its length"
             )
-        return (draft if self.verifier.takes_trees else draft.first_chain()).first(limit)
+        turn.cut(count)
 
     def verify(self, turn: Turn, rows: Sequence[Row]) -> Verdict:
         draft = turn.draft
         if not draft:
             return Verdict((), rows[0].drawn)
-        name = type(self.verifier).__name__
-        with blame(f"verifier {name} failed", "it must return Verdict(path, token)"):
-            nodes, closing = self.verifier.verify(draft, rows, turn.job.request)
+        with self._bad_verdict:
+            nodes, closing = self._verifier(turn.job).verify(draft, rows, turn.job.request)
             path, token = [operator.index(node) for node in nodes], operator.index(closing)
-        steps = zip([ROOT, *path], path, strict=False)
-        if not all(0 <= node < len(draft) and draft.parents[node] == parent for parent, node in steps):
+        for parent, node in zip([ROOT, *path], path, strict=False):
+            if not (0 <= node < len(draft) and draft.parents[node] == parent):
+                raise PredictorError(
+                    f"{self._verifier_name} returned {path}, which is not a path of the draft; "
+                    "return node indices from the first level down, such as range(count) on a chain"
+                )
+        if not 0 <= token < self._vocabulary:
             raise PredictorError(
-                f"verifier {name} returned {path}, which is not a path of the draft; "
-                "return node indices from the first level down, such as range(count) on a chain"
-            )
-        if not 0 <= token < self.vocabulary:
-            raise PredictorError(
-                f"verifier {name} closed with token {token}; ids run from 0 to {self.vocabulary - 1}"
+                f"{self._verifier_name} closed with token {token}; ids run from 0 to {self._vocabulary - 1}"
             )
         return Verdict(path, token)
 
-    def observe(self, turn: Turn, accepted: int) -> None:
-        turn.job.proposal = None
-        if self.drafter is not None:
-            with blame(f"drafter {type(self.drafter).__name__} failed", "mend its observe method"):
-                self.drafter.observe(turn.job.request, turn.draft, accepted)
+    def observe(self, job: Job, step: Step) -> None:
+        job.proposal = None
+        if self.drafter is None or not self.speculates(job):
+            return
+        if job not in self._is_isolated:
+            is_isolated = not _call(
+                self._verifier_name, self._verifier(job).matches_plain, job.request.settings
+            )
+            _call(self._drafter_name, self.drafter.start, job.request, is_isolated)
+            self._is_isolated[job] = is_isolated
+        _call(self._drafter_name, self.drafter.observe, job.request, step)
+
+    def observe_pass(self, finished: Pass) -> None:
+        _call(self._policy_name, self.policy.observe, finished)
 
     def release(self, job: Job) -> None:
+        if self.drafter is not None and self._is_isolated.pop(job, None) is not None:
+            _call(self._drafter_name, self.drafter.release, job.request)
+
+    def save(self) -> None:
         if self.drafter is not None:
-            with blame(f"drafter {type(self.drafter).__name__} failed", "mend its release method"):
-                self.drafter.release(job.request)
+            _call(self._drafter_name, self.drafter.save)
+
+    def _verifier(self, job: Job) -> Verifier:
+        return self.verifiers[job.request.settings.greedy]
+
+
+def _call(plugin: str, method: Callable[..., T], *arguments: object) -> T:
+    try:
+        return method(*arguments)
+    except Exception:
+        with blame(f"{plugin} failed", f"mend its {getattr(method, '__name__', 'own')} method"):
+            raise
+
+
+def _within(cap: int, turns: Sequence[Turn]) -> list[Turn]:
+    """The turns whose decoding rows fit a drafter's cap. Drafts that may be cut share what is left."""
+    kept, spare = [], cap
+    for turn in turns:
+        needed = turn.is_decoding + (0 if turn.may_cut else len(turn.draft))
+        if needed <= spare:
+            spare -= needed
+            kept.append(turn)
+    for turn in kept:
+        if turn.may_cut:
+            turn.cut(spare)
+            spare -= len(turn.draft)
+    return kept

@@ -1,40 +1,246 @@
-"""Turns the speculation flags into a drafter and a verifier."""
+"""Turns the speculation flags into a drafter, a policy and a verifier."""
 
+import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
 
-from predictor.arguments import PredictorArgument
+from predictor.arguments import DRAFT_SETTINGS, PredictorArgument
+from predictor.drafters.assistant import Assistant
+from predictor.drafters.auto import Auto
 from predictor.drafters.base import Drafter
+from predictor.drafters.draft_model import DraftModel
 from predictor.drafters.inference_with_reference import InferenceWithReference
+from predictor.drafters.memory_file import MemoryFile
+from predictor.drafters.pairing import load_draft_model
+from predictor.engine.speculation import LONGEST_DRAFT, Speculation
 from predictor.errors import PredictorError
 from predictor.plugins import load_plugin
+from predictor.policies.base import DraftPolicy
+from predictor.policies.cost import Cost
+from predictor.policies.fixed import Fixed
+from predictor.policies.margin import Margin
+from predictor.runtime.runner import ModelRunner
+from predictor.text.tokenizer import Tokenizer
 from predictor.verifiers.base import Verifier
 from predictor.verifiers.exact import Exact
+from predictor.verifiers.rejection import Rejection
 from predictor.verifiers.top1 import Top1
 from predictor.verifiers.topp_window import TopPWindow
 
 STEP_TOKENS_VARIABLE = "INFER_WITH_REFERENCE_TOKENUM_THRESHOLD"
+FIXED_DRAFT_LENGTH = 5  # when nothing else sizes the drafts of auto or draft_model
 
 
-def _inference_with_reference(arguments: PredictorArgument) -> Drafter:
-    step_tokens = os.environ.get(STEP_TOKENS_VARIABLE) or "128"
-    if not step_tokens.isdecimal() or int(step_tokens) < 1:
-        raise PredictorError(f"{STEP_TOKENS_VARIABLE} is {step_tokens!r}; set it to a whole number above 0")
-    return InferenceWithReference(
-        arguments.speculate_max_draft_token_num or 1,
-        arguments.speculate_max_ngram_size or 1,
-        int(step_tokens),
-    )
+@dataclass
+class Target:
+    """What a built-in drafter needs to know about the loaded model."""
+
+    runner: ModelRunner
+    tokenizer: Tokenizer
+    end_tokens: Collection[int]
 
 
-DRAFTERS: dict[str, Callable[[PredictorArgument], Drafter | None]] = {
-    "none": lambda _: None,
-    "inference_with_reference": _inference_with_reference,
+class Strategies:
+    """Made before the model loads, so that a mistake in a plug-in's name or options shows at once."""
+
+    def __init__(self, arguments: PredictorArgument, is_bit_exact: bool) -> None:
+        self._arguments = arguments
+        self._is_bit_exact = is_bit_exact
+        # Where rounding could change the text, speculation is on only if some flag asks for it.
+        is_asked = arguments.draft_model_name_or_path or arguments.reference
+        self.method = arguments.speculate_method or ("auto" if is_bit_exact or is_asked else "none")
+        self.policy_choice = arguments.speculate_draft_policy or (
+            "cost" if self.method in ("auto", "draft_model") else "fixed"
+        )
+        self.verifier_choice = self._verifier_choice(arguments.greedy)
+        self._refuse_misfits()
+        self._own_drafter = None
+        if not _is_built_in(self.method, DRAFTERS):
+            self._own_drafter = _load(self.method, Drafter, "speculate_method", "drafters", DRAFTERS, {})
+        self.policy = self._create(
+            self.policy_choice, DraftPolicy, "speculate_draft_policy", "policies", POLICIES, {}
+        )
+        self.verifier = self._create(
+            self.verifier_choice,
+            Verifier,
+            "speculate_verify_strategy",
+            "verifiers",
+            VERIFIERS,
+            arguments.speculate_verify_options,
+        )
+        # The default may be another for a request that overrides whether it is greedy.
+        other = self._verifier_choice(not arguments.greedy)
+        self._verifiers = {
+            arguments.greedy: self.verifier,
+            not arguments.greedy: self.verifier
+            if other == self.verifier_choice
+            else VERIFIERS[other](arguments),
+        }
+        cap = self._own_drafter and self._own_drafter.max_step_tokens
+        if not (cap is None or (isinstance(cap, int) and cap >= 1)):
+            raise PredictorError(
+                f"drafter {name_of(self.method)} has max_step_tokens {cap!r}; make it 1 or more, or None"
+            )
+        for plugin in filter(None, (self.verifier, self._own_drafter)):
+            if not (isinstance(plugin.top_count, int) and plugin.top_count >= 1):
+                raise PredictorError(
+                    f"{name_of(plugin)} has top_count {plugin.top_count!r}; make it 1 or more"
+                )
+
+    def speculation(self, target: Target) -> Speculation:
+        drafter = self._own_drafter or DRAFTERS[self.method](self, target)
+        return Speculation(drafter, self.policy, self._verifiers, target.runner.model.config.vocab_size)
+
+    @property
+    def changes_text(self) -> bool:
+        """Whether, at the predictor's own settings, the text depends on the drafts."""
+        return self.method != "none" and not self.verifier.matches_plain(self._arguments)
+
+    def describe(self) -> str:
+        arguments, verifier = self._arguments, self.verifier
+        if self.method == "none":
+            return "no speculation"
+        if self.changes_text:
+            effect = "lossy: it may change the text" if verifier.lossy else "lossless in distribution"
+        else:
+            effect = (
+                "lossless: the text of plain decoding" if self._is_bit_exact else "lossless up to rounding"
+            )
+        line = name_of(self.method)
+        if arguments.draft_model_name_or_path:
+            line += f" with {arguments.draft_model_name_or_path}"
+        if self.policy_choice != "fixed":
+            line += f", sized by {name_of(self.policy_choice)},"
+        line += f" verified by {name_of(self.verifier_choice)} ({effect})"
+        usual = 1 if self.method == "inference_with_reference" else self._usual_limit(LONGEST_DRAFT)
+        longest = (
+            usual
+            if arguments.speculate_max_draft_token_num is None
+            else arguments.speculate_max_draft_token_num
+        )
+        if isinstance(verifier, TopPWindow) and longest <= verifier.window:
+            line += f"; the window can't fire: it needs speculate_max_draft_token_num > {verifier.window}"
+        return line
+
+    def answer_identity(self) -> dict[str, Any]:
+        """The choices here that decide the text."""
+        arguments = self._arguments
+        if not self.changes_text:
+            return {"speculate_verify_strategy": "exact"}
+        names = [
+            "speculate_max_ngram_size",
+            "draft_model_name_or_path",
+            "draft_model_quant_type",
+            *DRAFT_SETTINGS,
+        ]
+        if isinstance(self.policy, Margin):
+            names.append("speculate_margin")
+        if isinstance(self.verifier, TopPWindow):
+            names += ["speculate_verify_window", "speculate_max_candidate_len"]
+        return {
+            "speculate_verify_strategy": name_of(self.verifier_choice),
+            "speculate_method": name_of(self.method),
+            "speculate_draft_policy": name_of(self.policy_choice),
+            "speculate_verify_options": json.dumps(
+                arguments.speculate_verify_options, sort_keys=True, default=repr
+            ),
+            **{name: getattr(arguments, name) for name in names},
+        }
+
+    def _verifier_choice(self, is_greedy: bool) -> Any:
+        if self._arguments.speculate_verify_strategy is not None:
+            return self._arguments.speculate_verify_strategy
+        if self.method != "inference_with_reference":
+            return "exact"
+        is_top1 = is_greedy or os.environ.get("SPECULATE_VERIFY_USE_TOPK") == "1"
+        return "top1" if is_top1 else "topp_window"
+
+    def _refuse_misfits(self) -> None:
+        arguments, method = self._arguments, name_of(self.method)
+        has_model = arguments.draft_model_name_or_path is not None
+        if method == "draft_model" and not has_model:
+            raise PredictorError("speculate_method draft_model needs a model; give draft_model_name_or_path")
+        if arguments.draft_model_quant_type and not has_model:
+            raise PredictorError("draft_model_quant_type needs a draft model; give draft_model_name_or_path")
+        if has_model and method not in ("auto", "draft_model", "none"):
+            raise PredictorError(
+                f"{method} takes no draft_model_name_or_path; use speculate_method auto or draft_model"
+            )
+        if arguments.draft_memory not in (None, "none") and method not in ("auto", "none"):
+            raise PredictorError(f"{method} keeps no draft_memory; use speculate_method auto")
+        if method == "inference_with_reference" and self.policy_choice == "margin":
+            raise PredictorError(
+                "inference_with_reference has no margins; use speculate_draft_policy fixed or cost"
+            )
+
+    def _create(
+        self,
+        choice: Any,
+        base: Any,
+        flag: str,
+        kind: str,
+        built_in: Mapping[str, Any],
+        options: Mapping[str, Any],
+    ) -> Any:
+        if not _is_built_in(choice, built_in):
+            return _load(choice, base, flag, kind, built_in, options)
+        if options:
+            raise PredictorError(
+                f"{choice} takes no speculate_verify_options, but got {', '.join(map(repr, options))}; "
+                "leave them out (topp_window has speculate_verify_window and speculate_max_candidate_len)"
+            )
+        return built_in[choice](self._arguments)
+
+    def _usual_limit(self, most: int) -> int:
+        return FIXED_DRAFT_LENGTH if isinstance(self.policy, Fixed) else most
+
+    def _assistant(self, target: Target) -> Assistant:
+        arguments = self._arguments
+        model = load_draft_model(arguments, target.tokenizer, target.runner.ops)
+        draws_at_random = self.method == "draft_model" and self.verifier.takes_random_drafts
+        return Assistant(model, target.runner, arguments.batch_size, target.end_tokens, draws_at_random)
+
+    def auto(self, target: Target) -> Drafter:
+        path, file = self._arguments.draft_memory, None
+        if path not in (None, "none"):
+            file = MemoryFile(
+                str(path), target.tokenizer.fingerprint(), target.runner.model.config.vocab_size
+            )
+        assistant = self._assistant(target) if self._arguments.draft_model_name_or_path else None
+        return Auto(self._usual_limit(63), assistant, remembers=path != "none", file=file)
+
+    def draft_model(self, target: Target) -> Drafter:
+        return DraftModel(self._assistant(target), self._usual_limit(16))
+
+    def inference_with_reference(self, target: Target) -> Drafter:
+        step_tokens = os.environ.get(STEP_TOKENS_VARIABLE) or "128"
+        if not step_tokens.isdecimal() or int(step_tokens) < 1:
+            raise PredictorError(
+                f"{STEP_TOKENS_VARIABLE} is {step_tokens!r}; set it to a whole number above 0"
+            )
+        return InferenceWithReference(self._arguments.speculate_max_ngram_size or 1, int(step_tokens))
+
+
+DRAFTERS: dict[str, Callable[[Strategies, Target], Drafter | None]] = {
+    "none": lambda _strategies, _target: None,
+    "auto": Strategies.auto,
+    "inference_with_reference": Strategies.inference_with_reference,
+    "draft_model": Strategies.draft_model,
+}
+POLICIES: dict[str, Callable[[PredictorArgument], DraftPolicy]] = {
+    "cost": lambda _: Cost(),
+    "fixed": lambda _: Fixed(),
+    "margin": lambda arguments: Margin(arguments.speculate_margin),
 }
 VERIFIERS: dict[str, Callable[[PredictorArgument], Verifier]] = {
     "exact": lambda _: Exact(),
     "top1": lambda _: Top1(),
-    "topp_window": lambda a: TopPWindow(a.speculate_verify_window, a.speculate_max_candidate_len),
+    "topp_window": lambda arguments: TopPWindow(
+        arguments.speculate_verify_window, arguments.speculate_max_candidate_len
+    ),
+    "rejection": lambda _: Rejection(),
 }
 
 
@@ -42,40 +248,11 @@ def name_of(choice: object) -> str:
     return choice if isinstance(choice, str) else getattr(choice, "__name__", type(choice).__name__)
 
 
-def create_drafter(arguments: PredictorArgument) -> Drafter | None:
-    choice = arguments.speculate_method
-    if isinstance(choice, str) and choice in DRAFTERS:
-        return DRAFTERS[choice](arguments)
-    drafter = load_plugin(choice, Drafter, "speculate_method", "predictor.drafters", DRAFTERS, {})  # type: ignore[type-abstract]
-    cap = drafter.max_step_tokens
-    if not (cap is None or (isinstance(cap, int) and cap >= 1)):
-        raise PredictorError(
-            f"drafter {name_of(drafter)} has max_step_tokens {cap!r}; make it 1 or more, or None"
-        )
-    return drafter
+def _is_built_in(choice: object, built_in: Collection[str]) -> bool:
+    return isinstance(choice, str) and choice in built_in
 
 
-def verifier_choice(arguments: PredictorArgument) -> object:
-    if arguments.speculate_verify_strategy is not None:
-        return arguments.speculate_verify_strategy
-    if arguments.speculate_method != "inference_with_reference":
-        return "exact"
-    return "top1" if arguments.greedy or os.environ.get("SPECULATE_VERIFY_USE_TOPK") == "1" else "topp_window"
-
-
-def create_verifier(arguments: PredictorArgument) -> Verifier:
-    choice, options = verifier_choice(arguments), arguments.speculate_verify_options
-    if isinstance(choice, str) and choice in VERIFIERS:
-        if options:
-            raise PredictorError(
-                f"{choice} takes no speculate_verify_options, but got {', '.join(map(repr, options))}; "
-                "leave them out (topp_window has speculate_verify_window and speculate_max_candidate_len)"
-            )
-        return VERIFIERS[choice](arguments)
-    flag, group = "speculate_verify_strategy", "predictor.verifiers"
-    verifier = load_plugin(choice, Verifier, flag, group, VERIFIERS, options)  # type: ignore[type-abstract]
-    if not (isinstance(verifier.top_count, int) and verifier.top_count >= 1):
-        raise PredictorError(
-            f"verifier {name_of(verifier)} has top_count {verifier.top_count!r}; make it 1 or more"
-        )
-    return verifier
+def _load(
+    choice: Any, base: Any, flag: str, kind: str, built_in: Collection[str], options: Mapping[str, Any]
+) -> Any:
+    return load_plugin(choice, base, flag, f"predictor.{kind}", built_in, options)

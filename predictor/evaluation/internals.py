@@ -1,11 +1,9 @@
 """The only place where measurements reach behind the public class."""
 
-import time
-from collections.abc import Callable
-from typing import Any
-
 from predictor.arguments import PredictorArgument
-from predictor.engine.loop import Engine
+from predictor.drafters.base import Step
+from predictor.engine.job import Job
+from predictor.engine.loop import Engine, Timing
 from predictor.models.decoder import Decoder
 from predictor.predictor import Predictor
 from predictor.text.tokenizer import Tokenizer
@@ -37,19 +35,15 @@ class SharedModels:
 
 
 class DraftingClock:
-    """Adds up the time that a predictor spends proposing drafts and learning from what was emitted."""
+    """Adds up the part of decoding that goes to proposing and sizing drafts, and to learning from them."""
 
     def __init__(self, predictor: Predictor) -> None:
         self.seconds = 0.0
-        speculation = engine_of(predictor).speculation
-        for name in ("draft", "observe"):
-            setattr(speculation, name, self._timed(getattr(speculation, name)))
+        engine_of(predictor).listeners.append(self._add)
+        self._last: Timing | None = None
 
-    def _timed(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*positional: Any, **keywords: Any) -> Any:
-            started = time.perf_counter()
-            result = method(*positional, **keywords)
-            self.seconds += time.perf_counter() - started
-            return result
-
-        return call
+    def _add(self, job: Job, step: Step, timing: Timing) -> None:
+        is_first_token = len(step.tokens) == job.request.output_length
+        if timing is not self._last and not is_first_token:  # a batch's requests share one timing
+            self.seconds += timing.drafting_seconds
+            self._last = timing

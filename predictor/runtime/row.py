@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -103,3 +103,41 @@ class Row:
             if entry[TOKEN] == token:
                 return entry
         return self._whole[token].tolist()  # type: ignore[no-any-return]
+
+
+class Rows(Sequence[Row]):
+    """One request's rows in a step. Most are never looked at, so each is made when it is first asked for."""
+
+    def __init__(
+        self,
+        entries: NDArray[Any],
+        top_count: int,
+        seed: int,
+        positions: Sequence[int],
+        describe_all: Callable[[int], NDArray[Any]],
+    ) -> None:
+        self.entries = entries  # [rows, entries, 3], as Ops.sample returns them
+        self.top_count = top_count
+        self._seed = seed
+        self._positions = positions
+        self._describe_all = describe_all
+        self._made: dict[int, Row] = {}
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    @overload
+    def __getitem__(self, index: int) -> Row: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Row]: ...
+
+    def __getitem__(self, index: int | slice) -> Row | list[Row]:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        if index not in self._made:
+            whole = partial(self._describe_all, range(len(self))[index])
+            self._made[index] = Row(
+                self.entries[index], self.top_count, self._seed, self._positions[index], whole
+            )
+        return self._made[index]

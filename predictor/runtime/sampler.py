@@ -10,87 +10,108 @@ from numpy.typing import NDArray
 from predictor.errors import PredictorError
 from predictor.ops.interface import Ops, RowSettings, Tensor
 from predictor.ops.noise import noise_key
-from predictor.runtime.row import TOKEN, Row
+from predictor.runtime.row import TOKEN, Rows
 from predictor.state.draft import Draft
 from predictor.state.request import Request
 
+Line = tuple[float, ...]  # the fields of a RowSettings; a plain tuple is several times quicker to make
+
 
 class Sampler:
-    def __init__(self, ops: Ops, vocabulary: int, end_tokens: Collection[int]) -> None:
+    def __init__(
+        self, ops: Ops, vocabulary: int, end_tokens: Collection[int], usable: int | None = None
+    ) -> None:
+        """Tokens from `usable` on are never drawn."""
         self._ops = ops
         self._vocabulary = vocabulary
-        self._end_tokens = sorted(token for token in end_tokens if 0 <= token < vocabulary)
+        unusable = range(vocabulary if usable is None else usable, vocabulary)
+        self._always_banned = len(unusable)
+        self._bans = [*unusable, *sorted(token for token in end_tokens if 0 <= token < vocabulary)]
 
     def rows(
-        self, logits: Tensor, drafts: Sequence[tuple[Request, Draft]], top_count: int
-    ) -> list[list[Row]]:
-        """For each request, the row after its committed text and then the row after each draft node."""
+        self,
+        logits: Tensor,
+        drafts: Sequence[tuple[Request, Draft]],
+        top_count: int,
+        *,
+        counts: Sequence[int] | None = None,
+        stream: int = 0,
+    ) -> list[Rows]:
+        """For each request, the row after its committed text and then the row after each draft node.
+
+        With `counts`, the logits hold only that many of each request's last rows. `stream` picks the noise.
+        """
         top_count = min(top_count, self._vocabulary)
-        pool = [*self._end_tokens, 0]  # an op takes no empty tensor
-        lines = [self._settings(request, draft, pool) for request, draft in drafts]
-        settings = [line for own in lines for line, _ in own]
+        pool = [*self._bans, 0]  # an op takes no empty tensor
+        lines: list[Line] = []
+        positions = []
+        for index, (request, draft) in enumerate(drafts):
+            skipped = len(draft) + 1 - counts[index] if counts else 0
+            positions.append(self._add_lines(request, draft, skipped, stream, lines, pool))
         tokens = np.array(pool, np.int32)
-        summary = self._summarise(logits, settings, tokens, top_count)
+        summary = self._summarise(logits, lines, tokens, top_count)
         if summary[:, 0, TOKEN].min() < 0:
             raise PredictorError(
                 "the model's logits are not numbers; its weights are damaged, so download it again"
             )
-        rows: list[list[Row]] = []
-        index = 0
-        for (request, _), own in zip(drafts, lines, strict=True):
-            rows.append([])
-            for line, position in own:
-                describe_all = partial(self._describe_all, logits, index, line, tokens)
-                rows[-1].append(Row(summary[index], top_count, request.seed, position, describe_all))
-                index += 1
+        rows, first = [], 0
+        for (request, _), own in zip(drafts, positions, strict=True):
+            describe_all = partial(self._describe_all, logits, lines, tokens, first)
+            rows.append(Rows(summary[first : first + len(own)], top_count, request.seed, own, describe_all))
+            first += len(own)
         return rows
 
-    def _settings(self, request: Request, draft: Draft, pool: list[int]) -> list[tuple[RowSettings, int]]:
-        """Each row's settings and output position. The tokens that they refer to are added to `pool`."""
+    def _add_lines(
+        self, request: Request, draft: Draft, skipped: int, stream: int, lines: list[Line], pool: list[int]
+    ) -> list[int]:
+        """Adds each row's settings, and the tokens that they refer to. Returns the rows' output positions."""
 
         def span(tokens: Sequence[int]) -> tuple[int, int]:
             pool.extend(tokens)
             return len(pool) - len(tokens), len(tokens)
 
         own = request.settings
-        filters = (0 if own.greedy else own.temperature, own.top_k, own.top_p, own.min_p)
+        is_greedy = own.greedy
         penalties = (own.repetition_penalty, own.presence_penalty, own.frequency_penalty)
+        shared = (0 if is_greedy else own.temperature, own.top_k, own.top_p, own.min_p, *penalties)
         has_penalty = penalties != (1, 0, 0)
         history = (0, 0, 0, 0)
         if has_penalty:
             start, _ = span(request.tokens)
             history = (start, request.prompt_length, start + request.prompt_length, request.output_length)
-        children: list[list[int]] = [[] for _ in range(len(draft) + 1)]
+        positions = [request.output_length]
+        children: list[list[int]] = [[]]
         for parent, token in zip(draft.parents, draft.tokens, strict=True):
             children[parent + 1].append(token)
+            children.append([])
+            positions.append(positions[parent + 1] + 1)
+        keys = {
+            p: (0, 0) if is_greedy else noise_key(request.seed, p, stream) for p in set(positions[skipped:])
+        }
 
-        lines = []
-        for path, asked in zip([(), *draft.paths], children, strict=True):
-            position = request.output_length + len(path)
-            key = (0, 0) if own.greedy else noise_key(request.seed, position)
-            ancestors = span([draft.tokens[node] for node in path]) if has_penalty else (0, 0)
-            banned = (0, len(self._end_tokens) if position < own.min_length else 0)
-            lines.append(
-                (
-                    RowSettings(*filters, *penalties, *key, *history, *ancestors, *banned, *span(asked)),
-                    position,
-                )
+        for row in range(skipped, len(positions)):
+            ancestors = (
+                span([draft.tokens[n] for n in draft.paths[row - 1]]) if has_penalty and row else (0, 0)
             )
-        return lines
+            banned = len(self._bans) if positions[row] < own.min_length else self._always_banned
+            lines.append(
+                (*shared, *keys[positions[row]], *history, *ancestors, 0, banned, *span(children[row]))
+            )
+        return positions[skipped:]
 
     def _summarise(
-        self, logits: Tensor, settings: Sequence[RowSettings], tokens: NDArray[np.int32], top_count: int
+        self, logits: Tensor, lines: Sequence[Line], tokens: NDArray[np.int32], top_count: int
     ) -> NDArray[Any]:
-        ops, asked_width = self._ops, max(line.asked_count for line in settings)
-        table = ops.tensor(np.array(settings, np.float64))
+        ops, asked_width = self._ops, int(max(line[-1] for line in lines))
+        table = ops.tensor(np.array(lines, np.float64))
         summary: NDArray[Any] = ops.sample(logits, table, ops.tensor(tokens), top_count, asked_width).numpy()
         return summary
 
     def _describe_all(
-        self, logits: Tensor, index: int, line: RowSettings, pool: NDArray[np.int32]
+        self, logits: Tensor, lines: Sequence[Any], pool: NDArray[np.int32], first: int, row: int
     ) -> NDArray[Any]:
         """One row's entry for every token."""
         tokens = np.concatenate([pool, np.arange(self._vocabulary, dtype=np.int32)])
-        line = line._replace(asked_start=len(pool), asked_count=self._vocabulary)
-        summary = self._summarise(self._ops.take_rows(logits, [index]), [line], tokens, 1)
+        line = RowSettings(*lines[first + row])._replace(asked_start=len(pool), asked_count=self._vocabulary)
+        summary = self._summarise(self._ops.take_rows(logits, [first + row]), [line], tokens, 1)
         return summary[0, -self._vocabulary :]

@@ -17,6 +17,7 @@ class Feed(NamedTuple):
     blocks: Sequence[int]
     draft: Draft = NO_DRAFT
     scored: int = 1  # how many of its last rows need logits
+    stored_nodes: int = 0  # leading nodes of the draft that an earlier pass has already stored
 
 
 class FlatBatch(NamedTuple):
@@ -35,19 +36,19 @@ def flatten(feeds: Sequence[Feed], ops: Ops) -> FlatBatch:
     for sequence, feed in enumerate(feeds):
         tables[sequence, : len(feed.blocks)] = feed.blocks
         tokens += feed.tokens
-        tokens += feed.draft.tokens
+        tokens += feed.draft.tokens[feed.stored_nodes :]
         end = feed.start + len(feed.tokens)
-        if feed.draft.is_chain:
-            end += len(feed.draft)
         for slot in range(feed.start, end):
             rows += (sequence, slot, slot, slot + 1, 0, 0)
-        if not feed.draft.is_chain:
-            for node, path in enumerate(feed.draft.paths):
-                # Leading ancestors that lie at their own position are just more prefix.
-                moved = [end + n for depth, n in enumerate(path) if n != depth]
-                length = end + len(path)
-                rows += (sequence, length - 1, end + node, length - len(moved), len(extras), len(moved))
-                extras += moved
+        # What each node sees. One that lies at its own position, as in a chain, just extends the prefix.
+        views: list[tuple[int, tuple[int, ...]]] = [(end, ())]
+        for slot, parent in enumerate(feed.draft.parents, end):
+            prefix, further = views[parent + 1]
+            prefix, further = (prefix + 1, ()) if slot == prefix else (prefix, (*further, slot))
+            views.append((prefix, further))
+            if slot >= end + feed.stored_nodes:
+                rows += (sequence, prefix + len(further) - 1, slot, prefix, len(extras), len(further))
+                extras += further
         scored += range(len(tokens) - feed.scored, len(tokens))
     plan = Plan(
         ops.tensor(np.array(rows, np.int32).reshape(-1, 6)),

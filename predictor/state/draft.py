@@ -3,26 +3,66 @@
 import operator
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import Any, Protocol, TypeVar
+
+from numpy.typing import NDArray
 
 ROOT = -1
+T = TypeVar("T")
+
+
+class Distribution(Protocol):
+    """What a draft token was drawn from."""
+
+    def probability(self, token: int) -> float: ...
+
+    def probabilities(self) -> NDArray[Any]:
+        """By token id."""
 
 
 class Draft:
     """Node i guesses `tokens[i]` after node `parents[i]`, or after the committed text if that is -1.
 
     Without `parents` it is a chain. A parent comes before its children, so any leading part of a draft is a
-    draft too: put the best guesses first.
+    draft too: put the best guesses first. The other arguments are optional, and have one item a node.
+
+    :param confidences: the chance that the node is accepted, if its parent is.
+    :param margins: the drafter's best logit at that place, minus its second best.
+    :param sources: where the guess came from, for traces.
+    :param distributions: what the token was drawn from, if it was drawn at random: objects with
+        ``probability(token)`` and ``probabilities()``. Only ``rejection`` reads them.
     """
 
-    def __init__(self, tokens: Iterable[int] = (), parents: Iterable[int] | None = None) -> None:
+    def __init__(
+        self,
+        tokens: Iterable[int] = (),
+        parents: Iterable[int] | None = None,
+        *,
+        confidences: Iterable[float] | None = None,
+        margins: Iterable[float] | None = None,
+        sources: Iterable[str] | None = None,
+        distributions: Iterable[Distribution] | None = None,
+    ) -> None:
         self.tokens: tuple[int, ...] = tuple(map(operator.index, tokens))
         chain = tuple(range(ROOT, len(self.tokens) - 1))
         self.parents: tuple[int, ...] = chain if parents is None else tuple(map(operator.index, parents))
         self.is_chain = self.parents == chain
         if not self.is_chain and (
-            len(self.parents) != len(chain) or any(not ROOT <= p < i for i, p in enumerate(self.parents))
+            len(self.parents) != len(chain)
+            or min(self.parents) < ROOT
+            or any(map(operator.gt, self.parents, chain))
         ):
             raise ValueError("each token of a draft needs a parent: -1, or an earlier node")
+        self.confidences = None if confidences is None else self._per_node(map(float, confidences))
+        self.margins = None if margins is None else self._per_node(map(float, margins))
+        self.sources = None if sources is None else self._per_node(sources)
+        self.distributions = None if distributions is None else self._per_node(distributions)
+
+    def _per_node(self, values: Iterable[T]) -> tuple[T, ...]:
+        items = tuple(values)
+        if len(items) != len(self.tokens):
+            raise ValueError(f"a draft of {len(self.tokens)} tokens got a list of {len(items)} beside them")
+        return items
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -32,12 +72,10 @@ class Draft:
 
     def child(self, node: int, token: int) -> int | None:
         """The node that guesses `token` after `node`, if there is one."""
-        return self._children.get((node, token))
-
-    @cached_property
-    def _children(self) -> dict[tuple[int, int], int]:
-        edges = list(enumerate(zip(self.parents, self.tokens, strict=True)))
-        return {edge: node for node, edge in reversed(edges)}
+        for child in range(node + 1, len(self.tokens)):
+            if self.tokens[child] == token and self.parents[child] == node:
+                return child
+        return None
 
     @cached_property
     def paths(self) -> list[tuple[int, ...]]:
@@ -47,15 +85,22 @@ class Draft:
             paths.append((node,) if parent == ROOT else (*paths[parent], node))
         return paths
 
-    def select(self, nodes: Sequence[int]) -> "Draft":
-        """The draft of these nodes alone. They are in order, and include their ancestors."""
-        if len(nodes) == len(self):
-            return self
-        renumbered = {ROOT: ROOT} | {node: index for index, node in enumerate(nodes)}
-        return Draft([self.tokens[n] for n in nodes], [renumbered[self.parents[n]] for n in nodes])
+    def chances(self, default_confidence: float) -> list[float]:
+        """For each node, the chance that it is emitted: the product of the confidences down to it."""
+        chances = [1.0]
+        confidences = self.confidences or [default_confidence] * len(self)
+        for parent, confidence in zip(self.parents, confidences, strict=True):
+            chances.append(chances[parent + 1] * confidence)
+        return chances[1:]
 
     def first(self, count: int) -> "Draft":
-        return self.select(range(min(count, len(self))))
+        """The draft of the first `count` nodes."""
+        if count >= len(self.tokens):
+            return self
+        cut = Draft(self.tokens[:count], self.parents[:count])
+        for name in _EXTRAS:
+            setattr(cut, name, (values := getattr(self, name)) and values[:count])
+        return cut
 
     def first_chain(self) -> "Draft":
         """The chain that takes each node's first child."""
@@ -63,7 +108,23 @@ class Draft:
         for node, parent in enumerate(self.parents):
             if parent == chain[-1]:
                 chain.append(node)
-        return self.select(chain[1:])
+        return self._select(chain[1:])
+
+    def surer_than(self, least: float) -> "Draft":
+        """Without the nodes whose confidence is under `least`, and all below them."""
+        if not self.confidences or min(self.confidences) >= least:
+            return self
+        sure = [confidence >= least for confidence in self.confidences]
+        return self._select([path[-1] for path in self.paths if all(sure[node] for node in path)])
+
+    def _select(self, nodes: Sequence[int]) -> "Draft":
+        """The draft of these nodes alone. They are in order, and include their ancestors."""
+        if len(nodes) == len(self):
+            return self
+        renumbered = {ROOT: ROOT} | {node: index for index, node in enumerate(nodes)}
+        extras = {name: [values[n] for n in nodes] for name in _EXTRAS if (values := getattr(self, name))}
+        return Draft([self.tokens[n] for n in nodes], [renumbered[self.parents[n]] for n in nodes], **extras)
 
 
+_EXTRAS = ("confidences", "margins", "sources", "distributions")
 NO_DRAFT = Draft()

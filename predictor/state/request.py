@@ -1,5 +1,6 @@
 """A request, as drafters, verifiers and the sampler see it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from predictor.arguments import GenerationSettings
@@ -15,6 +16,8 @@ class Request:
     settings: GenerationSettings
     seed: int
     """What this request's noise is keyed by. An unseeded request gets a random one."""
+    references: Sequence[Sequence[int]] = ()
+    """Tokenized texts that the answer will probably resemble. The model never sees them."""
 
     @property
     def output_length(self) -> int:

@@ -25,7 +25,9 @@ class Verifier(ABC):
     takes_trees: bool = False
     """If not, it is only given chains."""
     top_count: int = 5
-    """How many top tokens each row lists."""
+    """How many top tokens each row lists, at least."""
+    takes_random_drafts: bool = False
+    """Whether a draft model should sample its guesses, and give `Draft.distributions`."""
 
     @abstractmethod
     def verify(self, draft: Draft, rows: Sequence[Row], request: Request) -> Verdict:

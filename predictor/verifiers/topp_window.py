@@ -22,15 +22,15 @@ class TopPWindow(Verifier):
         candidates = self._candidates(rows[accepted])
         return Verdict(range(accepted), rows[accepted].draw(list(candidates), list(candidates.values())))
 
-    @staticmethod
-    def _candidates(row: Row) -> dict[int, float]:
-        """The request's filters have already cut the row at top_p, and `top_count` caps the list."""
-        return {token: p for token, p in zip(row.top_tokens, row.top_probs, strict=True) if p > 0}
+    def _candidates(self, row: Row) -> dict[int, float]:
+        """The request's filters have already cut the row at top_p."""
+        top = zip(row.top_tokens[: self.top_count], row.top_probs, strict=False)
+        return {token: probability for token, probability in top if probability > 0}
 
     def _window_holds(self, tokens: Sequence[int], rows: Sequence[Row]) -> bool:
         """Whether the first token is its row's second, and each of the next `window` is its row's first."""
         return (
             len(tokens) > self.window
-            and rows[0].top_tokens[1:2] == [tokens[0]]
+            and rows[0].top_tokens[: self.top_count][1:2] == [tokens[0]]
             and all(tokens[i] == rows[i].top_tokens[0] for i in range(1, self.window + 1))
         )

@@ -1,0 +1,130 @@
+"""Drafts one tree from every source: the request's own text, the memory, and any draft model."""
+
+import logging
+from collections.abc import Sequence
+
+from predictor.drafters.assistant import Assistant
+from predictor.drafters.base import BatchDrafter, Order, Step
+from predictor.drafters.guesser import Guesser, Memory, Tree, new_calibration
+from predictor.drafters.memory_file import MemoryFile
+from predictor.state.draft import ROOT, Draft
+from predictor.state.request import Request
+
+SHARED_MEMORY = {"entries": 1 << 18, "answer_tokens": 1 << 17}
+OWN_MEMORY = {"entries": 1 << 14, "answer_tokens": 16}
+NODES_PER_PASS = 8  # fed to the draft model for one request
+
+
+class Consultation:
+    """The nodes of one request's tree that the draft model has been fed in this step."""
+
+    def __init__(self, order: Order) -> None:
+        self.order = order
+        self.tokens: list[int] = []
+        self.parents: list[int] = []
+        self.fed: dict[float, int] = {0: ROOT}  # from a place's id to its index among them
+        self.wanted: list[int] = []  # nodes of the tree to feed next
+
+    def plan(self, tree: Tree, room: int) -> float:
+        """Picks the likeliest nodes not yet fed. Returns the chance of coming to one and missing after it."""
+        chances = tree.draft.chances(0)
+        unfed = [node for node in range(len(chances)) if tree.ids[node + 1] not in self.fed]
+        self.wanted = unfed[: min(NODES_PER_PASS, room - len(self.tokens))]
+        least = self.order.terms.least_chance
+        return sum(max(0.0, chances[node] * tree.doubts[node + 1] - least) for node in self.wanted)
+
+    def take(self, tree: Tree) -> tuple[Request, Draft, int]:
+        for node in self.wanted:
+            self.fed[tree.ids[node + 1]] = len(self.tokens)
+            self.tokens.append(tree.draft.tokens[node])
+            self.parents.append(self.fed[tree.ids[tree.draft.parents[node] + 1]])
+        return self.order.request, Draft(self.tokens, self.parents), len(self.wanted)
+
+
+class Auto(BatchDrafter):
+    top_count = 6
+
+    def __init__(
+        self, usual_limit: int, assistant: Assistant | None, remembers: bool, file: MemoryFile | None
+    ) -> None:
+        self._usual_limit = usual_limit
+        self._assistant = assistant
+        self._memory = Memory(**SHARED_MEMORY) if remembers else None
+        self._file = file
+        self._has_news = False
+        if file and self._memory:
+            file.load_into(self._memory)
+        # A guess is right less often when sampling, so greedy and sampled requests are calibrated apart.
+        self.calibrations = {is_greedy: new_calibration() for is_greedy in (False, True)}
+        self._guessers: dict[Request, Guesser] = {}
+
+    def start(self, request: Request, is_isolated: bool) -> None:
+        memory = self._memory if self._memory and not is_isolated else Memory(**OWN_MEMORY)
+        calibration = new_calibration() if is_isolated else self.calibrations[request.settings.greedy]
+        self._guessers[request] = Guesser(request, memory, calibration)
+        self._has_news |= memory is self._memory
+        if self._assistant:
+            self._assistant.start(request, is_isolated)
+
+    def propose_batch(self, orders: Sequence[Order]) -> list[Draft]:
+        trees = {order.request: self._grow(order) for order in orders}
+        if self._assistant:
+            self._consult(self._assistant, orders, trees)
+        return [tree.draft for tree in trees.values()]
+
+    def observe(self, request: Request, step: Step) -> None:
+        self._guessers[request].observe(step)
+
+    def release(self, request: Request) -> None:
+        self._guessers.pop(request).remember_answer()
+        if self._assistant:
+            self._assistant.release(request)
+
+    def save(self) -> None:
+        if self._file and self._memory and self._has_news:
+            self._has_news = bool(self._guessers)
+            try:
+                self._file.save(self._memory)
+            except OSError as error:  # the answers matter more than the memory
+                logging.getLogger("predictor").warning("draft_memory was not saved: %s", error)
+
+    def _grow(self, order: Order) -> Tree:
+        settings = order.request.settings
+        limit = min(order.limit, settings.speculate_max_draft_token_num or self._usual_limit)
+        return self._guessers[order.request].grow(
+            limit, order.terms.least_chance, settings.speculate_min_confidence, not order.takes_trees
+        )
+
+    def _consult(self, assistant: Assistant, orders: Sequence[Order], trees: dict[Request, Tree]) -> None:
+        """Asks the draft model at the likeliest doubtful places, and regrows the trees, while that pays."""
+
+        def hit_rate(order: Order) -> float:
+            return assistant.seats[order.request].record.hit_rate
+
+        # Planned before the first pass only to price it: a model that finds one token tends to find more.
+        gains = [
+            hit_rate(o)
+            * (trees[o.request].doubts[0] + Consultation(o).plan(trees[o.request], NODES_PER_PASS))
+            for o in orders
+        ]
+        active = [Consultation(order) for order in assistant.choose(orders, gains)]
+        if not active:
+            return
+        places: list[list[float]] = [[0] for _ in active]
+        all_rows = assistant.catch_up([one.order.request for one in active])
+        while active:
+            offers = []
+            for one, ids, rows in zip(active, places, all_rows, strict=True):
+                request = one.order.request
+                for index, place in enumerate(ids, len(rows) - len(ids)):
+                    self._guessers[request].inform(
+                        place, rows, index, assistant.seats[request].draw_is_shared
+                    )
+                trees[request] = self._grow(one.order)
+                offers.append(
+                    (one.order, hit_rate(one.order) * one.plan(trees[request], assistant.room(request)))
+                )
+            active = assistant.worth_a_pass(active, offers)
+            places = [[trees[one.order.request].ids[node + 1] for node in one.wanted] for one in active]
+            if active:
+                all_rows = assistant.extend([one.take(trees[one.order.request]) for one in active])

@@ -1,0 +1,92 @@
+"""Drafts a chain with a smaller model, one batched pass for each token."""
+
+from collections.abc import Sequence
+
+from predictor.drafters.assistant import Assistant, sureness
+from predictor.drafters.base import BatchDrafter, Order
+from predictor.runtime.row import Row
+from predictor.state.draft import Draft
+from predictor.state.request import Request
+
+
+class Chain:
+    """One request's draft as it grows."""
+
+    def __init__(self, order: Order, limit: int) -> None:
+        self.order = order
+        self.limit = limit
+        self.tokens: list[int] = []
+        self.confidences: list[float] = []
+        self.margins: list[float] = []
+        self.rows: list[Row] = []
+        self.chance = 1.0
+
+    def offer(self, token: int, confidence: float, row: Row) -> bool:
+        """Adds the token unless the order's terms rule it out. True if the chain may go on.
+
+        Whether it is added does not depend on which token it is, as `rejection` requires.
+        """
+        terms, logprobs = self.order.terms, [row.raw_logprob(top) for top in row.raw_top_tokens[:2]]
+        margin = logprobs[0] - logprobs[-1]
+        if confidence < self.order.request.settings.speculate_min_confidence:
+            return False
+        if self.tokens and margin < terms.least_margin:
+            return False
+        self.tokens.append(token)
+        self.confidences.append(confidence)
+        self.margins.append(margin)
+        self.rows.append(row)
+        self.chance *= confidence
+        return len(self.tokens) < self.limit
+
+
+class DraftModel(BatchDrafter):
+    def __init__(self, assistant: Assistant, usual_limit: int) -> None:
+        self._assistant = assistant
+        self._usual_limit = usual_limit
+
+    def start(self, request: Request, is_isolated: bool) -> None:
+        self._assistant.start(request, is_isolated)
+
+    def release(self, request: Request) -> None:
+        self._assistant.release(request)
+
+    def propose_batch(self, orders: Sequence[Order]) -> list[Draft]:
+        assistant = self._assistant
+        chains = {order.request: Chain(order, self._limit(order)) for order in orders}
+        chosen = assistant.choose(orders, [self._gain(chain) for chain in chains.values()])
+        growing = [chains[order.request] for order in chosen]
+        all_rows = assistant.catch_up([order.request for order in chosen]) if chosen else []
+        while growing:
+            growing = [
+                chain for chain, rows in zip(growing, all_rows, strict=True) if self._grow(chain, rows[-1])
+            ]
+            growing = assistant.worth_a_pass(growing, [(chain.order, self._gain(chain)) for chain in growing])
+            if growing:
+                all_rows = assistant.extend(
+                    [(chain.order.request, Draft(chain.tokens), 1) for chain in growing]
+                )
+        return [
+            Draft(
+                chain.tokens,
+                confidences=chain.confidences,
+                margins=chain.margins,
+                sources=["draft_model"] * len(chain.tokens),
+                distributions=chain.rows if assistant.draws_at_random else None,
+            )
+            for chain in chains.values()
+        ]
+
+    def _limit(self, order: Order) -> int:
+        wanted = order.request.settings.speculate_max_draft_token_num or self._usual_limit
+        return min(order.limit, wanted, self._assistant.room(order.request) + 1)
+
+    def _gain(self, chain: Chain) -> float:
+        """The tokens expected from one more guess, less what verifying it costs."""
+        hit_rate = self._assistant.seats[chain.order.request].record.hit_rate
+        return max(0.0, chain.chance * hit_rate - chain.order.terms.least_chance)
+
+    def _grow(self, chain: Chain, row: Row) -> bool:
+        request = chain.order.request
+        confidence = self._assistant.seats[request].record.confidence(sureness(row))
+        return chain.offer(self._assistant.guess(request, row), confidence, row)

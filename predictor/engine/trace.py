@@ -1,0 +1,104 @@
+"""A record of each step, as JSON Lines for programs and as text for people."""
+
+import json
+import math
+import os
+import sys
+import time
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from predictor.drafters.base import Step
+from predictor.engine.job import Job
+from predictor.engine.loop import Timing
+from predictor.errors import PredictorError
+from predictor.text.tokenizer import Tokenizer
+
+VERSION = 1
+Record = dict[str, Any]
+
+
+def _rounded(values: Sequence[float] | None) -> list[float | None] | None:
+    return None if values is None else [round(value, 4) if math.isfinite(value) else None for value in values]
+
+
+class Tracer:
+    """An engine's listener. docs/traces.md describes a record's fields."""
+
+    def __init__(self, tokenizer: Tokenizer, path: str | None, is_verbose: bool) -> None:
+        self._tokenizer = tokenizer
+        self._is_verbose = is_verbose
+        self._started = time.perf_counter()
+        self._file = None if path is None else _open_trace(path)
+        if self._file:
+            weakref.finalize(self, self._file.close)
+
+    def __call__(self, job: Job, step: Step, timing: Timing) -> None:
+        record = self.record(job, step, timing)
+        if self._file:
+            try:
+                self._file.write(json.dumps(record, ensure_ascii=False).encode() + b"\n")
+            except OSError as error:
+                raise PredictorError(f"cannot write the trace: {error.strerror}; free some space") from error
+        if self._is_verbose:
+            print(for_people(record), file=sys.stderr, flush=True)
+
+    def record(self, job: Job, step: Step, timing: Timing) -> Record:
+        draft, has_closing = step.draft, len(step.tokens) > len(step.path)
+        return {
+            "version": VERSION,
+            "request": job.index,
+            "step": job.stats.steps - 1,
+            "position": job.request.output_length - len(step.tokens),
+            "draft": list(draft.tokens),
+            "draft_text": [self._tokenizer.decode([token]) for token in draft.tokens],
+            "parents": list(draft.parents),
+            "sources": None if draft.sources is None else list(map(str, draft.sources)),
+            "confidences": _rounded(draft.confidences),
+            "margins": _rounded(draft.margins),
+            "accepted": len(step.path),
+            "path": list(step.path),
+            "closing_token": step.tokens[-1] if has_closing else None,
+            "accepted_text": "".join(piece for piece in job.new_pieces if piece.drafted),
+            "closing_text": "".join(piece for piece in job.new_pieces if not piece.drafted),
+            "finish_reason": job.result and job.result.finish_reason,
+            "time_s": round(time.perf_counter() - self._started, 6),
+            "step_s": round(timing.seconds, 6),
+            "drafting_s": round(timing.drafting_seconds, 6),
+        }
+
+
+def _open_trace(path: str) -> BinaryIO:
+    """An earlier trace is added to, and any other file is left alone."""
+    location = Path(path).expanduser()
+    try:
+        if location.is_file() and location.stat().st_size:
+            with location.open("r+b") as earlier:
+                if not earlier.read(64).startswith(b'{"version": %d, "request": ' % VERSION):
+                    raise PredictorError(f"{path} exists and is not a trace; give trace another file")
+                earlier.seek(-1, os.SEEK_END)
+                if earlier.read() != b"\n":  # a killed run's last line
+                    earlier.write(b"\n")
+        return location.open("ab", buffering=0)
+    except OSError as error:
+        raise PredictorError(f"cannot write the trace {path}: {error.strerror}; check the path") from error
+
+
+def for_people(record: Record) -> str:
+    """One line. Accepted nodes are in brackets, and text is quoted, so it can't act on a terminal."""
+    nodes = []
+    for node, text in enumerate(record["draft_text"]):
+        notes = [repr(record["sources"][node])[1:-1]] if record["sources"] else []
+        if record["margins"] and record["margins"][node] is not None:
+            notes.append(f"margin {record['margins'][node]:.1f}")
+        if record["parents"][node] != node - 1:
+            notes.append(f"after node {record['parents'][node]}")
+        shown = f"[{text!r}]" if node in record["path"] else repr(text)
+        nodes.append(f"{shown} ({', '.join(notes)})" if notes else shown)
+    return (
+        f"request {record['request']} step {record['step']} at {record['position']}, "
+        f"{record['step_s'] * 1000:.1f} ms: accepted {record['accepted']} of {len(nodes)}, "
+        f"closed with {record['closing_text']!r}{'; draft: ' if nodes else ''}{' '.join(nodes)}"
+    )

@@ -1,0 +1,86 @@
+"""Verifies the rows that give the most expected tokens a second, over the whole batch."""
+
+import itertools
+from collections.abc import Sequence
+
+from predictor.drafters.base import Terms
+from predictor.policies.base import DraftPolicy, Pass
+from predictor.policies.cost_curve import CostCurve
+from predictor.state.draft import Draft
+
+# An isolated request may not depend on timing, so it verifies what is at least this likely.
+ISOLATED = Terms(least_chance=0.15)
+ISOLATED_CONFIDENCE = 0.6  # assumed of a drafter that gives none
+
+
+class Cost(DraftPolicy):
+    def __init__(self) -> None:
+        self.curve = CostCurve()
+        self._terms = Terms(least_chance=0.05)
+        self._requests = 1
+        # Running means over the last few dozen steps.
+        self._tokens = self._seconds = self._rows = self._steps = 0.0
+        # For drafters without confidences: the one assumed, and the tokens that it foretold in this step.
+        self._confidence = ISOLATED_CONFIDENCE
+        self._foretold: float | None = None
+        self._passes = 0
+
+    def size(self, draft: Draft) -> int:
+        chances = draft.chances(ISOLATED_CONFIDENCE)
+        return next(
+            (node for node, chance in enumerate(chances) if chance < ISOLATED.least_chance), len(draft)
+        )
+
+    def size_batch(self, drafts: Sequence[Draft], other_rows: int, drafting_seconds: float) -> list[int]:
+        # A node is no better than those before it in its draft, since they have to be taken with it.
+        nodes = [
+            (chance, index)
+            for index, draft in enumerate(drafts)
+            for chance in itertools.accumulate(draft.chances(self._confidence), min)
+        ]
+        if len(drafts) > 1:
+            nodes.sort(reverse=True)
+        seconds = self.curve.seconds
+        drafting = drafting_seconds if self.curve.is_measured else 0.0
+        tokens = best_tokens = float(min(other_rows, max(self._requests, len(drafts))))
+        best_rate, taken = tokens / (seconds(other_rows) + drafting), 0
+        for count, (chance, _) in enumerate(nodes, 1):
+            tokens += chance
+            rate = tokens / (seconds(other_rows + count) + drafting)
+            if rate > best_rate:
+                best_rate, best_tokens, taken = rate, tokens, count
+        if any(draft.confidences is None for draft in drafts):
+            self._foretold = best_tokens
+        counts = [0] * len(drafts)
+        for _, index in nodes[:taken]:
+            counts[index] += 1
+        return counts
+
+    def terms(self, is_isolated: bool) -> Terms:
+        return ISOLATED if is_isolated else self._terms
+
+    def observe(self, finished: Pass) -> None:
+        self.curve.add(finished.requests, finished.rows, finished.seconds)
+        if self._foretold is not None:
+            # With nothing verified there is nothing to learn from, so hope creeps back until something is.
+            surprise = (finished.tokens - self._foretold) / self._foretold
+            nudge = 0.03 * min(surprise, 2) if finished.rows > finished.requests else 0.002
+            self._confidence, self._foretold = max(0.01, min(self._confidence + nudge, 0.97)), None
+        keep = 0.95 if finished.requests == self._requests else 0.0
+        self._requests = finished.requests
+        self._steps = keep * self._steps + 1
+        self._rows = keep * self._rows + finished.rows
+        self._tokens = keep * self._tokens + finished.tokens
+        self._seconds = keep * self._seconds + finished.seconds + finished.drafting_seconds
+        self._passes += 1
+        if self._steps < 8 or self._passes % 4 == 0:
+            self._reprice()
+
+    def _reprice(self) -> None:
+        rate = self._tokens / self._seconds
+        # The mean cost of a row up to somewhat past the usual count, taken low so that enough is proposed.
+        extra = max(2, round(1.3 * self._rows / self._steps) - self._requests)
+        row_seconds = (
+            self.curve.seconds(self._requests + extra) - self.curve.seconds(self._requests)
+        ) / extra
+        self._terms = Terms(least_chance=max(0.012, min(0.7 * rate * row_seconds, 0.6)), token_rate=rate)
