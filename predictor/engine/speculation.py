@@ -2,8 +2,8 @@
 
 import operator
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from predictor.drafters.base import Drafter, Order, Step
 from predictor.engine.job import Job
@@ -16,8 +16,6 @@ from predictor.state.draft import NO_DRAFT, ROOT, Draft
 from predictor.verifiers.base import Verdict, Verifier
 
 LONGEST_DRAFT = 256
-
-T = TypeVar("T")
 
 
 class Speculation:
@@ -69,7 +67,7 @@ class Speculation:
             # The closing token takes the last place, so no draft can overshoot the length limit.
             limit = min(wanted, job.remaining - 1, cap - 1 if cap else wanted)
             if limit > 0:
-                terms = _call(self._policy_name, self.policy.terms, not turn.may_cut)
+                terms = _call(self._policy_name, self.policy, "terms", not turn.may_cut)
                 takes_trees = self._verifier(job).takes_trees and self.policy.takes_trees
                 jobs.append(job)
                 orders.append(Order(request=job.request, limit=limit, takes_trees=takes_trees, terms=terms))
@@ -129,32 +127,32 @@ class Speculation:
             return
         if job not in self._is_isolated:
             is_isolated = not _call(
-                self._verifier_name, self._verifier(job).matches_plain, job.request.settings
+                self._verifier_name, self._verifier(job), "matches_plain", job.request.settings
             )
-            _call(self._drafter_name, self.drafter.start, job.request, is_isolated)
+            _call(self._drafter_name, self.drafter, "start", job.request, is_isolated)
             self._is_isolated[job] = is_isolated
-        _call(self._drafter_name, self.drafter.observe, job.request, step)
+        _call(self._drafter_name, self.drafter, "observe", job.request, step)
 
     def observe_pass(self, finished: Pass) -> None:
-        _call(self._policy_name, self.policy.observe, finished)
+        _call(self._policy_name, self.policy, "observe", finished)
 
     def release(self, job: Job) -> None:
         if self.drafter is not None and self._is_isolated.pop(job, None) is not None:
-            _call(self._drafter_name, self.drafter.release, job.request)
+            _call(self._drafter_name, self.drafter, "release", job.request)
 
     def save(self) -> None:
         if self.drafter is not None:
-            _call(self._drafter_name, self.drafter.save)
+            _call(self._drafter_name, self.drafter, "save")
 
     def _verifier(self, job: Job) -> Verifier:
         return self.verifiers[job.request.settings.greedy]
 
 
-def _call(plugin: str, method: Callable[..., T], *arguments: object) -> T:
+def _call(name: str, plugin: object, method: str, *arguments: object) -> Any:
     try:
-        return method(*arguments)
+        return getattr(plugin, method)(*arguments)
     except Exception:
-        with blame(f"{plugin} failed", f"mend its {getattr(method, '__name__', 'own')} method"):
+        with blame(f"{name} failed", f"mend its {method} method"):
             raise
 
 
