@@ -1,0 +1,55 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  check:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Install nvcc
+        run: |
+          curl -fsSL -o "$RUNNER_TEMP/keyring.deb" \
+            https://developer.download.nvidia.com/compute/cuda/repos/ubuntu2404/x86_64/cuda-keyring_1.1-1_all.deb
+          sudo dpkg -i "$RUNNER_TEMP/keyring.deb"
+          sudo apt-get update
+          sudo apt-get install -y --no-install-recommends cuda-compiler-13-0 cuda-libraries-dev-13-0
+          echo /usr/local/cuda-13.0/bin >> "$GITHUB_PATH"
+      - run: .ci/run
+        env:
+          # PyTorch's CPU build, which spares the disk several gigabytes.
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: reports
+          path: reports
+      - name: Add the coverage report to the site
+        run: cp -r reports/coverage reports/site/coverage
+      - uses: actions/upload-pages-artifact@v3
+        with:
+          path: reports/site
+
+  publish:
+    if: github.event_name == 'push'
+    needs: check
+    runs-on: ubuntu-24.04
+    permissions:
+      pages: write
+      id-token: write
+    environment:
+      name: github-pages
+      url: ${{ steps.deploy.outputs.page_url }}
+    steps:
+      - id: deploy
+        uses: actions/deploy-pages@v4

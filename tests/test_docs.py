@@ -1,0 +1,164 @@
+"""Runs the examples in the README and the manual, and recomputes what their figures show."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import yaml
+
+import predictor
+from predictor import Draft, PredictorArgument, Request
+from predictor.checkpoints import hub
+from predictor.cli.main import main
+from predictor.engine.strategies import POLICIES, VERIFIERS
+from predictor.verifiers.rejection import ACCEPT_STREAM
+from tests.scripted import Once, load, write_markov_model
+from tests.tiny_model import write_tiny_model
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+BLOCK = re.compile(r"^(?:<!-- (not run|file): ([^\n]+) -->\n)?```(\S*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def blocks(page, *languages):
+    found = BLOCK.findall(page.read_text(encoding="utf-8"))
+    return [block for block in found if block[2] in languages and block[0] != "not run"]
+
+
+def examples(kind):
+    found = [(page, yaml.safe_load(block[3])) for page in PAGES for block in blocks(page, "{example}")]
+    return [pytest.param(example, id=page.stem) for page, example in found if kind in example]
+
+
+@pytest.fixture(scope="module")
+def stand_in(tmp_path_factory):
+    """A token is a byte here, so the built-in example needs a longer context than usual."""
+    return write_tiny_model(tmp_path_factory.mktemp("stand_in"), max_position_embeddings=2048)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python", "bash")], ids=lambda p: p.stem)
+def test_a_page_runs(page, stand_in, tmp_path, monkeypatch):
+    monkeypatch.setattr(hub, "fetch_model", lambda name, check: stand_in)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+    shutil.copytree(ROOT / "configs", "configs")
+    for name in ("in.jsonl", "prompts.jsonl"):
+        Path(name).write_text('{"src": "one two one two", "tgt": "one"}\n', encoding="utf-8")
+    for mark, name, language, code in blocks(page, "python", "bash"):
+        if mark == "file":
+            Path(name).write_text(code, encoding="utf-8")
+        elif language == "python":
+            exec(compile(code, str(page), "exec"), {"__name__": "__main__"})
+        else:
+            for line in code.replace("\\\n", " ").splitlines():
+                run_line(line)
+
+
+def run_line(line):
+    program, *words = shlex.split(line, comments=True) or ["true"]
+    if program == "predictor":
+        assert main([*words, "--max_length", "24", "--num_threads", "1"]) == 0, line
+    else:
+        assert program in ("echo", "printf", "true"), f"mark the block with <!-- not run: REASON -->: {line}"
+        subprocess.run(["bash", "-ec", line], check=True)
+
+
+def test_every_exported_name_is_in_the_api_page():
+    page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"\.\. auto\w+:: (\w+)", page)) == set(predictor.__all__)
+
+
+def test_the_readme_links_to_every_page():
+    links = re.findall(r"\]\((docs/[^)#]+)", PAGES[0].read_text(encoding="utf-8"))
+    assert {ROOT / link for link in links} == set(PAGES[1:]) - {ROOT / "docs/index.md"}
+
+
+class Words(dict):
+    """Gives each word an ASCII character's token, so that text can be sent to a tiny model."""
+
+    def __missing__(self, word):
+        return self.setdefault(word, ord("A") + len(self))
+
+    def ids(self, text):
+        return [self[word] for word in text.split()]
+
+    def text(self, text):
+        return bytes(self.ids(text)).decode()
+
+
+def chain_model(folder, words, chain, rows):
+    """Goes through `chain`'s tokens with these rows. The prompt ">" leads to the first."""
+    table = {last: {words[w]: p for w, p in row.items()} for last, row in zip(chain, rows, strict=False)}
+    return write_markov_model(folder, table | {">": {chain[0]: 1}})
+
+
+def verify_example(example, folder):
+    """What the example's verifier is shown by the engine, and what it answers."""
+    words, seen = Words(), {}
+    draft = words.ids(example["draft"])
+    model = chain_model(folder, words, [*words.ids(example["answer"])[-1:], *draft], example["rows"])
+    settings = {"temperature": 1, "top_p": 1, "max_length": len(draft) + 2} | example["settings"]
+    verifier = VERIFIERS[example["verifier"]](PredictorArgument(**settings))
+    verify, names = verifier.verify, {token: word for word, token in words.items()}
+
+    def record(draft, rows, request):
+        verdict = verify(draft, rows, request)
+        seen.update(accepted=len(verdict.path), closing=names[verdict.token])
+        seen["drawn"] = [names[row.drawn] for row in rows]
+        seen["uniforms"] = [round(row.uniform(ACCEPT_STREAM), 2) for row in rows[: len(verdict.path) + 1]]
+        return verdict
+
+    verifier.verify = record
+    load(model, Once(draft), verifier, **settings).predict([">"])
+    return seen
+
+
+@pytest.mark.parametrize("example", examples("verifier"))
+def test_a_verifier_figure(example, tmp_path):
+    seen = verify_example(example, tmp_path)
+    shown = {"accepted", "closing"} | (example.keys() & {"drawn", "uniforms"})
+    assert {key: seen[key] for key in shown} == {key: example[key] for key in shown}
+
+
+@pytest.mark.parametrize("example", examples("policy"))
+def test_a_policy_figure(example):
+    policy = POLICIES[example["policy"]](PredictorArgument(**example.get("settings", {})))
+    tokens = Words().ids(example["draft"])
+    draft = Draft(tokens, confidences=example.get("confidences"), margins=example.get("margins"))
+    if costs := example.get("costs"):
+        policy.curve = SimpleNamespace(seconds=lambda rows: [1, *costs][rows - 1], is_measured=True)
+        assert (1 + np.cumsum(draft.chances(0))) / costs == pytest.approx(example["rates"], abs=0.005)
+    assert list(policy.size_batch([draft], 1, 0.0)) == [example["verified"]]
+
+
+def draft_example(example, folder):
+    """The words and parents of the draft that follows the example's answer."""
+    words = Words()
+    answer = words.ids(example["answer"])
+    settings = {"temperature": 0, "speculate_draft_policy": "fixed"} | example["settings"]
+    if "rows" in example:
+        chain = [answer[-1], *words.ids(example["draft"])]
+        settings["draft_model_name_or_path"] = chain_model(folder / "draft", words, chain, example["rows"])
+    engine = load(write_tiny_model(folder / "target"), example["drafter"], **settings)._engine
+    prompt, drafter = words.ids(example.get("prompt", ">")), engine.speculation.drafter
+    references = [words.ids(example["reference"])] if "reference" in example else []
+    own = PredictorArgument(**settings).request_settings({})
+    # auto reads an answer step by step, so it is given this one as the end of its prompt.
+    prompt_length = len(prompt) + (len(answer) if example["drafter"] == "auto" else 0)
+    request = Request(prompt + answer, prompt_length, own, 0, references)
+    drafter.start(request, True)
+    draft = drafter.propose(request, own.speculate_max_draft_token_num)
+    names = {token: word for word, token in words.items()}
+    return " ".join(names[token] for token in draft.tokens), list(draft.parents)
+
+
+@pytest.mark.parametrize("example", examples("drafter"))
+def test_a_drafter_figure(example, tmp_path):
+    chain = list(range(-1, len(example["draft"].split()) - 1))
+    assert draft_example(example, tmp_path) == (example["draft"], example.get("parents", chain))
