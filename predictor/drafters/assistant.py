@@ -81,6 +81,7 @@ class Assistant:
     ) -> None:
         """With `draws_at_random`, guesses have noise of their own, for a verifier that corrects for that."""
         self._context = min(model.config.context_length, target.context)
+        self.vocabulary = model.config.vocab_size
         self._target_vocabulary = target.model.config.vocab_size
         block_size = target.cache.block_size
         # Whatever runs in the target's cache fits in this one, with its nodes.
@@ -114,7 +115,7 @@ class Assistant:
 
     def room(self, request: Request) -> int:
         """How many nodes the model could be fed after the request's tokens; -1 if not even those."""
-        seat, vocabulary = self.seats[request], self._runner.model.config.vocab_size
+        seat, vocabulary = self.seats[request], self.vocabulary
         if vocabulary < self._target_vocabulary and not seat.is_stuck:
             seat.is_stuck = max(request.tokens[seat.cached :], default=0) >= vocabulary
         return -1 if seat.is_stuck else min(self._context - len(request.tokens), MOST_NODES)

@@ -18,8 +18,9 @@ NODES_PER_PASS = 8  # fed to the draft model for one request
 class Consultation:
     """The nodes of one request's tree that the draft model has been fed in this step."""
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: Order, vocabulary: int) -> None:
         self.order = order
+        self._vocabulary = vocabulary  # the draft model's, which may be shorter than the target's
         self.tokens: list[int] = []
         self.parents: list[int] = []
         self.fed: dict[float, int] = {0: ROOT}  # from a place's id to its index among them
@@ -28,7 +29,10 @@ class Consultation:
     def plan(self, tree: Tree, room: int) -> float:
         """Picks the likeliest nodes not yet fed. Returns the chance of coming to one and missing after it."""
         chances = tree.draft.chances(0)
-        unfed = [node for node in range(len(chances)) if tree.ids[node + 1] not in self.fed]
+        is_readable = [True]
+        for token, parent in zip(tree.draft.tokens, tree.draft.parents, strict=True):
+            is_readable.append(token < self._vocabulary and is_readable[parent + 1])
+        unfed = [n for n in range(len(chances)) if is_readable[n + 1] and tree.ids[n + 1] not in self.fed]
         self.wanted = unfed[: min(NODES_PER_PASS, room - len(self.tokens))]
         least = self.order.terms.least_chance
         return sum(max(0.0, chances[node] * tree.doubts[node + 1] - least) for node in self.wanted)
@@ -104,10 +108,13 @@ class Auto(BatchDrafter):
         # Planned before the first pass only to price it: a model that finds one token tends to find more.
         gains = [
             hit_rate(o)
-            * (trees[o.request].doubts[0] + Consultation(o).plan(trees[o.request], NODES_PER_PASS))
+            * (
+                trees[o.request].doubts[0]
+                + Consultation(o, assistant.vocabulary).plan(trees[o.request], NODES_PER_PASS)
+            )
             for o in orders
         ]
-        active = [Consultation(order) for order in assistant.choose(orders, gains)]
+        active = [Consultation(order, assistant.vocabulary) for order in assistant.choose(orders, gains)]
         if not active:
             return
         places: list[list[float]] = [[0] for _ in active]
