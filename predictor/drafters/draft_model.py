@@ -72,9 +72,11 @@ class DraftModel(BatchDrafter):
                 confidences=chain.confidences,
                 margins=chain.margins,
                 sources=["draft_model"] * len(chain.tokens),
-                distributions=chain.rows if assistant.draws_at_random else None,
+                distributions=chain.rows
+                if assistant.draws_at_random and not request.settings.greedy
+                else None,
             )
-            for chain in chains.values()
+            for request, chain in chains.items()
         ]
 
     def _limit(self, order: Order) -> int:
