@@ -11,6 +11,7 @@ from predictor.state.draft import Draft
 # An isolated request may not depend on timing, so it verifies what is at least this likely.
 ISOLATED = Terms(least_chance=0.15)
 ISOLATED_CONFIDENCE = 0.6  # assumed of a drafter that gives none
+LONGEST_RUT = 32  # passes of one size, after which another is tried
 
 
 class Cost(DraftPolicy):
@@ -24,6 +25,7 @@ class Cost(DraftPolicy):
         self._confidence = ISOLATED_CONFIDENCE
         self._foretold: float | None = None
         self._passes = 0
+        self._last_rows = self._rut = self._probes = 0
 
     def size(self, draft: Draft) -> int:
         chances = draft.chances(ISOLATED_CONFIDENCE)
@@ -42,19 +44,34 @@ class Cost(DraftPolicy):
             nodes.sort(reverse=True)
         seconds = self.curve.seconds
         drafting = drafting_seconds if self.curve.is_measured else 0.0
-        tokens = best_tokens = float(min(other_rows, max(self._requests, len(drafts))))
+        sure = tokens = float(min(other_rows, max(self._requests, len(drafts))))
         best_rate, taken = tokens / (seconds(other_rows) + drafting), 0
         for count, (chance, _) in enumerate(nodes, 1):
             tokens += chance
             rate = tokens / (seconds(other_rows + count) + drafting)
             if rate > best_rate:
-                best_rate, best_tokens, taken = rate, tokens, count
+                best_rate, taken = rate, count
+        taken = self._vary(taken, len(nodes), other_rows)
         if any(draft.confidences is None for draft in drafts):
-            self._foretold = best_tokens
+            self._foretold = sure + sum(chance for chance, _ in nodes[:taken])
         counts = [0] * len(drafts)
         for _, index in nodes[:taken]:
             counts[index] += 1
         return counts
+
+    def _vary(self, taken: int, offered: int, other_rows: int) -> int:
+        """The curve learns only when the row count changes, so a long run of one count is broken."""
+        rows = other_rows + taken
+        self._rut, self._last_rows = self._rut + 1 if rows == self._last_rows else 0, rows
+        if self._rut < min(2 + self._probes, LONGEST_RUT):
+            return taken
+        self._rut, self._probes = 0, self._probes + 1
+        if taken and (self._probes % 2 or taken == offered):
+            thirds = (
+                1 if self._probes % 4 == 1 else 2
+            )  # far enough, at times, to get below a step in the cost
+            return max(0, rows * thirds // 3 - other_rows)
+        return min(offered, taken + max(1, rows // 3))
 
     def terms(self, is_isolated: bool) -> Terms:
         return ISOLATED if is_isolated else self._terms
@@ -64,7 +81,7 @@ class Cost(DraftPolicy):
         if self._foretold is not None:
             # With nothing verified there is nothing to learn from, so hope creeps back until something is.
             surprise = (finished.tokens - self._foretold) / self._foretold
-            nudge = 0.03 * min(surprise, 2) if finished.rows > finished.requests else 0.002
+            nudge = 0.03 * min(surprise, 2) if finished.rows > finished.requests else 0.0005
             self._confidence, self._foretold = max(0.01, min(self._confidence + nudge, 0.97)), None
         keep = 0.95 if finished.requests == self._requests else 0.0
         self._requests = finished.requests

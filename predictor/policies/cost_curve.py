@@ -69,11 +69,12 @@ class CostCurve:
             miss -= self._slopes[segment] * span
             variance += self._doubts[segment] * span * span
         limit = 2 * math.sqrt(variance)  # a pass that lost its core must not bend the curve
-        miss = max(-limit, min(miss, limit))
+        is_surprise, miss = abs(miss) > limit, max(-limit, min(miss, limit))
         for segment, span in enumerate(spans, first):
             gain = self._doubts[segment] * span / variance
             self._slopes[segment] += gain * miss
-            self._doubts[segment] *= 1 - gain * span
+            if not is_surprise:  # else the curve may still be far off
+                self._doubts[segment] *= 1 - gain * span
 
     def _refresh(self) -> None:
         pairs = zip(self._slopes, self._doubts, strict=True)
