@@ -1,6 +1,7 @@
 """Every reach of the tests into private members."""
 
 import ctypes
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -20,9 +21,40 @@ def block_bytes(predictor):
 
 
 def is_idle(predictor):
-    """No request is left, and every block is free."""
-    cache, scheduler = predictor._engine.runner.cache, predictor._engine.scheduler
-    return cache.free_blocks == cache.total_blocks and not scheduler.running and not scheduler.waiting
+    """No request is left, and every block is free, in the draft model's cache too."""
+    scheduler = predictor._engine.scheduler
+    is_free = all(runner.cache.free_blocks == runner.cache.total_blocks for runner in _runners(predictor))
+    return is_free and not scheduler.running and not scheduler.waiting
+
+
+def _runners(predictor):
+    """The target's, then any draft model's."""
+    assistant = getattr(predictor._engine.speculation.drafter, "_assistant", None)
+    return [predictor._engine.runner, *([assistant._runner] if assistant else [])]
+
+
+def simulate_time(predictor, monkeypatch, *costs):
+    """Time passes only in a model: each cost gives the seconds for a row count, the target's first.
+
+    Returns the clock, with the time `now` and each model's count of `passes`.
+    """
+    clock = SimpleNamespace(now=0.0, passes=[0] * len(costs), perf_counter=lambda: clock.now)
+
+    def charged(index, logits):
+        def run(feeds):
+            clock.now += costs[index](sum(len(f.tokens) + len(f.draft) - f.stored_nodes for f in feeds))
+            clock.passes[index] += 1
+            return logits(feeds)
+
+        return run
+
+    for index, runner in enumerate(_runners(predictor)):
+        runner.logits = charged(index, runner.logits)
+    if assistant := getattr(predictor._engine.speculation.drafter, "_assistant", None):
+        assistant._clock = 0.0
+    for module in ("engine.loop", "engine.speculation", "drafters.assistant"):
+        monkeypatch.setattr(f"predictor.{module}.time", clock)
+    return clock
 
 
 def record_passes(predictor):

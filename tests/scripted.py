@@ -8,6 +8,9 @@ from tests.tiny_model import write_tiny_model
 
 VOCABULARY = 260
 PROMPTS = ["abcabcabcab", "x", "the cat sat on the mat; " * 5, "0123456789" * 3, "héllo wörld"]
+DRAFTERS = ["auto", "auto+model", "draft_model", "inference_with_reference"]
+POLICIES = ["cost", "fixed", "margin"]
+PAIRS = [(d, p) for d in DRAFTERS for p in POLICIES if (d, p) != ("inference_with_reference", "margin")]
 
 
 def load(model, drafter="none", strategy=None, **options):
@@ -22,6 +25,17 @@ def answers(results):
     """What speculation under `exact` must keep to the bit."""
     assert not any(result.error for result in results)
     return [(r.token_ids, r.logprobs, r.text, r.finish_reason) for r in results]
+
+
+def total(results, name):
+    return sum(getattr(result.stats, name) for result in results)
+
+
+def load_drafting(model, drafter, draft_model, strategy=None, **options):
+    """`drafter` is one of DRAFTERS. Only those that take a draft model get it."""
+    if drafter in ("auto+model", "draft_model"):
+        options["draft_model_name_or_path"] = str(draft_model)
+    return load(model, drafter.removesuffix("+model"), strategy, **options)
 
 
 class Oracle(Drafter):

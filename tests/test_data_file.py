@@ -98,6 +98,7 @@ def test_numbers_that_json_lacks_become_null(read):
         ('{"src": ["a", "b"], "tgt": ["whose?"]}', '"tgt" must be a list of 2'),
         ('{"src": "a", "src": "b"}', "has two values"),
         ('{"src": "\\ud83d"}', "surrogate"),
+        ('{"src": "a", "reference": [1]}', "reference must be"),
         ('{"src": "a", "seed": -1}', '"seed" must be'),
         pytest.param('{"src": "a", "x": ' + "9" * 5000 + "}", "too long", id="long number"),
         pytest.param("[" * 100_000, "levels deep", id="deep"),

@@ -4,14 +4,18 @@ import sys
 import numpy as np
 import pytest
 
-from predictor import Draft, Drafter, PredictorError, Verdict, Verifier
+from predictor import Draft, Drafter, DraftPolicy, PredictorError, Verdict, Verifier
 from tests.internals import is_idle
 from tests.scripted import Once, load, write_reciter
 
 SOURCE = """
 from __future__ import annotations
 from dataclasses import dataclass
-from predictor import Drafter, Verdict, Verifier
+from predictor import Drafter, DraftPolicy, Verdict, Verifier
+
+class One(DraftPolicy):
+    def size(self, draft):
+        return 1
 
 class Zeds(Drafter):
     def propose(self, request, limit):
@@ -47,6 +51,7 @@ def install(folder):
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: my_plugins\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(
         "[predictor.drafters]\nzeds = my_plugins:Zeds\n[predictor.verifiers]\ntakes = my_plugins:Takes\n"
+        "[predictor.policies]\none = my_plugins:One\n"
     )
     sys.path.append(str(folder))
     return importlib.import_module("my_plugins")
@@ -65,6 +70,16 @@ def test_plugins_load_from_outside_the_package(model, outside, form):
     predictor = load(model, *choices, speculate_verify_options=options, max_length=7)
     assert predictor.predict(["a"]) == ["bzz!zz!"]
     assert "takes (lossy" in predictor.describe().lower()
+
+
+@pytest.mark.parametrize("form", ["object", "my_plugins:One", "my_plugins.py:One", "one"])
+def test_a_policy_loads_from_outside_the_package(model, outside, form):
+    mine = install(outside)
+    predictor = load(
+        model, mine.Zeds(), mine.Takes(3), speculate_draft_policy=mine.One() if form == "object" else form
+    )
+    assert predictor.predict(["a"], max_length=7) == ["bz!z!z!"]
+    assert "one," in predictor.describe().lower()
 
 
 def test_a_module_keeps_what_it_adds_to_the_path(model, outside):
@@ -98,7 +113,7 @@ def test_a_plugin_that_does_not_load_gets_one_line(model, outside, strategy, opt
 
 
 def custom(base, **members):
-    defaults = {"propose": lambda *_: b"cde", "verify": lambda *_: Verdict([], 99)}
+    defaults = {"propose": lambda *_: b"cde", "verify": lambda *_: Verdict([], 99), "size": lambda *_: 1}
     return type("Mine", (base,), defaults | members)()
 
 
@@ -151,6 +166,23 @@ def test_a_faulty_verifier_is_named(model, members, message):
 def test_a_faulty_drafter_is_named(model, members, message):
     with pytest.raises(PredictorError, match=f"Mine.*{message}"):
         load(model, custom(Drafter, **members)).predict(["a"])
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"size": lambda *_: 4}, "chose 4 nodes of 3"),
+        ({"size": lambda *_: -1}, "chose -1 nodes"),
+        ({"size": lambda *_: 1.5}, "whole number"),
+        ({"size_batch": lambda *_: []}, "for each draft"),
+        ({"size": crash}, "two lines"),
+        ({"terms": crash}, "terms"),
+        ({"observe": crash}, "observe"),
+    ],
+)
+def test_a_faulty_policy_is_named(model, members, message):
+    with pytest.raises(PredictorError, match=f"policy Mine.*{message}"):
+        load(model, Once(b"cde"), speculate_draft_policy=custom(DraftPolicy, **members)).predict(["a"])
 
 
 @pytest.mark.parametrize("method", ["propose", "observe", "release"])

@@ -36,3 +36,16 @@ def test_exact_equals_plain(quant_type):
     results = predictor.generate(PROMPTS, each)
     assert answers(results) == answers(plain)
     assert 0 < sum(r.stats.accepted for r in results) < sum(r.stats.drafted for r in results)
+
+
+def test_a_correct_or_lightly_edited_reference_saves_steps():
+    prompt = "Explain in a few sentences why the sky is blue."
+    options = {"speculate_draft_policy": "fixed", "draft_memory": "none", "temperature": 0}
+    predictor = load(MODEL, "auto", **options, **SHARED | {"max_length": 48, "num_threads": 1})
+    (without,) = predictor.generate([prompt])
+    words = without.text.split(" ")
+    edited = [*words[:7], "really", "quite", *words[7:16], *words[18:27], "other", *words[28:]]
+    for reference in (without.text, " ".join(edited)):
+        (result,) = predictor.generate([prompt], reference=reference)
+        assert answers([result]) == answers([without])
+        assert without.stats.steps >= 1.7 * result.stats.steps

@@ -5,19 +5,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from predictor import Draft, GenerationSettings, PredictorError, Request
+from predictor import GenerationSettings, PredictorError, Request, Step
 from predictor.drafters.inference_with_reference import InferenceWithReference
 from tests.scripted import load, write_reciter
 
 
-def new_request(tokens):
-    return Request(list(tokens), len(tokens), GenerationSettings(), 0)
+def started(drafter, tokens, longest, references=()):
+    own = GenerationSettings(speculate_max_draft_token_num=longest)
+    request = Request(list(tokens), len(tokens), own, 0, references)
+    drafter.start(request, False)
+    return request
 
 
-def brute_force(prompt, output, largest, count):
+def brute_force(references, prompt, output, largest, count):
     text = prompt + output
     for size in range(min(largest, len(text)), 0, -1):
-        for source in (prompt, output):
+        for source in (*references, prompt, output):
             for end in range(size, len(source)):
                 if source[end - size : end] == text[-size:]:
                     return source[end : end + count]
@@ -28,23 +31,31 @@ texts = st.lists(st.integers(0, 3), min_size=1, max_size=12)
 
 
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
-@given(prompt=texts, steps=st.lists(texts, max_size=6), largest=st.integers(1, 5), count=st.integers(1, 6))
-def test_drafts_follow_the_rule(prompt, steps, largest, count):
-    drafter, request = InferenceWithReference(count, largest, 128), new_request(prompt)
+@given(
+    references=st.lists(texts, max_size=2),
+    prompt=texts,
+    steps=st.lists(texts, max_size=6),
+    largest=st.integers(1, 5),
+    count=st.integers(1, 6),
+)
+def test_drafts_follow_the_rule(references, prompt, steps, largest, count):
+    drafter = InferenceWithReference(largest, 128)
+    request = started(drafter, prompt, count, references)
     for step in [[], *steps]:
         request.tokens += step
-        expected = brute_force(prompt, request.tokens[len(prompt) :], largest, count)
-        assert list(drafter.propose(request, 99)) == expected
-        assert list(drafter.propose(request, 2)) == expected[:2]
+        expected = brute_force(references, prompt, request.tokens[len(prompt) :], largest, count)
+        assert list(drafter.propose(request, 99).tokens) == expected
+        assert list(drafter.propose(request, 2).tokens) == expected[:2]
 
 
 def test_the_length_rises_by_two_and_falls_by_one_for_each_request():
-    drafter, lengths = InferenceWithReference(4, 1, 128), []
-    request, other = new_request([*range(9), 0]), new_request([*range(9), 0])
+    drafter, lengths = InferenceWithReference(1, 128), []
+    request, other = started(drafter, [*range(9), 0], 4), started(drafter, [*range(9), 0], 4)
     for is_right in [False, False, False, False, True, True, True, False]:
-        draft = Draft(drafter.propose(request, 99))
+        draft = drafter.propose(request, 99)
         lengths.append(len(draft))
-        drafter.observe(request, draft, len(draft) - (not is_right))
+        path = range(len(draft) - (not is_right))
+        drafter.observe(request, Step(draft=draft, path=path, tokens=(), rows=()))
     assert lengths == [4, 3, 2, 1, 1, 3, 4, 4]
     assert len(drafter.propose(other, 99)) == 4
 
@@ -60,7 +71,8 @@ class CountingList(list):
 
 def work_of_steps(history):
     """Lines run and tokens read in 20 steps, once the prompt is indexed."""
-    drafter, request, lines = InferenceWithReference(5, 3, 128), new_request(history), []
+    drafter, lines = InferenceWithReference(3, 128), []
+    request = started(drafter, history, 5)
     request.tokens = CountingList(history)
     drafter.propose(request, 5)
     request.tokens.reads, previous = 0, sys.gettrace()
