@@ -24,7 +24,8 @@ ABOUT = "Measures speculative against plain decoding on the prompts in --data_fi
 FORMAT, VERSION = "predictor-bench", 1
 BENCH = Group("Benchmark", "files")
 NAMES = Strings(most=32, longest=4096)
-PREDICT_ONLY = ("prompt", "resume", "output_details")
+PREDICT_ONLY = ("prompt", "resume", "output_details", "trace", "verbose", "color")
+TAKE_A_DRAFT_MODEL = ("auto", "draft_model")
 
 logger = logging.getLogger("predictor")
 
@@ -52,8 +53,13 @@ def run(words: Sequence[str]) -> int:
     for name in PREDICT_ONLY:
         if any(values.get(name) for values in configs.values()):
             raise PredictorError(f"bench does not take {name}; leave it out")
+    if any(values.get("draft_memory") not in (None, "none") for values in configs.values()):
+        raise PredictorError(
+            "bench does not take a draft_memory file, as each side starts empty; leave it out"
+        )
     sides = plan_sides(configs, noise_floor=bool(own.compare))
-    inputs = [data_file, *own.compare, *filter(None, [given.config_path])]
+    references = [side.arguments.reference for side in sides]
+    inputs = [data_file, *own.compare, *filter(None, [given.config_path, *references])]
     output = OutputFile(own.output_file, inputs, resume=False)
     plot = None if output.is_stream else OutputFile(_plot_path(own.output_file), inputs, resume=False)
     examples = read_data_file(data_file)
@@ -90,8 +96,12 @@ def _one_flag_a_value(words: Sequence[str]) -> list[str]:
 def _method_configs(given: Given, own: BenchArgument) -> dict[str, dict[str, Any]]:
     if own.methods and "speculate_method" in given.flags:
         raise PredictorError("both --methods and --speculate_method are given; leave one out")
-    methods = own.methods or (given.build(PredictorArgument).speculate_method,)
-    return {method: given.values | {"speculate_method": method} for method in methods}
+    methods = own.methods or (given.build(PredictorArgument).speculate_method or "auto",)
+    configs = {method: given.values | {"speculate_method": method} for method in methods}
+    if any(method in TAKE_A_DRAFT_MODEL for method in methods):  # if none does, loading refuses the flag
+        for method in configs.keys() - TAKE_A_DRAFT_MODEL:
+            configs[method] |= {"draft_model_name_or_path": None, "draft_model_quant_type": ""}
+    return configs
 
 
 def _compared_configs(given: Given, own: BenchArgument) -> dict[str, dict[str, Any]]:

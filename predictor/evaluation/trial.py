@@ -74,7 +74,7 @@ class Trial:
                 "is_loop": is_loop(result.token_ids),
             }
             if self._with_quality:
-                settings = side.arguments.request_settings(example.settings)
+                settings = side.arguments.request_settings({})
                 plain = self.predictors[side.baseline]
                 score = score_answer(plain, example.prompt, result.token_ids, settings)
                 answer["logprob"] = score.logprob if math.isfinite(score.logprob) else None

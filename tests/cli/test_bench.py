@@ -8,6 +8,7 @@ from predictor.cli.main import main
 from predictor.evaluation import passes
 from predictor.predictor import Predictor
 from tests.cli.conftest import Outcome, write_records
+from tests.scripted import write_reciter
 
 NGRAM = "inference_with_reference"
 RECORDS = [
@@ -92,6 +93,35 @@ def test_configs_that_sample_differently_get_their_own_plain_side(bench):
     assert not Path("bench.png").exists()
 
 
+@pytest.mark.usefixtures("without_matplotlib")
+def test_auto_is_the_default_and_copies_a_lines_reference(bench, tmp_path):
+    model = write_reciter(tmp_path / "reciter", "abcdefghijklmnop")
+    write_records([{"src": "a", "reference": ["bcdefghijklmnop"]}])
+    flags = ["--model_name_or_path", model, "--chat_template", "none", "--speculate_draft_policy", "fixed"]
+    Path("empty.yaml").write_text("")
+    for more, name in (([], "auto"), (["--compare", "empty.yaml"], "empty.yaml")):
+        assert bench(*flags, *more, "--draft_memory", "none").code == 0
+        answer = saved()["answers"][-1]
+        assert (answer["side"], answer["equals_plain"], answer["accepted"] > 5) == (name, True, True)
+
+
+@pytest.mark.usefixtures("without_matplotlib")
+def test_a_draft_model_reaches_only_the_methods_that_take_one(bench, tiny_model):
+    flags = [
+        "--draft_model_name_or_path",
+        tiny_model,
+        "--speculate_draft_policy",
+        "fixed",
+        "--temperature",
+        0,
+    ]
+    assert bench("--methods", "draft_model", NGRAM, *flags).code == 0
+    assert [bool(side["arguments"]["draft_model_name_or_path"]) for side in saved()["sides"]] == [0, 1, 0]
+    assert all(answer["equals_plain"] for answer in saved()["answers"])
+    assert sum(answer["accepted"] for answer in saved()["answers"] if answer["side"] == "draft_model") > 0
+    assert "takes no draft_model_name_or_path" in bench("--methods", NGRAM, *flags).err
+
+
 def test_sides_alternate_after_a_warm_up_of_its_own(bench, monkeypatch):
     calls, generate = [], Predictor.generate
 
@@ -121,6 +151,10 @@ def test_a_prompt_that_fails_is_left_out_for_all(bench):
     [
         (["--output_file", "in.jsonl"], "overwrite the input"),
         (["--resume"], "does not take resume"),
+        (["--trace", "t.jsonl"], "does not take trace"),
+        (["--draft_memory", "m"], "does not take a draft_memory"),
+        (["--compare", "memory.yaml"], "does not take a draft_memory"),
+        (["--reference", "seed.yaml", "--output_file", "seed.yaml"], "overwrite the input"),
         (["--methods", NGRAM, "--speculate_method", "none"], "leave one out"),
         (["--methods", NGRAM, "--compare", "seed.yaml"], "both --methods and --compare"),
         (["--compare", "missing.yaml"], "missing.yaml"),
@@ -129,7 +163,8 @@ def test_a_prompt_that_fails_is_left_out_for_all(bench):
     ],
 )
 def test_bad_input_gets_one_line(bench, flags, complaint):
-    for name, text in {"seed": "seed: 5", "empty": "", "data": "output_file: x"}.items():
+    configs = {"seed": "seed: 5", "empty": "", "data": "output_file: x", "memory": "draft_memory: m"}
+    for name, text in configs.items():
         Path(f"{name}.yaml").write_text(text)
     outcome = bench(*flags)
     assert (outcome.code, len(outcome.err.splitlines())) == (1, 1)
