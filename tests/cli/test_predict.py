@@ -154,6 +154,23 @@ def test_each_config_runs_its_strategy(answer_file, name):
         assert [line["token_ids"] for line in read_records()] == [line["token_ids"] for line in lines]
 
 
+@pytest.mark.parametrize("name", ["auto", "draft_model", "cost", "fixed", "margin", "rejection"])
+def test_each_self_sizing_config_runs_its_strategy(answer_file, tiny_model, name):
+    path = CONFIGS / f"{name}.yaml"
+    config = PredictorArgument(config=str(path))
+    assert name in (config.speculate_method, config.speculate_draft_policy, config.speculate_verify_strategy)
+    flags = ["--config", path, "--output_details"]
+    if config.draft_model_name_or_path:
+        flags += ["--draft_model_name_or_path", tiny_model]
+    outcome, lines = answer_file(*flags), read_records()
+    assert (outcome.code, "warning" in outcome.err) == (0, False)
+    if config.speculate_draft_policy != "cost":  # which may find that no draft pays
+        assert sum(line["stats"]["accepted"] for line in lines) > 0
+    if name != "rejection":
+        assert answer_file(*flags, "--speculate_method", "none").code == 0
+        assert [line["token_ids"] for line in read_records()] == [line["token_ids"] for line in lines]
+
+
 def test_a_terminal_gets_no_commands_from_the_text(monkeypatch):
     terminal = io.StringIO()
     terminal.isatty = lambda: True
