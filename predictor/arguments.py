@@ -269,6 +269,9 @@ class PredictorArgument(GenerationSettings):
         None, Location("a path"), "Add one JSON line to this file for each step of each request."
     )
     verbose: bool = FILES.option(False, Boolean(), "Print each step's draft and verdict to standard error.")
+    color: bool = FILES.option(
+        False, Boolean(), "Show drafted text in green as an answer streams. Read by the command only."
+    )
     resume: bool = FILES.option(
         False, Boolean(), "Go on from the last finished line of the output file. Read by the command only."
     )

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from predictor.errors import PredictorError
 
+GREEN, UNCOLORED, _DEFAULT_COLOR = "\x1b[32m", "", "\x1b[39m"
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -28,10 +29,12 @@ def say(line: str) -> None:
     tqdm.write(_inert(line).replace("\n", "\\n"), file=sys.stderr)
 
 
-def show(text: str) -> None:
-    """Writes text to standard output at once. A pipe or a file gets it unchanged."""
+def show(text: str, color: str | None = None) -> None:
+    """Writes text to standard output at once. Without a colour, a pipe or a file gets it unchanged."""
+    if color is not None or sys.stdout.isatty():
+        text = _inert(text.replace("\r", ""))
     try:
-        sys.stdout.write(_inert(text.replace("\r", "")) if sys.stdout.isatty() else text)
+        sys.stdout.write(f"{color}{text}{_DEFAULT_COLOR}" if color else text)
         sys.stdout.flush()
     except BrokenPipeError:
         raise

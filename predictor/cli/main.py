@@ -6,13 +6,18 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from predictor.cli import bench, predict
+from predictor.cli import bench, check, predict, trace
 from predictor.cli.console import Terminated, console_session, say
 from predictor.errors import PredictorError
 from predictor.options import did_you_mean
 
 # A command takes its flags and returns the exit code. Its module must import nothing heavy at the top.
-COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {"predict": predict.run, "bench": bench.run}
+COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
+    "predict": predict.run,
+    "bench": bench.run,
+    "check": check.run,
+    "trace": trace.run,
+}
 DEFAULT_COMMAND = "predict"
 
 # A shell reports 128 plus the number of the signal that ended a process.

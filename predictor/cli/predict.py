@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from predictor.arguments import ModelArgument, PredictorArgument
-from predictor.cli.console import progress_bar, say, show
+from predictor.cli.console import GREEN, UNCOLORED, progress_bar, say, show
 from predictor.cli.example import EXAMPLE_PROMPT, example_defaults
 from predictor.cli.flags import Given, parse_flags
 from predictor.cli.loading import load_predictor
 from predictor.cli.output_file import DETAIL_KEYS, OutputFile, output_line
-from predictor.cli.resume import run_identity
+from predictor.cli.paths import refuse_shared_files
+from predictor.cli.resume import record_path, run_identity
 from predictor.cli.summary import Summary
 from predictor.data_file import Example, read_data_file
 from predictor.errors import PredictorError
@@ -24,7 +25,8 @@ if TYPE_CHECKING:
 ABOUT = (
     "Answers the prompts in --data_file, or streams the answer to --prompt. With neither, it runs a "
     "built-in example that shows speculative decoding at work. Other commands, each with its own --help: "
-    "`predictor bench` measures speed and compares strategies."
+    "`predictor bench` measures speed and compares strategies, `predictor check` tests the installation, "
+    "and `predictor trace` turns a trace into a web page."
 )
 _WAS_CUT = "the prompt lost its beginning to fit src_length"
 
@@ -43,7 +45,10 @@ def run(words: Sequence[str]) -> int:
 def _answer_data_file(given: Given) -> int:
     arguments, files = given.build(PredictorArgument), given.build(ModelArgument)
     assert files.data_file is not None
+    if arguments.color:
+        raise PredictorError("color is for the streamed answer to --prompt; leave it out, or use --trace")
     output = _output_file(given, arguments, files)
+    _refuse_shared_files(given, arguments, files.data_file, files.output_file)
     examples = read_data_file(files.data_file)
     _warn_of_replaced_keys(examples, arguments.output_details)
     identity = run_identity(arguments, examples)
@@ -98,6 +103,7 @@ def _answer_prompt(given: Given) -> int:
         raise PredictorError("--resume goes on with a data file; give --data_file, or leave it out")
     wants_file = "output_file" in files.given or arguments.output_details
     output = _output_file(given, arguments, files) if wants_file else None
+    _refuse_shared_files(given, arguments, None, files.output_file if wants_file else None)
     prompt = EXAMPLE_PROMPT if arguments.prompt is None else arguments.prompt
 
     predictor = load_predictor(arguments, files)
@@ -107,7 +113,7 @@ def _answer_prompt(given: Given) -> int:
     if arguments.benchmark:
         generations = predictor.generate([prompt] * arguments.batch_size)
     else:
-        generations = [_stream(predictor, prompt)]
+        generations = [_stream(predictor, prompt, arguments)]
     for generation in generations:
         if generation.error is not None:
             raise PredictorError(generation.error)
@@ -123,18 +129,32 @@ def _answer_prompt(given: Given) -> int:
     return 0
 
 
-def _stream(predictor: Predictor, prompt: str) -> Generation:
+def _stream(predictor: Predictor, prompt: str, arguments: PredictorArgument) -> Generation:
     with contextlib.closing(predictor.stream_predict(prompt)) as stream:
         try:
-            for piece in stream:
-                show(piece)
+            # Verbose lines would land in the middle of the text's lines, so then the text comes after them.
+            for piece in list(stream) if arguments.verbose else stream:
+                show(piece, (GREEN if piece.drafted else UNCOLORED) if arguments.color else None)
         finally:
             show("\n")
     return stream.result
 
 
+def _refuse_shared_files(
+    given: Given, arguments: PredictorArgument, data_file: str | None, output_file: str | None
+) -> None:
+    read = {"data_file": data_file, "config": given.config_path, "reference": arguments.reference}
+    written = {
+        "trace": arguments.trace,
+        "draft_memory": None if arguments.draft_memory == "none" else arguments.draft_memory,
+        "output_file": output_file,
+        "output_file's resume record": output_file and record_path(output_file),
+    }
+    refuse_shared_files(written, read)
+
+
 def _output_file(given: Given, arguments: PredictorArgument, files: ModelArgument) -> OutputFile:
-    inputs = [path for path in (files.data_file, given.config_path) if path is not None]
+    inputs = [path for path in (files.data_file, given.config_path, arguments.reference) if path is not None]
     return OutputFile(files.output_file, inputs, arguments.resume)
 
 

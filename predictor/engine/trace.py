@@ -1,14 +1,19 @@
 """A record of each step, as JSON Lines for programs and as text for people."""
 
+import codecs
+import itertools
 import json
 import math
 import os
+import secrets
 import sys
 import time
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from tqdm import tqdm
 
 from predictor.drafters.base import Step
 from predictor.engine.job import Job
@@ -29,8 +34,13 @@ class Tracer:
 
     def __init__(self, tokenizer: Tokenizer, path: str | None, is_verbose: bool) -> None:
         self._tokenizer = tokenizer
+        self._names = tokenizer.vocabulary()
         self._is_verbose = is_verbose
         self._started = time.perf_counter()
+        self._run = secrets.token_hex(4)
+        # Every call of a predictor counts its requests from 0, and calls may overlap.
+        self._serials: weakref.WeakKeyDictionary[Job, int] = weakref.WeakKeyDictionary()
+        self._next_serial = itertools.count()
         self._file = None if path is None else _open_trace(path)
         if self._file:
             weakref.finalize(self, self._file.close)
@@ -38,22 +48,28 @@ class Tracer:
     def __call__(self, job: Job, step: Step, timing: Timing) -> None:
         record = self.record(job, step, timing)
         if self._file:
+            line = json.dumps(record).encode() + b"\n"  # ASCII, so that a torn line still decodes
             try:
-                self._file.write(json.dumps(record, ensure_ascii=False).encode() + b"\n")
+                while line:
+                    line = line[self._file.write(line) :]
             except OSError as error:
                 raise PredictorError(f"cannot write the trace: {error.strerror}; free some space") from error
         if self._is_verbose:
-            print(for_people(record), file=sys.stderr, flush=True)
+            tqdm.write(for_people(record), file=sys.stderr)  # above any progress bar
 
     def record(self, job: Job, step: Step, timing: Timing) -> Record:
         draft, has_closing = step.draft, len(step.tokens) > len(step.path)
+        if job not in self._serials:
+            self._serials[job] = next(self._next_serial)
         return {
             "version": VERSION,
             "request": job.index,
+            "run": self._run,
+            "answer": self._serials[job],
             "step": job.stats.steps - 1,
             "position": job.request.output_length - len(step.tokens),
             "draft": list(draft.tokens),
-            "draft_text": [self._tokenizer.decode([token]) for token in draft.tokens],
+            "draft_text": [self._spelling(token) for token in draft.tokens],
             "parents": list(draft.parents),
             "sources": None if draft.sources is None else list(map(str, draft.sources)),
             "confidences": _rounded(draft.confidences),
@@ -69,15 +85,24 @@ class Tracer:
             "drafting_s": round(timing.drafting_seconds, 6),
         }
 
+    def _spelling(self, token: int) -> str:
+        """A special token has no text, so it goes by its name. Padding has neither."""
+        return self._tokenizer.decode([token]) or "".join(self._names[token : token + 1])
+
 
 def _open_trace(path: str) -> BinaryIO:
     """An earlier trace is added to, and any other file is left alone."""
+    if path == "-":
+        raise PredictorError("trace takes a path; name a file, or /dev/stdout")
     location = Path(path).expanduser()
     try:
         if location.is_file() and location.stat().st_size:
             with location.open("r+b") as earlier:
-                if not earlier.read(64).startswith(b'{"version": %d, "request": ' % VERSION):
-                    raise PredictorError(f"{path} exists and is not a trace; give trace another file")
+                beginning = earlier.read(64).removeprefix(codecs.BOM_UTF8)
+                if not beginning.startswith(b'{"version": %d, "request": ' % VERSION):
+                    raise PredictorError(
+                        f"{path} exists and is not a trace of version {VERSION}; give trace another file"
+                    )
                 earlier.seek(-1, os.SEEK_END)
                 if earlier.read() != b"\n":  # a killed run's last line
                     earlier.write(b"\n")

@@ -1,0 +1,142 @@
+"""The checks of `predictor check`, in order."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from predictor.arguments import PredictorArgument
+from predictor.drafters.base import Drafter
+from predictor.engine.generation import Generation
+from predictor.errors import PredictorError
+from predictor.evaluation.finding import Finding
+from predictor.evaluation.internals import SharedModels, engine_of, tokenizer_of
+from predictor.evaluation.row_check import CHAIN, TREE, check_rows
+from predictor.evaluation.sides import plain_arguments
+from predictor.evaluation.verifier_check import check_verifier
+from predictor.predictor import Predictor
+from predictor.state.draft import ROOT, Draft
+from predictor.state.request import Request
+from predictor.verifiers.base import Verifier
+from predictor.verifiers.exact import Exact
+
+SCRIPTED_DEPTH = 4
+# Without filters a row keeps several likely tokens, however sharp the user's own settings are.
+UNFILTERED: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+
+
+class _Scripted(Drafter):
+    """Knows the answer. Its drafts are right for 4, 3, 2, 1 and then 0 tokens, round and round."""
+
+    def __init__(self, answer: Sequence[int], vocabulary: int, with_decoys: bool) -> None:
+        self._answer, self._vocabulary, self._with_decoys = answer, vocabulary, with_decoys
+        self._drafts = 0
+
+    def propose(self, request: Request, limit: int) -> Draft:
+        right = SCRIPTED_DEPTH - self._drafts % (SCRIPTED_DEPTH + 1)
+        self._drafts += 1
+        tokens: list[int] = []
+        parents: list[int] = []
+        parent = ROOT
+        for depth, token in enumerate(self._answer[request.output_length :][:SCRIPTED_DEPTH]):
+            siblings = [token + 2] * self._with_decoys + [token + (depth >= right)]
+            tokens += [sibling % self._vocabulary for sibling in siblings]
+            parents += [parent] * len(siblings)
+            parent = len(tokens) - 1
+        return Draft(tokens, parents)
+
+
+class Checks:
+    def __init__(self, values: Mapping[str, Any], prompt: str) -> None:
+        """`values` are fields of `PredictorArgument`. The model is loaded once, for all the checks."""
+        self._values, self._prompt, self._models = dict(values), prompt, SharedModels()
+        self._arguments = PredictorArgument(**values)
+        self.predictor = self._models.fresh(self._arguments)
+        self._engine = engine_of(self.predictor)
+        self._plain = self._models.fresh(plain_arguments(values))
+        encoded = tokenizer_of(self._plain).encode_prompt(prompt, self._arguments.src_length)
+        self._prompt_tokens = list(encoded.token_ids)
+
+    def run(self) -> Iterator[tuple[str, Finding]]:
+        runner, arguments = self._engine.runner, self._arguments
+        ops = f"{runner.ops.name}, {runner.ops.threads} thread{'s' * (runner.ops.threads > 1)}"
+        if runner.ops.bit_exact:
+            yield "ops", Finding("ok", f"custom ops, instruction set {ops}")
+        else:
+            yield "ops", Finding("FAIL", f"{ops}; the custom ops are not in use, so install them again")
+        yield "rows of a chain", check_rows(runner, self._prompt_tokens, CHAIN)
+        yield "rows of a tree", check_rows(runner, self._prompt_tokens, TREE)
+
+        shared: dict[str, Any] = {"ignore_eos": True, "seed": arguments.seed or 0}
+        greedy = shared | {"decode_strategy": "greedy_search"}
+        seeded = shared | {"decode_strategy": "sampling", "temperature": arguments.temperature or 1.0}
+        answers = {}
+        for mode, settings in {"greedy": greedy, "seeded": seeded}.items():
+            answers[mode] = plain = self._answer(self._plain, settings)
+            yield f"{mode} text, scripted drafts", self._check_scripted(settings, plain)
+            yield f"{mode} text, the drafter's drafts", self._check_drafter(settings, plain)
+
+        tokens = self._prompt_tokens + answers["greedy"].token_ids[: _most_open(answers["greedy"])]
+        for mode, settings in {
+            "greedy": greedy,
+            "sampling": seeded,
+            "unfiltered": seeded | UNFILTERED,
+        }.items():
+            own = arguments.request_settings(settings)
+            request = Request(tokens, len(self._prompt_tokens), own, arguments.seed or 0)
+            verifier = self._engine.speculation.verifiers[own.greedy]
+            yield (
+                f"verifier {type(verifier).__name__}, {mode}",
+                check_verifier(self._engine, verifier, request),
+            )
+
+    def _check_scripted(self, settings: Mapping[str, Any], plain: Generation) -> Finding:
+        verifier = self._matching_verifier(settings)
+        drafter = _Scripted(
+            plain.token_ids, self._engine.runner.model.config.vocab_size, verifier.takes_trees
+        )
+        arguments = plain_arguments(self._values)
+        arguments.speculate_method, arguments.speculate_verify_strategy = drafter, verifier
+        return _compare(self._answer(self._models.fresh(arguments), settings), plain, verifier)
+
+    def _check_drafter(self, settings: Mapping[str, Any], plain: Generation) -> Finding:
+        if self._engine.speculation.drafter is None:
+            return Finding("skip", "speculation is off")
+        verifier, speculation = self._matching_verifier(settings), self._engine.speculation
+        usual = speculation.verifiers
+        speculation.verifiers = dict.fromkeys(usual, verifier)
+        try:  # with the answer as a reference, a drafter that copies has something to find
+            result = self._answer(self.predictor, {**settings, "reference": plain.text})
+        finally:
+            speculation.verifiers = usual
+        return _compare(result, plain, verifier)
+
+    def _matching_verifier(self, settings: Mapping[str, Any]) -> Verifier:
+        """The user's verifier where it promises the plain text, and otherwise `exact`."""
+        own = self._arguments.request_settings(settings)
+        verifier = self._engine.speculation.verifiers[own.greedy]
+        return verifier if verifier.matches_plain(own) else Exact()
+
+    def _answer(self, predictor: Predictor, settings: Mapping[str, Any]) -> Generation:
+        (result,) = predictor.generate([self._prompt], **settings)
+        if result.error:
+            raise PredictorError(result.error)
+        return result
+
+
+def _most_open(answer: Generation) -> int:
+    """The position, after the first, whose token was nearest to an even chance: a bias shows best there."""
+    positions = range(1, len(answer.logprobs))
+    return min(positions, key=lambda position: abs(math.exp(answer.logprobs[position]) - 0.5), default=1)
+
+
+def _compare(result: Generation, plain: Generation, verifier: Verifier) -> Finding:
+    stats = result.stats
+    counts = f"{type(verifier).__name__} accepted {stats.accepted} of {stats.drafted} drafted tokens"
+    for position, (ours, theirs) in enumerate(zip(result.token_ids, plain.token_ids, strict=True)):
+        if ours != theirs:
+            return Finding("FAIL", f"token {position} is {ours}, and plain decoding's is {theirs}; {counts}")
+    if result.logprobs != plain.logprobs:
+        return Finding("FAIL", f"the tokens equal plain decoding's, but their logprobs differ; {counts}")
+    if not stats.accepted:
+        return Finding("skip", f"the text equals plain decoding's, but that shows nothing: {counts}")
+    return Finding("ok", f"{len(plain.token_ids)} tokens and logprobs equal plain decoding's; {counts}")

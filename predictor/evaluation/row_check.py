@@ -1,0 +1,75 @@
+"""Checks that one pass over many rows gives the logits of single passes, to the bit."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from predictor.errors import PredictorError
+from predictor.evaluation.finding import Finding
+from predictor.evaluation.passes import PREFILL_ROWS
+from predictor.ops.interface import Tensor
+from predictor.runtime.runner import ModelRunner
+from predictor.state.batch import Feed
+from predictor.state.draft import ROOT, Draft
+
+NODES = 19  # with the root, more rows than a kernel's widest tile
+CHAIN = tuple(range(ROOT, NODES - 1))
+# Three children a node, so that most nodes are stored away from their positions.
+TREE = tuple(node // 3 - 1 for node in range(NODES))
+
+
+class Context:
+    """Tokens in the cache, after which drafts can be scored again and again."""
+
+    def __init__(self, runner: ModelRunner, tokens: Sequence[int], blocks: list[int]) -> None:
+        self._runner, self._tokens, self._blocks = runner, tokens, blocks
+
+    def logits(self, draft: Draft) -> Tensor:
+        """[1 + nodes, vocabulary], from one pass."""
+        feed = Feed(self._tokens[-1:], len(self._tokens) - 1, self._blocks, draft, scored=1 + len(draft))
+        return self._runner.logits([feed])
+
+    def logits_singly(self, path: Sequence[int]) -> list[bytes]:
+        """The row after the context and after each of these tokens, from one pass each."""
+        return [
+            self._runner.logits([Feed([token], start, self._blocks)]).numpy().tobytes()  # type: ignore[union-attr]
+            for start, token in enumerate([self._tokens[-1], *path], len(self._tokens) - 1)
+        ]
+
+
+@contextlib.contextmanager
+def cached(runner: ModelRunner, tokens: Sequence[int]) -> Iterator[Context]:
+    """With room for a draft of `NODES`."""
+    if len(tokens) + NODES > runner.context:
+        raise PredictorError(
+            f"the check needs a context of {len(tokens) + NODES} tokens, and has {runner.context}; "
+            "raise total_max_length, or give a shorter prompt"
+        )
+    blocks: list[int] = []
+    runner.cache.resize(blocks, len(tokens) + NODES)
+    try:
+        for start in range(0, len(tokens) - 1, PREFILL_ROWS):
+            runner.logits([Feed(tokens[:-1][start : start + PREFILL_ROWS], start, blocks, scored=0)])
+        yield Context(runner, tokens, blocks)
+    finally:
+        runner.cache.resize(blocks, 0)
+
+
+def check_rows(runner: ModelRunner, prompt: Sequence[int], parents: Sequence[int]) -> Finding:
+    """Tries every leading part of a draft of this shape, since each row count takes other kernel paths."""
+    tokens = np.random.default_rng(0).integers(runner.model.config.vocab_size, size=len(parents))
+    draft = Draft(tokens.tolist(), parents)
+    with cached(runner, prompt) as context:
+        single: dict[int, bytes] = {}
+        for path in draft.paths:
+            if path[-1] not in draft.parents:
+                rows = context.logits_singly([draft.tokens[node] for node in path])
+                single.update(zip([ROOT, *path], rows, strict=True))
+        for count in range(1, len(draft) + 1):
+            for node, row in enumerate(context.logits(draft.first(count)).numpy(), ROOT):
+                if row.tobytes() != single[node]:
+                    return Finding(
+                        "FAIL", f"row {node + 1} of a pass over {count + 1} differs from its single pass"
+                    )
+    return Finding("ok", f"passes over 2 to {len(draft) + 1} rows equal single passes to the bit")

@@ -1,0 +1,156 @@
+"""Draws a trace as one self-contained HTML page."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Sequence
+from html import escape
+
+from predictor.evaluation.trace_assets import SCRIPT, STYLE
+from predictor.evaluation.trace_file import Record
+
+Steps = Sequence[Record]
+
+LEAST_PLOT_STEPS = 12  # a plot of fewer steps keeps its bars this narrow
+# Control characters, and those that would reorder the text around them.
+_UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_BLANKS = str.maketrans({" ": "·", "\n": "↵", "\t": "→"})
+
+
+def render_page(title: str, answers: Sequence[Steps]) -> str:
+    runs = {run: n for n, run in enumerate(dict.fromkeys(steps[0]["run"] for steps in answers), 1)}
+    sections: list[str] = []
+    for steps in sorted(answers, key=lambda steps: runs[steps[0]["run"]]):
+        name = f"Run {runs[steps[0]['run']]}, request" if len(runs) > 1 else "Request"
+        sections.append(_answer(f"{name} {steps[0]['request']}", steps, is_open=not sections))
+    digest = base64.b64encode(hashlib.sha256(SCRIPT.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    everything = [step for steps in answers for step in steps]
+    return (
+        '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{_text(title)}</title><style>{STYLE}</style><h1>{_text(title)}</h1>"
+        f"<p>{_count(len(answers), 'request')} in {_count(len(runs), 'run')}: {_totals(everything)}.</p>"
+        '<p class="note"><mark>Green text</mark> was drafted and accepted. The model wrote the rest, one '
+        "token a step. Click the text or a bar to see its step; the arrow keys go on from there.</p>"
+        f"{''.join(sections)}<script>{SCRIPT}</script></html>\n"
+    )
+
+
+def _text(text: str) -> str:
+    return escape(_UNSEEN.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n")))
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _totals(steps: Steps) -> str:
+    accepted = sum(len(step["path"]) for step in steps)
+    tokens = accepted + sum(step["closing_token"] is not None for step in steps)
+    drafted = sum(len(step["parents"]) for step in steps)
+    return (
+        f"{_count(tokens, 'token')} in {_count(len(steps), 'step')} ({tokens / len(steps):.2f} a step), "
+        f"{accepted:,} of {drafted:,} drafted tokens accepted"
+    )
+
+
+def _answer(name: str, steps: Steps, is_open: bool) -> str:
+    text = "".join(
+        f'<span data-step="{index}"><mark>{_text(step["accepted_text"])}</mark>'
+        f"{_text(step['closing_text'])}</span>"
+        for index, step in enumerate(steps)
+    )
+    reason = steps[-1]["finish_reason"]
+    first_draft = next((index for index, step in enumerate(steps) if step["parents"]), 0)
+    return (
+        f"<details{' open' * is_open}><summary><b>{name}</b> "
+        f'<span class="note">{_totals(steps)}; {f"ended by {_text(reason)}" if reason else "unfinished"}'
+        f'</span></summary><div class="panes"><div class="text">{text}</div><div>{_plots(steps)}</div></div>'
+        '<nav><button data-move="-1">Back</button><button data-move="1">Next</button>'
+        f'<input type="range" aria-label="Step" min="0" max="{len(steps) - 1}" value="{first_draft}"></nav>'
+        f"{''.join(map(_step, steps))}</details>\n"
+    )
+
+
+def _plots(steps: Steps) -> str:
+    drafted, accepted = ([len(step[key]) for step in steps] for key in ("parents", "path"))
+    times = [step["step_s"] * 1000 for step in steps]
+    # The first step reads the prompt, and would flatten all the others.
+    longest = max((ms for ms, step in zip(times, steps, strict=True) if step["step"]), default=times[0])
+    return (
+        f"<small>Draft tokens: accepted (green) of verified (grey), 0 to {max(drafted)}</small>"
+        f"{_bars({'all': drafted, 'kept': accepted}, max(drafted), 'Draft tokens by step')}"
+        f"<small>Time of the step, 0 to {longest:.1f} ms; step 0 reads the prompt, and is cut to fit</small>"
+        f"{_bars({'time': times}, longest, 'Time by step')}"
+        f'<small class="axis"><span>step {steps[0]["step"]}</span>'
+        f"<span>{steps[-1]['step'] if len(steps) >= LEAST_PLOT_STEPS else ''}</span></small>"
+    )
+
+
+def _bars(series: dict[str, Sequence[float]], top: float, label: str) -> str:
+    groups = []
+    for index, values in enumerate(zip(*series.values(), strict=True)):
+        bars = f'<rect class="band" x="{index}" width="1" height="100"/>'
+        for kind, value in zip(series, values, strict=True):
+            if value and top:
+                height = min(value / top, 1) * 95
+                bars += f'<rect class="{kind}" x="{index}.1" y="{100 - height:.1f}" width=".8" '
+                bars += f'height="{height:.1f}"/>'
+        groups.append(f'<g data-step="{index}">{bars}</g>')
+    return (
+        f'<svg role="img" aria-label="{label}" viewBox="0 0 {max(len(groups), LEAST_PLOT_STEPS)} 100" '
+        f'preserveAspectRatio="none">{"".join(groups)}</svg>'
+    )
+
+
+def _step(step: Record) -> str:
+    nodes = len(step["parents"])
+    verdict = f"accepted {len(step['path'])} of {nodes}" if nodes else "no draft"
+    return (
+        f'<div class="step" hidden><p><b>Step {step["step"]}</b> at position {step["position"]}: {verdict}. '
+        f'<span class="note">{step["step_s"] * 1000:.1f} ms, of which drafting took '
+        f'{step["drafting_s"] * 1000:.2f}.</span></p><div class="tree">{_tree(step)}</div></div>'
+    )
+
+
+def _tree(step: Record) -> str:
+    """A grid with a column for each depth and a row for each leaf. The emitted path is the top row."""
+    parents, path = list(step["parents"]), set(step["path"])
+    cards = {-1: ("", f"<small>text so far</small><small>{_count(step['position'], 'token')}</small>")}
+    cards |= {node: (" kept" * (node in path), _card(step, node)) for node in range(len(parents))}
+    if step["closing_token"] is not None:
+        path.add(len(parents))
+        cards[len(parents)] = " own", f"{_token(step['closing_text'])}<small>closing token</small>"
+        parents.append(step["path"][-1] if step["path"] else -1)
+    children: dict[int, list[int]] = {node: [] for node in cards}
+    for node in sorted(range(len(parents)), key=lambda node: node not in path):
+        children[parents[node]].append(node)
+
+    cells, row, rows = [], 1, {}
+    waiting = [(-1, 1)]
+    while waiting:
+        node, column = waiting.pop()
+        rows[node] = row
+        if node >= 0 and (top := rows[parents[node]]) < row:
+            cells.append(f'<i class="fork" style="grid-area:{top}/{column}/{row + 1}"></i>')
+        kind, content = cards[node]
+        cells.append(f'<div class="node{kind}" style="grid-area:{row}/{column}">{content}</div>')
+        waiting += [(child, column + 1) for child in reversed(children[node])]
+        row += not children[node]
+    return "".join(cells)
+
+
+def _card(step: Record, node: int) -> str:
+    source, confidence, margin = (
+        step[key] and step[key][node] for key in ("sources", "confidences", "margins")
+    )
+    figures = [] if confidence is None else [f"{confidence:.0%}"]
+    figures += [] if margin is None else [f"margin {margin:.1f}"]
+    notes = filter(None, [_text(source or ""), ", ".join(figures)])
+    return _token(step["draft_text"][node]) + "".join(f"<small>{note}</small>" for note in notes)
+
+
+def _token(text: str) -> str:
+    return f"<code>{_text(text.translate(_BLANKS)) or '∅'}</code>"
