@@ -24,6 +24,8 @@ from tests.tiny_model import write_tiny_model
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^(?:<!-- (not run|file): ([^\n]+) -->\n)?```(\S*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+COMMAND = re.compile(r"^cat .*<<'END'\n(?s:.*?)^END$|^.+$", re.MULTILINE)  # a here-document, or a line
+SHELL = ("cat", "echo", "printf", "true")
 
 
 def blocks(page, *languages):
@@ -56,16 +58,17 @@ def test_a_page_runs(page, stand_in, tmp_path, monkeypatch):
         elif language == "python":
             exec(compile(code, str(page), "exec"), {"__name__": "__main__"})
         else:
-            for line in code.replace("\\\n", " ").splitlines():
+            for line in COMMAND.findall(code.replace("\\\n", " ")):
                 run_line(line)
 
 
 def run_line(line):
-    program, *words = shlex.split(line, comments=True) or ["true"]
+    program, *words = shlex.split(line.splitlines()[0], comments=True) or ["true"]
     if program == "predictor":
-        assert main([*words, "--max_length", "24", "--num_threads", "1"]) == 0, line
+        brief = [] if words[:1] in (["check"], ["trace"]) else ["--max_length", "24", "--num_threads", "1"]
+        assert main([*words, *brief]) == 0, line
     else:
-        assert program in ("echo", "printf", "true"), f"mark the block with <!-- not run: REASON -->: {line}"
+        assert program in SHELL, f"mark the block with <!-- not run: REASON -->: {line}"
         subprocess.run(["bash", "-ec", line], check=True)
 
 
