@@ -7,7 +7,7 @@
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/api/include/api.h"
 
-#include "cpu/kernels.h"
+#include "common/weight_layout.h"
 
 namespace predictor::bindings {
 
@@ -17,7 +17,9 @@ using paddle::Tensor;
 constexpr int64_t kAnySize = -1;
 // Keeps every product of an axis and a small factor within an int.
 constexpr int64_t kLongestAxis = 1 << 28;
-constexpr int kMostThreads = 1024;
+
+// Where this library keeps weights, the cache and activations. Indices and settings stay on the host.
+phi::Place DevicePlace();
 
 // Paddle turns only its own exception types into Python's. Any other ends the process.
 inline void Require(bool holds, const char* name, const char* problem) {
@@ -26,10 +28,10 @@ inline void Require(bool holds, const char* name, const char* problem) {
 
 inline int Size(const Tensor& tensor, int axis) { return static_cast<int>(tensor.dims()[axis]); }
 
-// The tensor's memory, once it is known to be contiguous, on the CPU, and of this type and shape.
+// The tensor's memory, once it is known to be contiguous, in this place, and of this type and shape.
 template <typename T>
-T* Data(const Tensor& tensor, const char* name, DataType type, std::initializer_list<int64_t> shape) {
-  Require(tensor.defined() && tensor.is_dense_tensor() && tensor.is_cpu(), name, "must be a CPU tensor");
+T* Data(const Tensor& tensor, const char* name, DataType type, std::initializer_list<int64_t> shape, const phi::Place& place = DevicePlace()) {
+  Require(tensor.defined() && tensor.is_dense_tensor() && tensor.place().GetType() == place.GetType() && (tensor.is_cpu() || tensor.place() == place), name, place.GetType() == phi::AllocationType::CPU ? "must be a CPU tensor" : "must be on the first GPU");
   Require(tensor.dtype() == type, name, "has the wrong dtype");
   const auto& dims = tensor.dims();
   Require(dims.size() == static_cast<int>(shape.size()), name, "has the wrong number of axes");
@@ -51,7 +53,7 @@ inline const float* Floats(const Tensor& tensor, const char* name, std::initiali
 // A list of indices, each in [0, limit).
 inline const int32_t* Indices(const Tensor& tensor, const char* name, std::initializer_list<int64_t> shape,
                               int64_t limit) {
-  const int32_t* indices = Data<int32_t>(tensor, name, DataType::INT32, shape);
+  const int32_t* indices = Data<int32_t>(tensor, name, DataType::INT32, shape, phi::CPUPlace());
   for (int64_t i = 0, count = tensor.numel(); i < count; ++i) {
     Require(indices[i] >= 0 && indices[i] < limit, name, "holds an index out of range");
   }
@@ -83,21 +85,8 @@ inline Matrix AsMatrix(const Tensor& tensor, const char* name, int64_t outputs, 
   PD_THROW(name, " is not a packed matrix");
 }
 
-// Where an op runs: `isa` counts the instruction sets that this CPU supports, from the plainest.
-struct Cpu {
-  const cpu::Kernels& kernels;
-  cpu::Team team;
-
-  static Cpu Take(int isa, int threads) {
-    const auto& supported = cpu::SupportedKernels();
-    Require(isa >= 0 && isa < static_cast<int>(supported.size()), "isa", "is not supported by this CPU");
-    Require(threads >= 1 && threads <= kMostThreads, "threads", "is out of range");
-    return {*supported[isa], cpu::Team(threads)};
-  }
-};
-
 inline Tensor Empty(std::vector<int64_t> shape, DataType type = DataType::FLOAT32) {
-  return paddle::experimental::empty(shape, type, paddle::CPUPlace());
+  return paddle::experimental::empty(shape, type, DevicePlace());
 }
 
 }  // namespace predictor::bindings

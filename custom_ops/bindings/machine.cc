@@ -1,7 +1,10 @@
 // What the library tells about the machine that it runs on.
-#include "bindings/checks.h"
+#include "bindings/on_cpu.h"
 
 namespace predictor::bindings {
+
+phi::Place DevicePlace() { return phi::CPUPlace(); }
+
 namespace {
 
 std::vector<Tensor> ReadMemory(const Tensor& buffer, int isa, int threads) {

@@ -1,7 +1,7 @@
 // Ops on one packed matrix. predictor/ops/interface.py says what each computes.
 #include <cstring>
 
-#include "bindings/checks.h"
+#include "bindings/on_cpu.h"
 
 namespace predictor::bindings {
 namespace {

@@ -1,40 +1,13 @@
 // The op that works across the vocabulary. predictor/ops/interface.py says what it computes.
-#include <cmath>
-
-#include "bindings/checks.h"
+#include "bindings/on_cpu.h"
+#include "bindings/sample_checks.h"
 
 namespace predictor::bindings {
 namespace {
 
-bool Within(double value, double low, double high) { return value >= low && value <= high; }
-
-void CheckSettings(const RowSettings& row, int pool_size, int asked_width) {
-  Require(row.temperature >= 0 && row.top_k >= 0 && (row.top_k == 0 || row.top_k >= 1) &&
-              Within(row.top_p, 0, 1) && Within(row.min_p, 0, 1) && row.repetition_penalty > 0 &&
-              std::isfinite(row.repetition_penalty + row.presence_penalty + row.frequency_penalty) &&
-              Within(row.key_low, 0, UINT32_MAX) && Within(row.key_high, 0, UINT32_MAX),
-          "settings", "holds a value out of range");
-  for (const TokenSpan& span : {row.prompt, row.output, row.path, row.banned, row.asked}) {
-    Require(span.start >= 0 && Within(span.count, 0, pool_size - span.start), "settings",
-            "reaches past the tokens");
-  }
-  Require(row.asked.count <= asked_width, "settings", "asks for more tokens than asked_width");
-}
-
 std::vector<Tensor> Sample(const Tensor& logits, const Tensor& settings, const Tensor& tokens, int top_count,
                            int asked_width, int isa, int threads) {
-  cpu::SampleJob job{};
-  job.logits = Floats(logits, "logits", {kAnySize, kAnySize});
-  job.rows = Size(logits, 0);
-  job.vocabulary = Size(logits, 1);
-  job.settings = Data<RowSettings>(settings, "settings", DataType::FLOAT64,
-                                   {job.rows, sizeof(RowSettings) / sizeof(double)});
-  job.tokens = Indices(tokens, "tokens", {kAnySize}, job.vocabulary);
-  Require(Within(top_count, 1, job.vocabulary), "top_count", "is out of range");
-  Require(Within(asked_width, 0, Size(tokens, 0)), "asked_width", "is out of range");
-  job.top_count = top_count;
-  job.asked_width = asked_width;
-  for (int row = 0; row < job.rows; ++row) CheckSettings(job.settings[row], Size(tokens, 0), asked_width);
+  auto job = AsSampleJob<cpu::SampleJob>(logits, settings, tokens, top_count, asked_width);
   Tensor out = Empty({job.rows, job.Width(), sizeof(Entry) / sizeof(double)}, DataType::FLOAT64);
   job.out = reinterpret_cast<Entry*>(out.data<double>());
   Cpu cpu = Cpu::Take(isa, threads);

@@ -7,6 +7,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "common/qualifiers.h"
+
 namespace predictor {
 
 constexpr int kPageTokens = 16;
@@ -17,12 +19,12 @@ struct Cache {
   bool is_half;
   int blocks, layers, kv_heads, block_pages, padded_dim;
 
-  int BlockTokens() const { return block_pages * kPageTokens; }
-  int ValueOffset() const { return kPageTokens * padded_dim; }
+  PREDICTOR_ANYWHERE int BlockTokens() const { return block_pages * kPageTokens; }
+  PREDICTOR_ANYWHERE int ValueOffset() const { return kPageTokens * padded_dim; }
 
   // The page that holds `slot` of the sequence with this block table.
   template <typename T>
-  T* Page(const int32_t* table, int layer, int head, int slot) const {
+  PREDICTOR_ANYWHERE T* Page(const int32_t* table, int layer, int head, int slot) const {
     const int page = slot / kPageTokens;
     const size_t run = (static_cast<size_t>(table[page / block_pages]) * layers + layer) * kv_heads + head;
     return static_cast<T*>(data) + (run * block_pages + page % block_pages) * 2 * ValueOffset();
@@ -34,7 +36,7 @@ struct Cache {
 struct Row {
   int32_t sequence, position, slot, prefix, extra_start, extra_count;
 
-  int Length() const { return prefix + extra_count; }
+  PREDICTOR_ANYWHERE int Length() const { return prefix + extra_count; }
 };
 
 struct Plan {
@@ -44,7 +46,7 @@ struct Plan {
   int table_width;
   const int32_t* extras;
 
-  const int32_t* Table(const Row& row) const {
+  PREDICTOR_ANYWHERE const int32_t* Table(const Row& row) const {
     return tables + static_cast<size_t>(row.sequence) * table_width;
   }
 };

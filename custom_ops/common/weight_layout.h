@@ -18,6 +18,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "common/qualifiers.h"
+
 namespace predictor {
 
 enum class Format { kFloat32, kBfloat16, kFloat16, kInt8, kInt6, kInt4 };
@@ -30,8 +32,9 @@ constexpr int kStepBytes = kPanel * 4;
 constexpr bool IsInteger(Format format) { return format >= Format::kInt8; }
 
 constexpr int Bits(Format format) {
-  constexpr int kBits[] = {32, 16, 16, 8, 6, 4};
-  return kBits[static_cast<int>(format)];
+  if (format == Format::kFloat32) return 32;
+  if (!IsInteger(format)) return 16;
+  return format == Format::kInt8 ? 8 : format == Format::kInt6 ? 6 : 4;
 }
 
 constexpr int BlockBytes(Format format) {
@@ -54,8 +57,8 @@ struct Matrix {
   int panels;
   int blocks;
 
-  size_t PanelBytes() const { return static_cast<size_t>(blocks) * BlockBytes(format); }
-  uint8_t* Panel(int panel) const { return data + panel * PanelBytes(); }
+  PREDICTOR_ANYWHERE size_t PanelBytes() const { return static_cast<size_t>(blocks) * BlockBytes(format); }
+  PREDICTOR_ANYWHERE uint8_t* Panel(int panel) const { return data + panel * PanelBytes(); }
 };
 
 }  // namespace predictor

@@ -1,0 +1,189 @@
+"""Each CUDA kernel against a reference in numpy, and bit-equality across row counts.
+
+The same checks run on a GPU and under the tests' emulation.
+"""
+
+import ctypes
+import runpy
+from pathlib import Path
+
+import numpy as np
+from numpy.testing import assert_allclose, assert_array_equal
+from probe import BLOCK_BYTES, EPSILON, DeviceArray, indices
+
+ROOT = Path(__file__).resolve().parents[2]
+# By path, as the package needs more than numpy.
+race_times = runpy.run_path(str(ROOT / "predictor/ops/noise.py"))["race_times"]
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def rounded(x, format):
+    """As activations are rounded for weights of this format, and as float weights are."""
+    if format == "bfloat16":
+        bits = x.view(np.uint32)
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32)
+    if format.startswith("float"):
+        return x.astype(format).astype(np.float32)
+    groups = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
+    largest = np.abs(groups).max(-1, keepdims=True)
+    levels = np.rint(groups * (np.float32(127) / largest))
+    return (levels * (largest / 127)).reshape(len(x), -1)[:, : x.shape[1]]
+
+
+def check_pack_and_embed(probe):
+    weights = normal(0, 45, 1100)
+    for format in BLOCK_BYTES:
+        stored = probe.embed(range(45), probe.pack(weights, format))
+        if format.startswith("int"):
+            # Even rounding of a normal group leaves an error of about 1.3 / 2^bits.
+            assert np.std(stored - weights) < 1.5 / 2 ** int(format[3:]), format
+        else:
+            assert_array_equal(stored, rounded(weights, format), format)
+
+
+def check_linear(probe):
+    for format in BLOCK_BYTES:
+        for outputs, inputs, rows in ((37, 75, 70), (32, 1100, 18)):
+            matrix = probe.pack(normal(1, outputs, inputs) / np.float32(inputs**0.5), format)
+            weights = probe.embed(range(outputs), matrix).astype(np.float64)
+            x, residual = normal(2, rows, inputs), normal(3, rows, outputs)
+            whole = probe.linear(x, matrix, residual=residual)
+            assert_allclose(whole, rounded(x, format) @ weights.T + residual, atol=5e-5, err_msg=format)
+            for part in (slice(5, 6), slice(3, 11), slice(2, 15)):
+                assert_array_equal(probe.linear(x[part], matrix, residual=residual[part]), whole[part], format)
+        x, norm = 3 * x[:3], 1 + normal(4, inputs) / 8
+        normed = x / np.sqrt(np.mean(x * x, -1, keepdims=True) + np.float32(EPSILON)) * norm
+        gate, up = np.split(rounded(normed, format) @ weights.T, 2, -1)
+        gated = probe.linear(x, matrix, norm, gated=True)
+        # A last-bit difference in the norm may round an activation the other way.
+        assert_allclose(gated, gate / (1 + np.exp(-gate)) * up, atol=5e-3, err_msg=format)
+        x[1, 40] = np.nan
+        assert np.isnan(probe.linear(x, matrix)).mean(-1).tolist() == [0, 1, 0], format
+
+
+def attend(qkv, frequencies, rows, extras, stored, heads, dtype):
+    """`stored` maps (sequence, slot) to keys and values, and gains these rows."""
+    angles = np.array([row[1] for row in rows], np.float32)[:, None, None] * frequencies
+    low, high = np.split(qkv, 2, -1)
+    cos, sin = np.cos(angles), np.sin(angles)
+    rotated = np.concatenate([low * cos - high * sin, high * cos + low * sin], -1)
+    kv_heads = (qkv.shape[1] - heads) // 2
+    for index, row in enumerate(rows):
+        pair = np.stack([rotated[index, heads:-kv_heads], qkv[index, -kv_heads:]])
+        stored[row[0], row[2]] = pair.astype(dtype).astype(np.float64).repeat(heads // kv_heads, 1)
+    out = []
+    for queries, (sequence, _, _, prefix, start, count) in zip(rotated[:, :heads], rows, strict=True):
+        seen = [*range(prefix), *extras[start : start + count]]
+        keys, values = np.stack([stored[sequence, slot] for slot in seen], 1)
+        weights = np.exp(np.einsum("hd,shd->hs", queries, keys) / qkv.shape[2] ** 0.5)
+        out.append(np.einsum("hs,shd->hd", weights / weights.sum(-1, keepdims=True), values))
+    return np.array(out)
+
+
+def check_attention(probe):
+    for dtype, heads, kv_heads, head_dim in (("float16", 4, 2, 40), ("float32", 1, 1, 144)):
+        _check_attention(probe, dtype, heads, kv_heads, head_dim)
+
+
+def _check_attention(probe, dtype, heads, kv_heads, head_dim):
+    cache, stored = probe.new_cache(dtype, 7, 2, kv_heads, 32, head_dim), {}
+    tables = indices([[4, 0, 6, 2, 5], [3, 1, 0, 0, 0]])
+    frequencies = (1e4 ** -np.linspace(0, 1, head_dim // 2)).astype(np.float32)
+    qkv = normal(5, 140, heads + 2 * kv_heads, head_dim)
+
+    def run(qkv, rows, extras=(0,)):
+        out = probe.attention(qkv, frequencies, rows, tables, extras, cache, 1, heads)
+        expected = attend(qkv, frequencies, rows, extras, stored, heads, dtype)
+        assert_allclose(out, expected, atol=2e-3 if dtype == "float16" else 2e-5, equal_nan=False)
+        return out
+
+    def chain(sequence, slots):
+        return [(sequence, slot, slot, slot + 1, 0, 0) for slot in slots]
+
+    run(qkv[:129], chain(0, range(126)) + chain(1, range(3)))
+    # A tree across the edge of a chunk: nodes 126 and 127 are siblings, and 127, 129, 130 is a path.
+    extras = [127, 126, 128, 127, 129, 127, 129, 130]
+    nodes = [(126, 126, 127, 0, 0), (126, 127, 126, 0, 1), (127, 128, 126, 1, 2)]
+    nodes += [(127, 129, 126, 3, 2), (128, 130, 126, 5, 3)]
+    tree = run(qkv[130:136], [(0, *node) for node in nodes] + chain(1, [3]), extras)
+
+    path = list(zip((127, 129, 130), range(126, 129), strict=True))
+    moves = [[tables[0, slot // 32] * 32 + slot % 32 for slot in move] for move in path]
+    probe.call("move_slots", cache, indices(moves), len(moves))
+    for source, target in path:
+        stored[0, target] = stored[0, source]
+    after_move = run(qkv[136:137], chain(0, [129]))
+    for node, slot in zip((1, 3, 4), range(126, 129), strict=True):
+        assert_array_equal(run(qkv[130 + node][None], chain(0, [slot]))[0], tree[node])
+    assert_array_equal(run(qkv[136:137], chain(0, [129])), after_move)
+
+
+def summarise(raw, settings, pool, top_count):
+    temperature, top_k, top_p, min_p, repetition, presence, frequency, *key = settings[:9]
+    prompt, output, path, banned, asked = (
+        pool[start : start + count] for start, count in zip(settings[9::2], settings[10::2], strict=True)
+    )
+    logits, uses = raw.astype(np.float64), np.bincount([*output, *path], minlength=len(raw))
+    seen = np.unique([*prompt, *output, *path])
+    logits[seen] *= np.where(logits[seen] > 0, 1 / repetition, repetition)
+    logits = (logits - presence * (uses > 0) - frequency * uses).astype(np.float32).astype(np.float64)
+    logits[banned] = -np.inf
+    order = np.argsort(-logits, kind="stable")
+    weights = (np.arange(len(raw)) == order[0]).astype(float)
+    if temperature:
+        weights = np.exp((logits - logits.max()) / temperature)
+        weights[weights < min_p] = 0
+        weights[order[top_k or len(raw) :]] = 0
+        weights[order[np.searchsorted(np.cumsum(weights[order]), top_p * weights.sum()) + 1 :]] = 0
+    drawn = np.argmax(weights / race_times(key, range(len(raw))))
+    tokens = [drawn, *order[:top_count], *np.argsort(-raw, kind="stable")[:top_count], *asked]
+    logprobs = raw - np.log(np.exp(raw.astype(np.float64)).sum())
+    return np.stack([tokens, weights[tokens] / weights.sum(), logprobs[tokens]], -1)
+
+
+def check_sample(probe):
+    filters = [(0, 0, 1, 0), (1, 0, 1, 0), (0.5, 5, 1, 0), (0.3, 0, 0.6, 0), (1, 0, 1, 0.1), (2, 200, 0.9, 0)]
+    for vocabulary in (7, 1301):
+        logits = np.round(normal(6, len(filters), vocabulary) * 8) / 4  # with ties, and both zeros
+        pool = np.random.default_rng(7).integers(0, vocabulary, 700)
+        spans = (0, 50, 50, 600, 650, 3, 653, 2, 660, 4)
+        settings = [
+            (*own, *((1.3, 0.2, 0.01) if row % 2 else (1, 0, 0)), 11 * row, 2**32 - 1, *spans)
+            for row, own in enumerate(filters)
+        ]
+        summary = probe.sample(logits, settings, pool, 3, 4)
+        expected = [summarise(raw, own, pool, 3) for raw, own in zip(logits, settings, strict=True)]
+        assert_array_equal(summary[..., 0], np.array(expected)[..., 0])
+        assert_allclose(summary, expected, atol=1e-5)
+        assert_array_equal(probe.sample(logits[3:4], settings[3:4], pool, 3, 4)[0], summary[3])
+    logits[0, 600] = np.nan
+    assert (probe.sample(logits[:1], settings[:1], pool, 3, 4)[..., 0] == -1).all()
+
+
+def check_rows_and_staging(probe):
+    words = normal(8, 21, 64).view(np.uint32)
+    total = np.zeros(1, np.uint32)
+    probe.call("read_memory", probe.upload(words), ctypes.c_size_t(words.size), total)
+    assert total[0] == np.bitwise_xor.reduce(words, None)
+    # Calls are queued with no wait between them, and the host's indices change under them.
+    probe.call("use_tight_scratch", False)
+    x = normal(9, 5, 300)
+    source, outs, wanted = probe.upload(x), [DeviceArray(probe, (2, 300)) for _ in range(4)], indices([0, 1])
+    for out in outs:
+        probe.call("take_rows", source, wanted, 2, 300, out)
+        wanted += 1
+    for first, out in enumerate(outs):
+        assert_array_equal(out.numpy(), x[first : first + 2])
+
+
+CHECKS = {name.removeprefix("check_"): value for name, value in globals().items() if name.startswith("check_")}
+
+
+def run_checks(probe, names=CHECKS):
+    for name in names:
+        probe.call("use_tight_scratch", True)
+        CHECKS[name](probe)
+        print(f"ok  {name}", flush=True)

@@ -1,0 +1,192 @@
+// The ops of the CUDA library. predictor/ops/interface.py says what each computes.
+#include <mutex>
+
+#include "bindings/cache_checks.h"
+#include "bindings/cuda_place.h"
+#include "bindings/sample_checks.h"
+#include "cuda/kernels.h"
+
+namespace predictor::bindings {
+
+phi::Place DevicePlace() { return FirstGpu(); }
+
+namespace {
+
+// The device, held for one op, on the stream that Paddle orders the tensors' memory by.
+struct Gpu {
+  std::unique_lock<std::mutex> lock;
+  cuda::Device& device;
+
+  static Gpu Take(const Tensor& on_gpu) {
+    static std::mutex mutex;
+    static cuda::Device device;
+    Gpu gpu{std::unique_lock<std::mutex>(mutex), device};
+    cuda::Check(cudaSetDevice(0), "choosing the GPU");
+    device.UseStream(StreamOf(on_gpu));
+    return gpu;
+  }
+};
+
+Tensor EmptyOnHost(std::vector<int64_t> shape, DataType type) {
+  return paddle::experimental::empty(shape, type, phi::CPUPlace());
+}
+
+void Pack(Tensor& packed, const Tensor& source, int first_row) {
+  const void* data = Data<void>(source, "source", source.dtype(), {kAnySize, kAnySize}, phi::CPUPlace());
+  const int rows = Size(source, 0), inputs = Size(source, 1);
+  const Matrix weight = AsMatrix(packed, "packed", kAnySize, inputs);
+  Require(first_row >= 0 && first_row % kPanel == 0, "first_row", "must start a panel");
+  Require(first_row / kPanel + CeilDiv(rows, kPanel) <= weight.panels, "source", "has too many rows");
+  cuda::Pack({data, FloatFormat(source, "source"), rows, inputs, weight, first_row / kPanel}, Gpu::Take(packed).device);
+}
+
+std::vector<Tensor> Embed(const Tensor& tokens, const Tensor& packed, int outputs, int inputs) {
+  const Matrix weight = AsMatrix(packed, "packed", outputs, inputs);
+  const int32_t* ids = Indices(tokens, "tokens", {kAnySize}, outputs);
+  Tensor out = Empty({Size(tokens, 0), inputs});
+  cuda::Embed({ids, Size(tokens, 0), inputs, weight, out.data<float>()}, Gpu::Take(packed).device);
+  return {out};
+}
+
+std::vector<Tensor> TakeRows(const Tensor& x, const Tensor& rows) {
+  const float* values = Floats(x, "x", {kAnySize, kAnySize});
+  const int32_t* indices = Indices(rows, "rows", {kAnySize}, Size(x, 0));
+  Tensor out = Empty({Size(rows, 0), Size(x, 1)});
+  cuda::TakeRows({values, indices, Size(rows, 0), Size(x, 1), out.data<float>()}, Gpu::Take(x).device);
+  return {out};
+}
+
+std::vector<Tensor> Linear(const Tensor& x, const Tensor& packed, const paddle::optional<Tensor>& norm,
+                           const paddle::optional<Tensor>& residual, int outputs, float epsilon, bool gated) {
+  const float* values = Floats(x, "x", {kAnySize, kAnySize});
+  const int rows = Size(x, 0), inputs = Size(x, 1);
+  Require(outputs > 0, "outputs", "must be above 0");
+  Require(!(gated && residual), "residual", "does not go with a gate");
+  const Matrix weight = AsMatrix(packed, "packed", gated ? 2 * static_cast<int64_t>(outputs) : outputs, inputs);
+  const float* gains = norm ? Floats(*norm, "norm", {inputs}) : nullptr;
+  const float* added = residual ? Floats(*residual, "residual", {rows, outputs}) : nullptr;
+  Tensor out = Empty({rows, outputs});
+  cuda::Linear({values, rows, inputs, gains, epsilon, weight, added, gated, out.data<float>(), outputs}, Gpu::Take(x).device);
+  return {out};
+}
+
+std::vector<Tensor> Attention(const Tensor& qkv, const Tensor& frequencies, const Tensor& rows,
+                              const Tensor& tables, const Tensor& extras, Tensor& storage, int layer, int heads) {
+  const Cache cache = AsCache(storage);
+  const int head_dim = HeadSize(frequencies, heads, cache);
+  const float* values = Floats(qkv, "qkv", {kAnySize, (heads + 2 * cache.kv_heads) * head_dim});
+  const Plan plan = AsPlan(rows, tables, extras, cache, Size(qkv, 0));
+  Require(layer >= 0 && layer < cache.layers, "layer", "is not in the cache");
+  Tensor out = Empty({plan.row_count, heads * head_dim});
+  const Gpu gpu = Gpu::Take(qkv);
+  const auto staged = cuda::StagePlan(plan, Size(tables, 0), Size(extras, 0), gpu.device);
+  cuda::Attention({values, frequencies.data<float>(), staged, cache, layer, heads, head_dim, out.data<float>()}, gpu.device);
+  return {out};
+}
+
+std::vector<Tensor> Layers(const Tensor& hidden, const std::vector<Tensor>& weights,
+                           const Tensor& frequencies, const Tensor& rows, const Tensor& tables,
+                           const Tensor& extras, Tensor& storage, int first_layer, int heads,
+                           int intermediate_size, float epsilon) {
+  const float* input = Floats(hidden, "hidden", {kAnySize, kAnySize});
+  const Cache cache = AsCache(storage);
+  const int size = Size(hidden, 1), head_dim = HeadSize(frequencies, heads, cache);
+  const Plan plan = AsPlan(rows, tables, extras, cache, Size(hidden, 0));
+  auto layers = AsLayers<cuda::Layer>(weights, cache, first_layer, size, intermediate_size, heads, head_dim);
+  Tensor out = Empty({plan.row_count, size});
+  const Gpu gpu = Gpu::Take(hidden);
+  gpu.device.Copy(out.data<float>(), input, out.numel() * sizeof(float));
+  const auto staged = cuda::StagePlan(plan, Size(tables, 0), Size(extras, 0), gpu.device);
+  cuda::RunLayers({out.data<float>(), size, intermediate_size, heads, head_dim, epsilon,
+                   frequencies.data<float>(), std::move(layers), first_layer, staged, cache}, gpu.device);
+  return {out};
+}
+
+void MoveSlots(Tensor& storage, const Tensor& moves) {
+  const Cache cache = AsCache(storage);
+  const int32_t* slots = Indices(moves, "moves", {kAnySize, 2}, cache.blocks * cache.BlockTokens());
+  cuda::MoveSlots({cache, reinterpret_cast<const Move*>(slots), Size(moves, 0)}, Gpu::Take(storage).device);
+}
+
+std::vector<Tensor> Sample(const Tensor& logits, const Tensor& settings, const Tensor& tokens, int top_count,
+                           int asked_width) {
+  auto job = AsSampleJob<cuda::SampleJob>(logits, settings, tokens, top_count, asked_width);
+  Tensor out = EmptyOnHost({job.rows, job.Width(), sizeof(Entry) / sizeof(double)}, DataType::FLOAT64);
+  job.token_count = Size(tokens, 0);
+  job.out = reinterpret_cast<Entry*>(out.data<double>());
+  cuda::Sample(job, Gpu::Take(logits).device);
+  return {out};
+}
+
+std::vector<Tensor> ReadMemory(const Tensor& buffer) {
+  const uint32_t* words = Data<uint32_t>(buffer, "buffer", DataType::INT32, {kAnySize, 64});
+  Tensor out = EmptyOnHost({1}, DataType::INT32);
+  *out.data<int32_t>() = cuda::ReadMemory(words, buffer.numel(), Gpu::Take(buffer).device);
+  return {out};
+}
+
+}  // namespace
+}  // namespace predictor::bindings
+
+PD_BUILD_OP(predictor_cuda_pack)
+    .Inputs({"packed", "source"})
+    .Outputs({"written"})
+    .Attrs({"first_row: int"})
+    .SetInplaceMap({{"packed", "written"}})
+    .SetKernelFn(PD_KERNEL(predictor::bindings::Pack));
+
+PD_BUILD_OP(predictor_cuda_embed)
+    .Inputs({"tokens", "packed"})
+    .Outputs({"out"})
+    .Attrs({"outputs: int", "inputs: int"})
+    .SetKernelFn(PD_KERNEL(predictor::bindings::Embed));
+
+PD_BUILD_OP(predictor_cuda_take_rows)
+    .Inputs({"x", "rows"})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(predictor::bindings::TakeRows));
+
+PD_BUILD_OP(predictor_cuda_linear)
+    .Inputs({"x", "packed", paddle::Optional("norm"), paddle::Optional("residual")})
+    .Outputs({"out"})
+    .Attrs({"outputs: int", "epsilon: float", "gated: bool"})
+    .SetKernelFn(PD_KERNEL(predictor::bindings::Linear));
+
+PD_BUILD_OP(predictor_cuda_attention)
+    .Inputs({"qkv", "frequencies", "rows", "tables", "extras", "cache"})
+    .Outputs({"out", "written"})
+    .Attrs({"layer: int", "heads: int"})
+    .SetInplaceMap({{"cache", "written"}})
+    .SetKernelFn(PD_KERNEL(predictor::bindings::Attention));
+
+PD_BUILD_OP(predictor_cuda_layers)
+    .Inputs({"hidden", paddle::Vec("weights"), "frequencies", "rows", "tables", "extras", "cache"})
+    .Outputs({"out", "written"})
+    .Attrs({"first_layer: int", "heads: int", "intermediate_size: int", "epsilon: float"})
+    .SetInplaceMap({{"cache", "written"}})
+    .SetKernelFn(PD_KERNEL(predictor::bindings::Layers));
+
+PD_BUILD_OP(predictor_cuda_move_slots)
+    .Inputs({"cache", "moves"})
+    .Outputs({"written"})
+    .SetInplaceMap({{"cache", "written"}})
+    .SetKernelFn(PD_KERNEL(predictor::bindings::MoveSlots));
+
+PD_BUILD_OP(predictor_cuda_sample)
+    .Inputs({"logits", "settings", "tokens"})
+    .Outputs({"summary"})
+    .Attrs({"top_count: int", "asked_width: int"})
+    .SetKernelFn(PD_KERNEL(predictor::bindings::Sample));
+
+PD_BUILD_OP(predictor_cuda_read_memory)
+    .Inputs({"buffer"})
+    .Outputs({"checksum"})
+    .SetKernelFn(PD_KERNEL(predictor::bindings::ReadMemory));
+
+// Sets the first GPU's free bytes and returns null, or returns why that failed.
+extern "C" __attribute__((visibility("default"))) const char* predictor_cuda_free_memory(size_t* free) {
+  size_t total;
+  cudaError_t error = cudaSetDevice(0);
+  if (error == cudaSuccess) error = cudaMemGetInfo(free, &total);
+  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+}
