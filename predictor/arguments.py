@@ -149,9 +149,9 @@ class PredictorArgument(GenerationSettings):
     )
     device: str | None = MODEL.option(
         None,
-        Choice(("cpu",)),
+        Choice(("cpu", "gpu")),
         "Where the model runs. Detected unless given.",
-        refused=dict.fromkeys(("gpu", "cuda", "npu", "xpu", "gcu", "mlu", "dcu"), "use cpu, or leave it out"),
+        refused=dict.fromkeys(("npu", "xpu", "gcu", "mlu", "dcu"), "use cpu or gpu, or leave it out"),
     )
     dtype: str | None = MODEL.option(
         None,

@@ -79,7 +79,7 @@ class Predictor:
     def __init__(self, arguments: PredictorArgument, *, model: Decoder | None = None) -> None:
         """`model` shares another predictor's weights: same model, dtype, quant_type and threads."""
         self._arguments = arguments
-        ops = load_ops(arguments.num_threads)
+        ops = load_ops(arguments.num_threads, device=arguments.device)
         self._strategies = Strategies(arguments, ops.bit_exact)
         self._references = reference_texts(
             arguments.reference and read_text(arguments.reference, "reference", 16)
@@ -227,7 +227,7 @@ class Predictor:
         limited = " (limited by kv_cache_memory)" if runner.context < self._wanted_context else ""
         line = (
             f"{self._checkpoint.name}: {runner.model.storage}, context {runner.context}{limited}, "
-            f"cpu ({runner.ops.name}, {runner.ops.threads} thread{'s' * (runner.ops.threads > 1)}); "
+            f"{runner.ops.describe()}; "
         )
         return line + self._strategies.describe()
 

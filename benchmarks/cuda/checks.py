@@ -53,7 +53,9 @@ def check_linear(probe):
             whole = probe.linear(x, matrix, residual=residual)
             assert_allclose(whole, rounded(x, format) @ weights.T + residual, atol=5e-5, err_msg=format)
             for part in (slice(5, 6), slice(3, 11), slice(2, 15)):
-                assert_array_equal(probe.linear(x[part], matrix, residual=residual[part]), whole[part], format)
+                assert_array_equal(
+                    probe.linear(x[part], matrix, residual=residual[part]), whole[part], format
+                )
         x, norm = 3 * x[:3], 1 + normal(4, inputs) / 8
         normed = x / np.sqrt(np.mean(x * x, -1, keepdims=True) + np.float32(EPSILON)) * norm
         gate, up = np.split(rounded(normed, format) @ weights.T, 2, -1)
@@ -179,7 +181,9 @@ def check_rows_and_staging(probe):
         assert_array_equal(out.numpy(), x[first : first + 2])
 
 
-CHECKS = {name.removeprefix("check_"): value for name, value in globals().items() if name.startswith("check_")}
+CHECKS = {
+    name.removeprefix("check_"): value for name, value in globals().items() if name.startswith("check_")
+}
 
 
 def run_checks(probe, names=CHECKS):

@@ -31,9 +31,13 @@ PROBE probe_use_tight_scratch(int is_tight) {
   });
 }
 
-PROBE probe_allocate(void** data, size_t bytes) { return Try([&] { Check(cudaMalloc(data, bytes), "an allocation"); }); }
+PROBE probe_allocate(void** data, size_t bytes) {
+  return Try([&] { Check(cudaMalloc(data, bytes), "an allocation"); });
+}
 
-PROBE probe_free(void* data) { return Try([&] { Check(cudaFree(data), "freeing memory"); }); }
+PROBE probe_free(void* data) {
+  return Try([&] { Check(cudaFree(data), "freeing memory"); });
+}
 
 PROBE probe_upload(void* to, const void* host, size_t bytes) {
   return Try([&] {
@@ -42,11 +46,17 @@ PROBE probe_upload(void* to, const void* host, size_t bytes) {
   });
 }
 
-PROBE probe_fetch(void* host, const void* from, size_t bytes) { return Try([&] { device->Fetch(host, from, bytes); }); }
+PROBE probe_fetch(void* host, const void* from, size_t bytes) {
+  return Try([&] { device->Fetch(host, from, bytes); });
+}
 
-PROBE probe_copy(void* to, const void* from, size_t bytes) { return Try([&] { device->Copy(to, from, bytes); }); }
+PROBE probe_copy(void* to, const void* from, size_t bytes) {
+  return Try([&] { device->Copy(to, from, bytes); });
+}
 
-PROBE probe_wait() { return Try([] { device->Synchronise(); }); }
+PROBE probe_wait() {
+  return Try([] { device->Synchronise(); });
+}
 
 PROBE probe_pack(const float* source, int rows, int inputs, const Matrix* weight) {
   return Try([&] { Pack({source, Format::kFloat32, rows, inputs, *weight, 0}, *device); });
@@ -64,16 +74,19 @@ PROBE probe_read_memory(const uint32_t* words, size_t count, uint32_t* out) {
   return Try([&] { *out = ReadMemory(words, count, *device); });
 }
 
-PROBE probe_linear(const float* x, int rows, int inputs, const float* norm, float epsilon, const Matrix* weight,
-                   const float* residual, int gated, float* out, int outputs) {
-  return Try([&] { Linear({x, rows, inputs, norm, epsilon, *weight, residual, gated != 0, out, outputs}, *device); });
+PROBE probe_linear(const float* x, int rows, int inputs, const float* norm, float epsilon,
+                   const Matrix* weight, const float* residual, int gated, float* out, int outputs) {
+  return Try([&] {
+    Linear({x, rows, inputs, norm, epsilon, *weight, residual, gated != 0, out, outputs}, *device);
+  });
 }
 
 PROBE probe_attention(const float* qkv, const float* frequencies, const Row* rows, int row_count,
                       const int32_t* tables, int sequences, int table_width, const int32_t* extras,
                       int extra_count, const Cache* cache, int layer, int heads, int head_dim, float* out) {
   return Try([&] {
-    const auto staged = StagePlan({rows, row_count, tables, table_width, extras}, sequences, extra_count, *device);
+    const auto staged =
+        StagePlan({rows, row_count, tables, table_width, extras}, sequences, extra_count, *device);
     Attention({qkv, frequencies, staged, *cache, layer, heads, head_dim, out}, *device);
   });
 }
@@ -84,5 +97,7 @@ PROBE probe_move_slots(const Cache* cache, const Move* moves, int count) {
 
 PROBE probe_sample(const float* logits, int rows, int vocabulary, const RowSettings* settings,
                    const int32_t* tokens, int token_count, int top_count, int asked_width, Entry* out) {
-  return Try([&] { Sample({logits, rows, vocabulary, settings, tokens, token_count, top_count, asked_width, out}, *device); });
+  return Try([&] {
+    Sample({logits, rows, vocabulary, settings, tokens, token_count, top_count, asked_width, out}, *device);
+  });
 }

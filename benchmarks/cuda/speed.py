@@ -32,7 +32,10 @@ def our_rates(probe, format, weights, repeats):
     out = DeviceArray(probe, x.shape)
     size = sum(matrix.memory.bytes for matrix in matrices)
     for rows in ROWS:
-        calls = [probe.bind("linear", x, rows, m.inputs, None, EPSILON, m, None, False, out, m.outputs) for m in matrices]
+        calls = [
+            probe.bind("linear", x, rows, m.inputs, None, EPSILON, m, None, False, out, m.outputs)
+            for m in matrices
+        ]
         yield size / seconds(calls, probe.bind("wait"), repeats) / 1e9
 
 
@@ -49,7 +52,9 @@ def torch_rates(weights, repeats):
     for rows in ROWS:
         pairs = [(torch.randn(rows, m.shape[1], device="cuda", dtype=m.dtype), m) for m in matrices]
         calls = [lambda pair=pair: torch.nn.functional.linear(*pair) for pair in pairs]
-        rates.append(sum(2 * m.numel() for m in matrices) / seconds(calls, torch.cuda.synchronize, repeats) / 1e9)
+        rates.append(
+            sum(2 * m.numel() for m in matrices) / seconds(calls, torch.cuda.synchronize, repeats) / 1e9
+        )
     return rates
 
 
@@ -74,5 +79,7 @@ def report_speed(probe, layer=LAYER, copy_bytes=1 << 29, repeats=20):
         print("PyTorch: no CUDA build of it can be used")
     ours = rates["bfloat16"]
     share, cost = min(ours[rows] for rows in ROWS if rows <= 16) / copy_rate, ours[1] / ours[16]
-    print(f"bfloat16, 1 to 16 rows: at least {share:.0%} of the copy (H100 target: {LEAST_SHARE_OF_COPY:.0%})")
+    print(
+        f"bfloat16, 1 to 16 rows: at least {share:.0%} of the copy (H100 target: {LEAST_SHARE_OF_COPY:.0%})"
+    )
     print(f"bfloat16, 16 rows: {cost:.2f}x the cost of one (H100 target: at most {MOST_COST_OF_16}x)")

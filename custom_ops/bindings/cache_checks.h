@@ -25,9 +25,10 @@ inline Cache AsCache(const Tensor& tensor) {
 }
 
 inline Plan AsPlan(const Tensor& rows, const Tensor& tables, const Tensor& extras, const Cache& cache,
-            int row_count) {
+                   int row_count) {
   Plan plan{};
-  plan.rows = Data<Row>(rows, "rows", DataType::INT32, {row_count, sizeof(Row) / sizeof(int32_t)}, phi::CPUPlace());
+  plan.rows =
+      Data<Row>(rows, "rows", DataType::INT32, {row_count, sizeof(Row) / sizeof(int32_t)}, phi::CPUPlace());
   plan.row_count = row_count;
   plan.tables = Indices(tables, "tables", {kAnySize, kAnySize}, cache.blocks);
   plan.table_width = Size(tables, 1);
@@ -56,7 +57,8 @@ inline int HeadSize(const Tensor& frequencies, int heads, const Cache& cache) {
 }
 
 template <typename Layer>
-std::vector<Layer> AsLayers(const std::vector<Tensor>& weights, const Cache& cache, int first_layer, int size, int intermediate_size, int heads, int head_dim) {
+std::vector<Layer> AsLayers(const std::vector<Tensor>& weights, const Cache& cache, int first_layer, int size,
+                            int intermediate_size, int heads, int head_dim) {
   const int count = static_cast<int>(weights.size()) / kTensorsPerLayer;
   Require(weights.size() % kTensorsPerLayer == 0, "weights", "must hold six tensors a layer");
   Require(first_layer >= 0 && first_layer <= cache.layers - count, "first_layer", "is not in the cache");

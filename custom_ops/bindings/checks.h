@@ -30,8 +30,12 @@ inline int Size(const Tensor& tensor, int axis) { return static_cast<int>(tensor
 
 // The tensor's memory, once it is known to be contiguous, in this place, and of this type and shape.
 template <typename T>
-T* Data(const Tensor& tensor, const char* name, DataType type, std::initializer_list<int64_t> shape, const phi::Place& place = DevicePlace()) {
-  Require(tensor.defined() && tensor.is_dense_tensor() && tensor.place().GetType() == place.GetType() && (tensor.is_cpu() || tensor.place() == place), name, place.GetType() == phi::AllocationType::CPU ? "must be a CPU tensor" : "must be on the first GPU");
+T* Data(const Tensor& tensor, const char* name, DataType type, std::initializer_list<int64_t> shape,
+        const phi::Place& place = DevicePlace()) {
+  Require(tensor.defined() && tensor.is_dense_tensor() && tensor.place().GetType() == place.GetType() &&
+              (tensor.is_cpu() || tensor.place() == place),
+          name,
+          place.GetType() == phi::AllocationType::CPU ? "must be a CPU tensor" : "must be on the first GPU");
   Require(tensor.dtype() == type, name, "has the wrong dtype");
   const auto& dims = tensor.dims();
   Require(dims.size() == static_cast<int>(shape.size()), name, "has the wrong number of axes");

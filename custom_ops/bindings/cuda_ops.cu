@@ -37,7 +37,8 @@ void Pack(Tensor& packed, const Tensor& source, int first_row) {
   const Matrix weight = AsMatrix(packed, "packed", kAnySize, inputs);
   Require(first_row >= 0 && first_row % kPanel == 0, "first_row", "must start a panel");
   Require(first_row / kPanel + CeilDiv(rows, kPanel) <= weight.panels, "source", "has too many rows");
-  cuda::Pack({data, FloatFormat(source, "source"), rows, inputs, weight, first_row / kPanel}, Gpu::Take(packed).device);
+  cuda::Pack({data, FloatFormat(source, "source"), rows, inputs, weight, first_row / kPanel},
+             Gpu::Take(packed).device);
 }
 
 std::vector<Tensor> Embed(const Tensor& tokens, const Tensor& packed, int outputs, int inputs) {
@@ -62,16 +63,19 @@ std::vector<Tensor> Linear(const Tensor& x, const Tensor& packed, const paddle::
   const int rows = Size(x, 0), inputs = Size(x, 1);
   Require(outputs > 0, "outputs", "must be above 0");
   Require(!(gated && residual), "residual", "does not go with a gate");
-  const Matrix weight = AsMatrix(packed, "packed", gated ? 2 * static_cast<int64_t>(outputs) : outputs, inputs);
+  const Matrix weight =
+      AsMatrix(packed, "packed", gated ? 2 * static_cast<int64_t>(outputs) : outputs, inputs);
   const float* gains = norm ? Floats(*norm, "norm", {inputs}) : nullptr;
   const float* added = residual ? Floats(*residual, "residual", {rows, outputs}) : nullptr;
   Tensor out = Empty({rows, outputs});
-  cuda::Linear({values, rows, inputs, gains, epsilon, weight, added, gated, out.data<float>(), outputs}, Gpu::Take(x).device);
+  cuda::Linear({values, rows, inputs, gains, epsilon, weight, added, gated, out.data<float>(), outputs},
+               Gpu::Take(x).device);
   return {out};
 }
 
 std::vector<Tensor> Attention(const Tensor& qkv, const Tensor& frequencies, const Tensor& rows,
-                              const Tensor& tables, const Tensor& extras, Tensor& storage, int layer, int heads) {
+                              const Tensor& tables, const Tensor& extras, Tensor& storage, int layer,
+                              int heads) {
   const Cache cache = AsCache(storage);
   const int head_dim = HeadSize(frequencies, heads, cache);
   const float* values = Floats(qkv, "qkv", {kAnySize, (heads + 2 * cache.kv_heads) * head_dim});
@@ -80,7 +84,9 @@ std::vector<Tensor> Attention(const Tensor& qkv, const Tensor& frequencies, cons
   Tensor out = Empty({plan.row_count, heads * head_dim});
   const Gpu gpu = Gpu::Take(qkv);
   const auto staged = cuda::StagePlan(plan, Size(tables, 0), Size(extras, 0), gpu.device);
-  cuda::Attention({values, frequencies.data<float>(), staged, cache, layer, heads, head_dim, out.data<float>()}, gpu.device);
+  cuda::Attention(
+      {values, frequencies.data<float>(), staged, cache, layer, heads, head_dim, out.data<float>()},
+      gpu.device);
   return {out};
 }
 
@@ -98,7 +104,8 @@ std::vector<Tensor> Layers(const Tensor& hidden, const std::vector<Tensor>& weig
   gpu.device.Copy(out.data<float>(), input, out.numel() * sizeof(float));
   const auto staged = cuda::StagePlan(plan, Size(tables, 0), Size(extras, 0), gpu.device);
   cuda::RunLayers({out.data<float>(), size, intermediate_size, heads, head_dim, epsilon,
-                   frequencies.data<float>(), std::move(layers), first_layer, staged, cache}, gpu.device);
+                   frequencies.data<float>(), std::move(layers), first_layer, staged, cache},
+                  gpu.device);
   return {out};
 }
 

@@ -24,7 +24,8 @@ inline void CheckSettings(const RowSettings& row, int pool_size, int asked_width
 }
 
 template <typename Job>
-Job AsSampleJob(const Tensor& logits, const Tensor& settings, const Tensor& tokens, int top_count, int asked_width) {
+Job AsSampleJob(const Tensor& logits, const Tensor& settings, const Tensor& tokens, int top_count,
+                int asked_width) {
   Job job{};
   job.logits = Floats(logits, "logits", {kAnySize, kAnySize});
   job.rows = Size(logits, 0);

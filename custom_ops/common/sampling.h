@@ -31,7 +31,8 @@ struct Entry {
 // 32 random bits for a token, as a pure function of the key. `Word` is uint32_t or a vector of them.
 // Each round is an xor-shift-multiply bijection; the key enters before each.
 template <typename Word>
-PREDICTOR_ANYWHERE inline __attribute__((always_inline)) void NoiseBits(Word& word, uint32_t key_low, uint32_t key_high) {
+PREDICTOR_ANYWHERE inline __attribute__((always_inline)) void NoiseBits(Word& word, uint32_t key_low,
+                                                                        uint32_t key_high) {
   const uint32_t keys[] = {key_low, key_high};
   for (uint32_t key : keys) {
     word ^= key;

@@ -56,7 +56,8 @@ __global__ void __launch_bounds__(kChunk) RotateKernel(Pass pass) {
   const Cache& cache = job.cache;
   const Row row = job.staged.plan.rows[blockIdx.x];
   const int head = blockIdx.y, half = job.head_dim / 2;
-  const float* from = job.qkv + (static_cast<size_t>(blockIdx.x) * (job.heads + 2 * cache.kv_heads) + head) * job.head_dim;
+  const float* from =
+      job.qkv + (static_cast<size_t>(blockIdx.x) * (job.heads + 2 * cache.kv_heads) + head) * job.head_dim;
   for (int dim = threadIdx.x; dim < cache.padded_dim; dim += kChunk) {
     float rotated = 0;
     if (dim < job.head_dim) {
@@ -69,7 +70,8 @@ __global__ void __launch_bounds__(kChunk) RotateKernel(Pass pass) {
     }
     T* page = cache.Page<T>(job.staged.plan.Table(row), job.layer, head - job.heads, row.slot);
     page[KeyIndex(row.slot, dim)] = ToCached<T>(rotated);
-    page[ValueIndex(cache, row.slot, dim)] = ToCached<T>(dim < job.head_dim ? from[cache.kv_heads * job.head_dim + dim] : 0);
+    page[ValueIndex(cache, row.slot, dim)] =
+        ToCached<T>(dim < job.head_dim ? from[cache.kv_heads * job.head_dim + dim] : 0);
   }
 }
 
@@ -109,7 +111,8 @@ __global__ void __launch_bounds__(kChunk) AttendKernel(Pass pass) {
   const int pieces = dims / kPiece, slices = kChunk / pieces;
   float sum[kPiece] = {};
 #pragma unroll 4
-  for (int position = thread / pieces < slices ? thread / pieces : count; position < count; position += slices) {
+  for (int position = thread / pieces < slices ? thread / pieces : count; position < count;
+       position += slices) {
     LoadEight(eight, values[position] + thread % pieces * kPiece);
 #pragma unroll
     for (int i = 0; i < kPiece; ++i) sum[i] = fmaf(weights[position], eight[i], sum[i]);
@@ -166,9 +169,11 @@ void AttentionIn(const AttentionJob& job, Device& device) {
   const int rows = job.staged.plan.row_count, chunks = CeilDiv(job.staged.longest_row, kChunk);
   const size_t row_floats = static_cast<size_t>(job.heads) * chunks * (job.cache.padded_dim + kPartialTail);
   // Rows go in turns, so that scratch memory does not grow with rows times context.
-  const int turn = static_cast<int>(std::clamp<size_t>(Device::kUsualBytes / sizeof(float) / row_floats, 1, rows));
-  Pass pass{job, device.Get<float>(Scratch::kQueries, static_cast<size_t>(rows) * job.heads * job.cache.padded_dim),
-            device.Get<float>(Scratch::kPartials, turn * row_floats), 0, chunks};
+  const int turn =
+      static_cast<int>(std::clamp<size_t>(Device::kUsualBytes / sizeof(float) / row_floats, 1, rows));
+  Pass pass{
+      job, device.Get<float>(Scratch::kQueries, static_cast<size_t>(rows) * job.heads * job.cache.padded_dim),
+      device.Get<float>(Scratch::kPartials, turn * row_floats), 0, chunks};
   device.Launch("the cache write", RotateKernel<T>, dim3(rows, job.heads + job.cache.kv_heads), kChunk, pass);
   for (; pass.first_row < rows; pass.first_row += turn) {
     const int count = std::min(turn, rows - pass.first_row);
@@ -181,7 +186,8 @@ void AttentionIn(const AttentionJob& job, Device& device) {
 
 StagedPlan StagePlan(const Plan& host, int sequences, int extra_count, Device& device) {
   StagedPlan staged{host, 0};
-  for (int row = 0; row < host.row_count; ++row) staged.longest_row = std::max(staged.longest_row, host.rows[row].Length());
+  for (int row = 0; row < host.row_count; ++row)
+    staged.longest_row = std::max(staged.longest_row, host.rows[row].Length());
   std::tie(staged.plan.rows, staged.plan.tables, staged.plan.extras) =
       device.Stage(HostSpan<Row>{host.rows, static_cast<size_t>(host.row_count)},
                    HostSpan<int32_t>{host.tables, static_cast<size_t>(sequences) * host.table_width},

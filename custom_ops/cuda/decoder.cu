@@ -61,10 +61,14 @@ void RunLayers(const DecoderJob& job, Device& device) {
   float* hidden = job.hidden;
   int index = job.first_layer;
   for (const Layer& layer : job.layers) {
-    Linear({hidden, rows, size, layer.attention_norm, job.epsilon, layer.qkv, nullptr, false, wide, qkv_size}, device);
-    Attention({wide, job.frequencies, job.staged, job.cache, index++, job.heads, job.head_dim, attended}, device);
-    Linear({attended, rows, attended_size, nullptr, 0, layer.attention_out, hidden, false, hidden, size}, device);
-    Linear({hidden, rows, size, layer.mlp_norm, job.epsilon, layer.gate_up, nullptr, true, wide, inner}, device);
+    Linear({hidden, rows, size, layer.attention_norm, job.epsilon, layer.qkv, nullptr, false, wide, qkv_size},
+           device);
+    Attention({wide, job.frequencies, job.staged, job.cache, index++, job.heads, job.head_dim, attended},
+              device);
+    Linear({attended, rows, attended_size, nullptr, 0, layer.attention_out, hidden, false, hidden, size},
+           device);
+    Linear({hidden, rows, size, layer.mlp_norm, job.epsilon, layer.gate_up, nullptr, true, wide, inner},
+           device);
     Linear({wide, rows, inner, nullptr, 0, layer.down, hidden, false, hidden, size}, device);
   }
 }

@@ -66,8 +66,9 @@ class Device {
     return static_cast<T*>(buffer.data);
   }
 
-  // Device copies of host arrays, for kernels launched before the next call. The arrays may be reused at once.
-  // Each call takes fresh pinned memory, as earlier copies may still be queued; it waits only if none is left.
+  // Device copies of host arrays, for kernels launched before the next call. The arrays may be reused at
+  // once. Each call takes fresh pinned memory, as earlier copies may still be queued; it waits only if none
+  // is left.
   template <typename... T>
   std::tuple<const T*...> Stage(HostSpan<T>... spans) {
     const size_t bytes = (spans.PaddedBytes() + ...);

@@ -1,12 +1,13 @@
-// Weights on the GPU. Panels, blocks and groups are those of common/weight_layout.h, but the inside of a block
-// is in the order that a warp uses it.
+// Weights on the GPU. Panels, blocks and groups are those of common/weight_layout.h, but the inside of a
+// block is in the order that a warp uses it.
 //
 // With g = lane / 4 and t = lane % 4, a lane owns inputs 8t to 8t + 7 of outputs g, g + 8, g + 16 and g + 24:
 // its four "lines". The tensor cores number a lane's inputs otherwise, but a sum doesn't mind, as long as the
 // activations are dealt in the same way. A block is [vector][lane][words], so each load of a warp is one run.
 //
-// An integer block starts with float16 scales, [g][line]. A "quad" is four signed levels, each in the top bits
-// of a byte. int4 has a second quad in the low nibbles; int6 spreads every fourth over the three before it.
+// An integer block starts with float16 scales, [g][line]. A "quad" is four signed levels, each in the top
+// bits of a byte. int4 has a second quad in the low nibbles; int6 spreads every fourth over the three before
+// it.
 #pragma once
 
 #include <type_traits>
@@ -42,9 +43,11 @@ struct LaneWeights {
   }
 
   __device__ __forceinline__ void Store(uint8_t* block, int lane) const {
-    if (kIsInteger && lane % 4 == 0) reinterpret_cast<uint2*>(block)[lane / 4] = make_uint2(scales[0], scales[1]);
+    if (kIsInteger && lane % 4 == 0)
+      reinterpret_cast<uint2*>(block)[lane / 4] = make_uint2(scales[0], scales[1]);
 #pragma unroll
-    for (int word = 0; word < kBits; ++word) *reinterpret_cast<uint32_t*>(block + WordOffset(lane, word)) = words[word];
+    for (int word = 0; word < kBits; ++word)
+      *reinterpret_cast<uint32_t*>(block + WordOffset(lane, word)) = words[word];
   }
 
   // What a quad's byte is multiplied by.
@@ -104,12 +107,18 @@ __device__ __forceinline__ uint32_t ToSixteenBits(float value) {
 template <typename Use>
 void WithFormat(Format format, const Use& use) {
   switch (format) {
-    case Format::kFloat32: return use(std::integral_constant<Format, Format::kFloat32>{});
-    case Format::kBfloat16: return use(std::integral_constant<Format, Format::kBfloat16>{});
-    case Format::kFloat16: return use(std::integral_constant<Format, Format::kFloat16>{});
-    case Format::kInt8: return use(std::integral_constant<Format, Format::kInt8>{});
-    case Format::kInt6: return use(std::integral_constant<Format, Format::kInt6>{});
-    case Format::kInt4: return use(std::integral_constant<Format, Format::kInt4>{});
+    case Format::kFloat32:
+      return use(std::integral_constant<Format, Format::kFloat32>{});
+    case Format::kBfloat16:
+      return use(std::integral_constant<Format, Format::kBfloat16>{});
+    case Format::kFloat16:
+      return use(std::integral_constant<Format, Format::kFloat16>{});
+    case Format::kInt8:
+      return use(std::integral_constant<Format, Format::kInt8>{});
+    case Format::kInt6:
+      return use(std::integral_constant<Format, Format::kInt6>{});
+    case Format::kInt4:
+      return use(std::integral_constant<Format, Format::kInt4>{});
   }
 }
 

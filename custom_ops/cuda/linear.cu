@@ -41,7 +41,9 @@ __global__ void __launch_bounds__(kThreads) PrepareKernel(Product product) {
   float values[4], largest = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    values[i] = first + i >= inputs ? 0 : job.norm ? x[first + i] * factor * job.norm[first + i] : x[first + i];
+    values[i] = first + i >= inputs ? 0
+                : job.norm          ? x[first + i] * factor * job.norm[first + i]
+                                    : x[first + i];
     largest = fmaxf(largest, values[i] == values[i] ? fabsf(values[i]) : INFINITY);
   }
   if constexpr (IsInteger(kFormat)) largest = AcrossLanes<kGroup / 4>(largest, Larger{});
@@ -52,7 +54,8 @@ __global__ void __launch_bounds__(kThreads) PrepareKernel(Product product) {
     const float inverse = largest > 1e-30f ? 127 / largest : 0;
     uint32_t quad = 0;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) quad |= static_cast<uint32_t>(__float2int_rn(values[i] * inverse) & 0xff) << 8 * i;
+    for (int i = 0; i < 4; ++i)
+      quad |= static_cast<uint32_t>(__float2int_rn(values[i] * inverse) & 0xff) << 8 * i;
     *to = quad;
     // Rounding would hide a NaN or an infinity, so the scale carries it on.
     if (first % kGroup == 0) product.scales[group] = largest < INFINITY ? largest / 127 : NAN;
@@ -67,7 +70,8 @@ __global__ void __launch_bounds__(kThreads) PrepareKernel(Product product) {
 
 using TileSums = float[kTileRows][kPanel + 1];
 
-// A lane's running sums for one tile, on the tensor cores: weights are A, and the tile's rows are B's columns.
+// A lane's running sums for one tile, on the tensor cores: weights are A, and the tile's rows are B's
+// columns.
 template <Format kFormat>
 struct Tile {
   struct Inputs {
@@ -89,7 +93,9 @@ struct Tile {
       if constexpr (IsInteger(kFormat)) {
         const int quad = 4 * half;
         int dots[4] = {};
-        MultiplyInt8(dots, make_uint4(weights.Quad(quad), weights.Quad(quad + 2), weights.Quad(quad + 1), weights.Quad(quad + 3)),
+        MultiplyInt8(dots,
+                     make_uint4(weights.Quad(quad), weights.Quad(quad + 2), weights.Quad(quad + 1),
+                                weights.Quad(quad + 3)),
                      make_uint2(x.words[0], x.words[1]));
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -153,7 +159,8 @@ struct Tile<Format::kFloat32> {
   }
 };
 
-__device__ __forceinline__ void Finish(const LinearJob& job, const TileSums* of_warp, int first_row, int panel) {
+__device__ __forceinline__ void Finish(const LinearJob& job, const TileSums* of_warp, int first_row,
+                                       int panel) {
   const int row = threadIdx.x / kPanel, column = threadIdx.x % kPanel;
   const int width = job.gated ? kPanel / 2 : kPanel, output = panel * width + column;
   if (first_row + row >= job.rows || column >= width || output >= job.outputs) return;
@@ -169,42 +176,47 @@ __device__ __forceinline__ void Finish(const LinearJob& job, const TileSums* of_
   job.out[index] = job.residual ? value + job.residual[index] : value;
 }
 
+// Adds kCount of the warp's blocks. There is no branch here, so that no load has to wait behind one: a tile
+// past the end repeats the last, and is never written.
+template <int kCount, Format kFormat, int kTiles>
+__device__ __forceinline__ void AddBlocks(const Product& product, int first, int first_row,
+                                          Tile<kFormat> (&tiles)[kTiles]) {
+  const int lane = threadIdx.x % kLanes;
+  const uint8_t* panel = product.job.weight.data +
+                         static_cast<size_t>(blockIdx.y) * product.job.weight.blocks * BlockBytes(kFormat);
+  LaneWeights<kFormat> weights[kCount];
+#pragma unroll
+  for (int step = 0; step < kCount; ++step) {
+    weights[step].Load(panel + static_cast<size_t>(first + step * kWarps) * BlockBytes(kFormat), lane);
+  }
+#pragma unroll
+  for (int step = 0; step < kCount; ++step) {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const int row = min(first_row + tile * kTileRows, product.padded_rows - kTileRows);
+      typename Tile<kFormat>::Inputs inputs;
+      inputs.Load(product, static_cast<size_t>(first + step * kWarps) * product.padded_rows + row, lane);
+      tiles[tile].Accumulate(weights[step], inputs);
+    }
+  }
+}
+
 // Grid: [runs of kTiles tiles][panels], so that blocks that share weights run together and meet in the cache.
 template <Format kFormat, int kTiles>
-__global__ void __launch_bounds__(kThreads) MultiplyKernel(Product product) {
+__global__ void __launch_bounds__(kThreads, kTiles > 2 ? 1 : 2) MultiplyKernel(Product product) {
   // Blocks of weights that a warp asks for before it uses the first, to keep the memory busy.
   constexpr int kAhead = kFormat == Format::kFloat32 ? 1 : kTiles > 2 ? 2 : 4;
   __shared__ TileSums of_warp[kWarps];
   const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes, blocks = product.job.weight.blocks;
   const int first_row = blockIdx.x * kTiles * kTileRows;
-  const int tile_count = min(kTiles, (product.padded_rows - first_row) / kTileRows);
-  const uint8_t* panel = product.job.weight.Panel(blockIdx.y);
   Tile<kFormat> tiles[kTiles] = {};
-  for (int first = warp; first < blocks; first += kAhead * kWarps) {
-    LaneWeights<kFormat> weights[kAhead];
-    typename Tile<kFormat>::Inputs inputs[kAhead][kTiles];
-    // Past the end, the last block and tile are loaded again and not used: no load waits behind a branch.
-#pragma unroll
-    for (int step = 0; step < kAhead; ++step) {
-      const size_t block = min(first + step * kWarps, blocks - 1);
-      weights[step].Load(panel + block * BlockBytes(kFormat), lane);
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        const int row = first_row + min(tile, tile_count - 1) * kTileRows;
-        inputs[step][tile].Load(product, block * product.padded_rows + row, lane);
-      }
-    }
-#pragma unroll
-    for (int step = 0; step < kAhead; ++step) {
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        if (first + step * kWarps < blocks && tile < tile_count) tiles[tile].Accumulate(weights[step], inputs[step][tile]);
-      }
-    }
-  }
+  int block = warp;
+  for (; block + (kAhead - 1) * kWarps < blocks; block += kAhead * kWarps)
+    AddBlocks<kAhead>(product, block, first_row, tiles);
+  for (; block < blocks; block += kWarps) AddBlocks<1>(product, block, first_row, tiles);
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
-    if (tile >= tile_count) break;
+    if (first_row + tile * kTileRows >= product.padded_rows) break;
     tiles[tile].Write(of_warp[warp], lane);
     __syncthreads();  // every warp's sums are written
     Finish(product.job, of_warp, first_row + tile * kTileRows, blockIdx.y);
@@ -221,7 +233,8 @@ void Multiply(const Product& product, Device& device) {
 template <Format kFormat>
 void LinearIn(const LinearJob& job, Device& device) {
   const int padded_rows = RoundUp(job.rows, kTileRows);
-  const size_t groups = static_cast<size_t>(padded_rows) * job.weight.blocks, words = groups * kGroupWords<kFormat>;
+  const size_t groups = static_cast<size_t>(padded_rows) * job.weight.blocks,
+               words = groups * kGroupWords<kFormat>;
   uint32_t* scratch = device.Get<uint32_t>(Scratch::kActivations, words + (IsInteger(kFormat) ? groups : 0));
   const Product product{job, padded_rows, scratch, reinterpret_cast<float*>(scratch + words)};
   const dim3 grid(padded_rows, CeilDiv(job.weight.blocks * kGroup, 4 * kThreads));

@@ -60,20 +60,25 @@ __device__ __forceinline__ void LoadEight(float (&to)[8], const T* from) {
 
 struct Add {
   template <typename T>
-  __device__ T operator()(T a, T b) const { return a + b; }
+  __device__ T operator()(T a, T b) const {
+    return a + b;
+  }
 };
 
 // Not for values that may be NaN: the lanes would disagree.
 struct Larger {
   template <typename T>
-  __device__ T operator()(T a, T b) const { return a > b ? a : b; }
+  __device__ T operator()(T a, T b) const {
+    return a > b ? a : b;
+  }
 };
 
 // Over each aligned run of kWidth lanes. The whole warp calls it, and every lane gets its run's result.
 template <int kWidth, typename T, typename Combine>
 __device__ __forceinline__ T AcrossLanes(T value, Combine combine) {
 #pragma unroll
-  for (int step = kWidth / 2; step > 0; step /= 2) value = combine(value, __shfl_xor_sync(kAllLanes, value, step));
+  for (int step = kWidth / 2; step > 0; step /= 2)
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, step));
   return value;
 }
 

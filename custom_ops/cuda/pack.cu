@@ -9,7 +9,9 @@ constexpr int kEmbedThreads = 128;
 
 __device__ __forceinline__ float Reciprocal(float value) { return fabsf(value) > 1e-30f ? 1 / value : 0; }
 
-__device__ __forceinline__ float Level(float value, float half) { return rintf(Clamp(value, -half, half - 1)); }
+__device__ __forceinline__ float Level(float value, float half) {
+  return rintf(Clamp(value, -half, half - 1));
+}
 
 __device__ float ReadSource(const PackJob& job, int row, int input) {
   if (row >= job.rows || input >= job.inputs) return 0;
@@ -66,7 +68,8 @@ __global__ void PackKernel(PackJob job) {
       const float inverse = Reciprocal(FromHalf(scales[output]));
 #pragma unroll
       for (int i = 0; i < kLaneInputs; ++i) {
-        weights.SetLevel(line, i, __float2int_rn(Level(values[output][lane % 4 * kLaneInputs + i] * inverse, kHalf)));
+        weights.SetLevel(line, i,
+                         __float2int_rn(Level(values[output][lane % 4 * kLaneInputs + i] * inverse, kHalf)));
       }
     }
   } else {
@@ -80,7 +83,8 @@ __global__ void PackKernel(PackJob job) {
       }
     }
   }
-  weights.Store(job.weight.Panel(job.first_panel + panel) + static_cast<size_t>(block) * BlockBytes(kFormat), lane);
+  weights.Store(job.weight.Panel(job.first_panel + panel) + static_cast<size_t>(block) * BlockBytes(kFormat),
+                lane);
 }
 
 // A thread reads one lane's share of a block. Grid: [rows].
@@ -91,7 +95,8 @@ __global__ void EmbedKernel(EmbedJob job) {
   float* out = job.out + static_cast<size_t>(blockIdx.x) * job.inputs;
   for (int first = threadIdx.x * kLaneInputs; first < job.inputs; first += kEmbedThreads * kLaneInputs) {
     LaneWeights<kFormat> weights;
-    weights.Load(panel + static_cast<size_t>(first / kGroup) * BlockBytes(kFormat), token % 8 * 4 + first % kGroup / kLaneInputs);
+    weights.Load(panel + static_cast<size_t>(first / kGroup) * BlockBytes(kFormat),
+                 token % 8 * 4 + first % kGroup / kLaneInputs);
 #pragma unroll
     for (int line = 0; line < kLines; ++line) {
 #pragma unroll
@@ -108,7 +113,8 @@ void Pack(PackJob job, Device& device) {
   const size_t bytes = static_cast<size_t>(job.rows) * job.inputs * Bits(job.source_format) / 8;
   job.source = std::get<0>(device.Stage(HostSpan<uint8_t>{static_cast<const uint8_t*>(job.source), bytes}));
   WithFormat(job.weight.format, [&](auto format) {
-    device.Launch("pack", PackKernel<decltype(format)::value>, dim3(job.weight.blocks, CeilDiv(job.rows, kPanel)), kLanes, job);
+    device.Launch("pack", PackKernel<decltype(format)::value>,
+                  dim3(job.weight.blocks, CeilDiv(job.rows, kPanel)), kLanes, job);
   });
 }
 

@@ -10,7 +10,8 @@ constexpr int kThreads = 512;
 // Most filters end within this many top tokens, and are found without another look at the whole row.
 constexpr int kUsualNucleus = 64;
 
-// A token's place in the order: a higher logit, and then a lower id, is larger. 0 is no token, or a banned one.
+// A token's place in the order: a higher logit, and then a lower id, is larger. 0 is no token, or a banned
+// one.
 using Rank = unsigned long long;
 
 struct Pass {
@@ -26,7 +27,8 @@ class Ranking {
  public:
   __device__ Ranking(const float* logits, int vocabulary) : logits_(logits), vocabulary_(vocabulary) {
 #pragma unroll 4
-    for (int token = threadIdx.x; token < vocabulary; token += kThreads) own_best_ = Larger{}(own_best_, Of(token));
+    for (int token = threadIdx.x; token < vocabulary; token += kThreads)
+      own_best_ = Larger{}(own_best_, Of(token));
   }
 
   __device__ Rank Of(int token) const {
@@ -143,7 +145,8 @@ class RowSampler {
         if (!marks_[token] || logits_[token] == -INFINITY) return;
         double logit = logits_[token];
         logit = logit > 0 ? logit / repetition : logit * repetition;
-        if (const int uses = marks_[token] / 2) logit -= settings_.presence_penalty + settings_.frequency_penalty * uses;
+        if (const int uses = marks_[token] / 2)
+          logit -= settings_.presence_penalty + settings_.frequency_penalty * uses;
         logits_[token] = static_cast<float>(Clamp(logit, -1e30, 1e30));
       });
       __syncthreads();
@@ -163,7 +166,8 @@ class RowSampler {
     if (settings_.top_k > 0 && settings_.top_k < vocabulary_) {
       KeepUntil(ranking, floor(settings_.top_k), [](int) { return 1.0f; });
     }
-    if (settings_.top_p < 1) KeepUntil(ranking, settings_.top_p * total_, [&](int token) { return weights_[token]; });
+    if (settings_.top_p < 1)
+      KeepUntil(ranking, settings_.top_p * total_, [&](int token) { return weights_[token]; });
   }
 
   // Keeps the best tokens, up to the one at which their running mass reaches `goal`.
@@ -180,17 +184,20 @@ class RowSampler {
     if (!last) {  // found bit by bit: the highest rank such that it and those above it are enough
       for (Rank bit = 1ULL << 63; bit; bit >>= 1) {
         if (bit >> 32 == 0 && bit >= static_cast<Rank>(vocabulary_)) continue;
-        if (Sum([&](int token) { return ranking.Of(token) >= (last | bit) ? mass(token) : 0; }) >= goal) last |= bit;
+        if (Sum([&](int token) { return ranking.Of(token) >= (last | bit) ? mass(token) : 0; }) >= goal)
+          last |= bit;
       }
     }
     __syncthreads();  // no thread still reads a weight that is about to change
-    total_ = Sum([&](int token) { return weights_[token] = ranking.Of(token) >= last ? weights_[token] : 0; });
+    total_ =
+        Sum([&](int token) { return weights_[token] = ranking.Of(token) >= last ? weights_[token] : 0; });
   }
 
   // The Gumbel-max draw, as a race: the largest weight / E wins, where E = -ln(1 - u) and u is the token's
   // uniform noise. As E >= u, most tokens are ruled out without a logarithm.
   __device__ __forceinline__ void Draw() {
-    const uint32_t low = static_cast<uint32_t>(settings_.key_low), high = static_cast<uint32_t>(settings_.key_high);
+    const uint32_t low = static_cast<uint32_t>(settings_.key_low),
+                   high = static_cast<uint32_t>(settings_.key_high);
     double best = 0;
     int winner = 0;
     ForEachOwn([&](int token) {
@@ -218,7 +225,8 @@ class RowSampler {
 // Grid: [rows].
 __global__ void __launch_bounds__(kThreads, 1) SampleKernel(Pass pass) {
   const size_t row = blockIdx.x;
-  RowSampler(pass, row).Summarise(pass.job.out + row * pass.job.Width(), pass.job.Width(), pass.job.top_count);
+  RowSampler(pass, row).Summarise(pass.job.out + row * pass.job.Width(), pass.job.Width(),
+                                  pass.job.top_count);
 }
 
 }  // namespace
@@ -227,8 +235,9 @@ void Sample(SampleJob job, Device& device) {
   const size_t rows = job.rows, entries = rows * job.Width();
   Entry* host = job.out;
   job.out = device.Get<Entry>(Scratch::kResult, entries);
-  std::tie(job.settings, job.tokens) = device.Stage(HostSpan<RowSettings>{job.settings, rows},
-                                                    HostSpan<int32_t>{job.tokens, static_cast<size_t>(job.token_count)});
+  std::tie(job.settings, job.tokens) =
+      device.Stage(HostSpan<RowSettings>{job.settings, rows},
+                   HostSpan<int32_t>{job.tokens, static_cast<size_t>(job.token_count)});
   const Pass pass{job, device.Get<float>(Scratch::kScores, 2 * rows * job.vocabulary),
                   device.Get<int>(Scratch::kMarks, rows * job.vocabulary)};
   device.Launch("sampling", SampleKernel, dim3(job.rows), kThreads, pass);

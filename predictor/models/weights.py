@@ -10,7 +10,6 @@ from predictor.checkpoints.checkpoint import Checkpoint
 from predictor.errors import PredictorError
 from predictor.models.config import ModelConfig
 from predictor.ops.interface import GATE_RUN, PANEL, Layer, Matrix, MatrixShape, Ops, Tensor, round_up
-from predictor.ops.machine import free_memory
 
 SLAB_WEIGHTS = 2 << 20
 EMBEDDING = "model.embed_tokens.weight"
@@ -88,7 +87,7 @@ def _load_matrices(checkpoint: Checkpoint, sources: Sequence[Source], ops: Ops) 
     for source in sources:
         for name, count in source.parts.items():
             _check_shape(checkpoint, name, (count, source.inputs))
-    needed, free = sum(ops.matrix_bytes(source.shape) for source in sources), free_memory()
+    needed, free = sum(ops.matrix_bytes(source.shape) for source in sources), ops.free_memory()
     if needed > free:
         raise PredictorError(
             f"{checkpoint.name} needs {needed / 1e9:.2f} GB for its weights, but {free / 1e9:.2f} GB "

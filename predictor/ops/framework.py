@@ -43,6 +43,7 @@ def import_paddle() -> Any:
         ) from error
     if is_ours:
         module.disable_signal_handler()  # it answers SIGTERM with a C++ stack trace
+        module.set_device("cpu")  # a GPU build starts on the GPU; the CUDA ops name their place themselves
     return module
 
 

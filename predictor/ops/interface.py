@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
+from predictor.ops import machine
+
 Tensor: TypeAlias = Any  # a paddle.Tensor; only this package imports Paddle
 
 PANEL = 32  # outputs that are packed together
@@ -115,10 +117,19 @@ class RowSettings(NamedTuple):
 
 
 class Ops(ABC):
+    device = "cpu"
     name: str
     threads: int
     bit_exact: bool
     """Whether a row's result is the same to the bit, whatever else is in the pass."""
+
+    def describe(self) -> str:
+        """For the start-up line."""
+        return f"{self.device} ({self.name}, {self.threads} thread{'s' * (self.threads > 1)})"
+
+    def free_memory(self) -> int:
+        """Bytes that weights and the cache can still have."""
+        return machine.free_memory()
 
     @abstractmethod
     def tensor(self, array: NDArray[Any]) -> Tensor:
@@ -162,7 +173,7 @@ class Ops(ABC):
 
     @abstractmethod
     def new_cache(self, shape: CacheShape, blocks: int) -> Cache:
-        """A cache whose blocks take memory only once they are written."""
+        """On the CPU, a block takes memory only once it is written."""
 
     @abstractmethod
     def attention(

@@ -18,6 +18,11 @@ REBUILD = (
     "with a C++17 compiler installed, run "
     "pip install --force-reinstall --no-deps --no-build-isolation . in the project's folder"
 )
+CUDA_LIBRARY = LIBRARY.with_name("cuda_ops.so")
+REBUILD_CUDA = (
+    "with nvcc on PATH, run "
+    "PREDICTOR_CUDA=1 pip install --force-reinstall --no-deps --no-build-isolation . in the project's folder"
+)
 
 
 class LibraryError(Exception):
@@ -32,37 +37,95 @@ def _is_cut_short(library: Path) -> bool:
 
 
 @functools.cache
-def instruction_sets(library: Path = LIBRARY) -> tuple[str, ...]:
-    """Registers the library's ops with Paddle. Returns the kernels that this CPU can run, fastest last."""
+def _register(library: Path, symbol: str, error_key: str) -> ctypes.CDLL:
+    """Gives Paddle the ops of a library that has `symbol`. A failed build is recorded under `error_key`."""
     from predictor.ops.framework import paddle
 
     try:
         record = json.loads(library.with_name("build_info.json").read_text(encoding="utf-8"))
     except (OSError, ValueError) as error:
         raise LibraryError(f"they were never built in {library.parent}") from error
-    if "error" in record:
-        raise LibraryError(f"their build failed ({record['error']})")
+    if error_key in record:
+        raise LibraryError(f"their build failed ({record[error_key]})")
     # Checked first: Paddle's C++ interface is not stable, so a mismatched library can crash as it loads.
-    if record["paddle"] != paddle.__version__:
-        raise LibraryError(f"they were built for Paddle {record['paddle']}, not {paddle.__version__}")
+    if record.get("paddle") != paddle.__version__:
+        raise LibraryError(f"they were built for Paddle {record.get('paddle')}, not {paddle.__version__}")
     try:
         if _is_cut_short(library):
             raise LibraryError(f"their library {library} is cut short")
-        name_of = ctypes.CDLL(str(library)).predictor_instruction_set
+        handle = ctypes.CDLL(str(library))
+        getattr(handle, symbol)
         paddle.base.core.load_op_meta_info_and_register_op(str(library))
     except (OSError, RuntimeError, AttributeError) as error:
-        raise LibraryError(f"their library does not load ({' '.join(str(error).split())})") from error
+        cause = " ".join(str(error).split()) if library.exists() else f"{library.name} was not built"
+        raise LibraryError(f"their library does not load ({cause})") from error
+    return handle
+
+
+def instruction_sets(library: Path = LIBRARY) -> tuple[str, ...]:
+    """The CPU library's kernels that this CPU can run, fastest last."""
+    name_of = _register(library, "predictor_instruction_set", "error").predictor_instruction_set
     name_of.restype = ctypes.c_char_p
     return tuple(name.decode() for name in itertools.takewhile(bool, map(name_of, itertools.count())))
 
 
-def load_ops(threads: int | None = None, kernels: str | None = None, library: Path = LIBRARY) -> Ops:
-    """`kernels` is an instruction set or "plain"; by default PREDICTOR_KERNELS, or else the fastest."""
+def cuda_library(library: Path) -> ctypes.CDLL:
+    return _register(library, "predictor_cuda_free_memory", "cuda_error")
+
+
+def _load_cuda_ops() -> Ops:
+    from predictor.ops.cuda import CudaOps
+    from predictor.ops.framework import paddle
+
+    if not paddle.is_compiled_with_cuda():
+        raise PredictorError(
+            "device gpu needs paddlepaddle-gpu, and this Paddle has no CUDA; "
+            "install it as docs/gpu.md says, or use device cpu"
+        )
+    if not paddle.device.cuda.device_count():
+        raise PredictorError(
+            "device gpu finds no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES, or use device cpu"
+        )
+    card = paddle.device.cuda.get_device_properties(0)
+    if card.major < 8:
+        raise PredictorError(
+            f"the CUDA ops need compute capability 8.0, and {card.name} has {card.major}.{card.minor}; "
+            "use device cpu"
+        )
+    try:
+        library = cuda_library(CUDA_LIBRARY)
+    except LibraryError as error:
+        raise PredictorError(f"the CUDA ops can't be used: {error}; {REBUILD_CUDA}") from error
+    ops = CudaOps(library, card.name, paddle.CUDAPlace(0))
+    ops.free_memory()  # the first call into CUDA, which fails if the driver is too old
+    return ops
+
+
+def load_ops(
+    threads: int | None = None, kernels: str | None = None, library: Path = LIBRARY, device: str | None = None
+) -> Ops:
+    """`kernels` is an instruction set or "plain"; by default PREDICTOR_KERNELS, or else the fastest.
+
+    With no `device`, it is the GPU if Paddle sees one and no CPU kernels are named.
+    """
+    from predictor.ops.framework import paddle
+
+    kernels = kernels or os.environ.get("PREDICTOR_KERNELS")
+    if device == "gpu":
+        return _load_cuda_ops()
+    if not device and not kernels and paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count():
+        try:
+            return _load_cuda_ops()
+        except PredictorError as error:
+            logging.getLogger("predictor").warning("running on the CPU, because %s", error)
+    return _load_cpu_ops(threads, kernels, library)
+
+
+def _load_cpu_ops(threads: int | None, kernels: str | None, library: Path) -> Ops:
     from predictor.ops.native import NativeOps
     from predictor.ops.plain import PlainOps
 
     threads = threads or min(usable_cores(), 256)
-    kernels = kernels or os.environ.get("PREDICTOR_KERNELS")
     if kernels == "plain":
         return PlainOps(threads)
     try:

@@ -28,7 +28,7 @@ PAGE_TOKENS = 16
 FLOAT_STORAGE = {"float32": np.float32, "bfloat16": np.uint16, "float16": np.float16}
 
 # The function behind the wrappers that Paddle generates; they add only time.
-_run = paddle._C_ops._run_custom_op
+run_custom_op = paddle._C_ops._run_custom_op
 
 
 class NativeOps(Ops):
@@ -38,6 +38,14 @@ class NativeOps(Ops):
         self.name = instruction_set
         self.threads = threads
         self._where = (index, threads)
+
+    def _call(self, op: str, *arguments: Any) -> Any:
+        return run_custom_op(f"predictor_{op}", *arguments, *self._where)
+
+    @staticmethod
+    def _tiling(shape: MatrixShape) -> tuple[int, int]:
+        """Panels, and blocks in each."""
+        return math.ceil(shape.outputs / PANEL), math.ceil(shape.inputs / GROUP)
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
         return share(np.ascontiguousarray(array))
@@ -57,18 +65,16 @@ class NativeOps(Ops):
         matrices = []
         for shape in shapes:
             own, memory = np.split(memory, [self.matrix_bytes(shape)])
-            blocks = own.view(FLOAT_STORAGE.get(shape.format, np.uint8)).reshape(
-                math.ceil(shape.outputs / PANEL), math.ceil(shape.inputs / GROUP), -1
-            )
+            blocks = own.view(FLOAT_STORAGE.get(shape.format, np.uint8)).reshape(*self._tiling(shape), -1)
             matrices.append(Matrix(share(blocks), *shape))
         return matrices
 
     def pack(self, matrix: Matrix, rows: NDArray[Any], first_row: int = 0) -> None:
-        source = self.tensor(rows.view(FLOAT_STORAGE[rows.dtype.name]))
-        _run("predictor_pack", matrix.data, source, first_row, *self._where)
+        source = share(np.ascontiguousarray(rows.view(FLOAT_STORAGE[rows.dtype.name])))
+        self._call("pack", matrix.data, source, first_row)
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
-        return _run("predictor_embed", tokens, matrix.data, matrix.outputs, matrix.inputs, *self._where)[0]
+        return self._call("embed", tokens, matrix.data, matrix.outputs, matrix.inputs)[0]
 
     def linear(
         self,
@@ -81,9 +87,7 @@ class NativeOps(Ops):
         gated: bool = False,
     ) -> Tensor:
         outputs = matrix.outputs // 2 if gated else matrix.outputs
-        return _run(
-            "predictor_linear", x, matrix.data, norm, residual, outputs, epsilon, gated, *self._where
-        )[0]
+        return self._call("linear", x, matrix.data, norm, residual, outputs, epsilon, gated)[0]
 
     @staticmethod
     def _block_shape(shape: CacheShape) -> tuple[int, ...]:
@@ -100,20 +104,20 @@ class NativeOps(Ops):
     def attention(
         self, qkv: Tensor, frequencies: Tensor, plan: Plan, cache: Cache, layer: int, heads: int
     ) -> Tensor:
-        return _run("predictor_attention", qkv, frequencies, *plan, cache.data, layer, heads, *self._where)[0]
+        return self._call("attention", qkv, frequencies, *plan, cache.data, layer, heads)[0]
 
     def layers(self, hidden: Tensor, stack: LayerStack, plan: Plan, cache: Cache) -> Tensor:
         inputs = (hidden, stack.tensors, stack.frequencies, *plan, cache.data)
         sizes = (stack.first_layer, stack.heads, stack.layers[0].down.inputs)
-        return _run("predictor_layers", *inputs, *sizes, stack.epsilon, *self._where)[0]
+        return self._call("layers", *inputs, *sizes, stack.epsilon)[0]
 
     def move_slots(self, cache: Cache, moves: Sequence[tuple[int, int]]) -> None:
-        _run("predictor_move_slots", cache.data, share(np.array(moves, np.int32)), *self._where)
+        self._call("move_slots", cache.data, share(np.array(moves, np.int32)))
 
     def sample(
         self, logits: Tensor, settings: Tensor, tokens: Tensor, top_count: int, asked_width: int
     ) -> Tensor:
-        return _run("predictor_sample", logits, settings, tokens, top_count, asked_width, *self._where)[0]
+        return self._call("sample", logits, settings, tokens, top_count, asked_width)[0]
 
     def read_memory(self, buffer: Tensor) -> int:
-        return int(_run("predictor_read_memory", buffer, *self._where)[0].item())
+        return int(self._call("read_memory", buffer)[0].item())

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from predictor.errors import PredictorError
 from predictor.models.decoder import Decoder
 from predictor.ops.interface import Tensor
-from predictor.ops.machine import free_memory
 from predictor.state.batch import Feed, flatten
 from predictor.state.kv_cache import KVCache
 
@@ -22,7 +21,7 @@ class ModelRunner:
         self.ops = model.ops
         shape = model.cache_shape(block_size)
         self.block_bytes = self.ops.block_bytes(shape)
-        memory = free_memory() // 2 if memory is None else memory
+        memory = self.ops.free_memory() // 2 if memory is None else memory
         wanted = sequences * math.ceil(context / block_size)
         blocks = min(wanted, memory // self.block_bytes, MOST_SLOTS // block_size)
         if blocks < 1:

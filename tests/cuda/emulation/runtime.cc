@@ -132,7 +132,8 @@ const Slot* Exchange(const void* data, size_t bytes) {
 }
 
 cudaError_t Launch(dim3 grid, dim3 block, std::function<void()> kernel) {
-  if (!grid.x || !grid.y || !grid.z || grid.y > 65535 || grid.z > 65535 || block.x > kMostThreads || block.x % kLanes) {
+  if (!grid.x || !grid.y || !grid.z || grid.y > 65535 || grid.z > 65535 || block.x > kMostThreads ||
+      block.x % kLanes) {
     return cudaErrorInvalidConfiguration;
   }
   return Enqueue([=] {

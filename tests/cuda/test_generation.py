@@ -1,0 +1,129 @@
+"""A tiny model generates with device gpu, through the emulated kernels."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from predictor.arguments import PredictorArgument
+from predictor.drafters.base import Drafter
+from predictor.engine.loop import Engine
+from predictor.errors import PredictorError
+from predictor.ops import loading
+from predictor.ops.framework import paddle
+from predictor.ops.interface import MatrixShape
+from predictor.predictor import Predictor
+from predictor.state.draft import Draft
+
+pytestmark = pytest.mark.cuda
+PROMPTS = ["abab", "x"]
+LENGTH = {"max_length": 7, "min_length": 7}
+GREEDY = {"decode_strategy": "greedy_search", **LENGTH}
+SAMPLED = {"decode_strategy": "sampling", "top_p": 0.9, "seed": 3, "repetition_penalty": 1.2, **LENGTH}
+
+
+@pytest.fixture
+def load(emulated_library, tiny_model, monkeypatch):
+    card = SimpleNamespace(name="emulated", major=8, minor=0)
+    monkeypatch.setattr(loading, "CUDA_LIBRARY", emulated_library)
+    monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
+    monkeypatch.setattr(paddle, "CUDAPlace", lambda index: paddle.CPUPlace())
+    monkeypatch.setattr(paddle.device.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(paddle.device.cuda, "get_device_properties", lambda index: card)
+    defaults = {"model_name_or_path": str(tiny_model), "device": "gpu", "batch_size": 2}
+    return lambda **options: Predictor(PredictorArgument(**defaults | options))
+
+
+def tokens(predictor, settings):
+    return [result.token_ids for result in predictor.generate(PROMPTS, **settings)]
+
+
+def knowing(results):
+    """A drafter whose second branch is the right one, so that an accepted path has to be moved."""
+    answers = {result.stats.prompt_tokens: result.token_ids for result in results}
+
+    class Knowing(Drafter):
+        def propose(self, request, limit):
+            first, second, *_ = [*answers[request.prompt_length][request.output_length :], 0]
+            return Draft([first ^ 1, first, second], [-1, -1, 1])
+
+    return Knowing()
+
+
+def test_float32_gives_the_tokens_of_the_cpu(load, monkeypatch):
+    monkeypatch.delenv("PREDICTOR_KERNELS", raising=False)
+    on_gpu, on_cpu = load(device=None), load(device="cpu")
+    assert "gpu (emulated)" in on_gpu.describe()
+    assert "cpu (" in on_cpu.describe()
+    for settings in (GREEDY, SAMPLED):
+        assert tokens(on_gpu, settings) == tokens(on_cpu, settings)
+
+
+@pytest.mark.parametrize(
+    ("storage", "verifier", "settings"),
+    [
+        ({"dtype": "bfloat16"}, "exact", SAMPLED),
+        ({"dtype": "float32"}, "exact", GREEDY),
+        ({"dtype": "float16"}, "top1", GREEDY),
+        ({"quant_type": "weight_only_int8"}, "top1", GREEDY),
+        ({"quant_type": "weight_only_int4"}, "exact", SAMPLED),
+    ],
+)
+def test_speculation_gives_the_plain_tokens(load, storage, verifier, settings):
+    plain = load(**storage).generate(PROMPTS, **settings)
+    predictor = load(**storage, speculate_method=knowing(plain), speculate_verify_strategy=verifier)
+    results = predictor.generate(PROMPTS, **settings)
+    assert [result.token_ids for result in results] == [result.token_ids for result in plain]
+    assert all(result.stats.accepted >= 2 for result in results)
+
+
+class Repeating(Drafter):
+    def propose(self, request, limit):
+        return request.tokens[-3:]
+
+
+@pytest.mark.parametrize(("verifier", "top_count"), [("exact", 1), ("top1", 1), ("topp_window", 5)])
+def test_a_step_waits_once_allocates_nothing_and_fetches_little(
+    load, controls, monkeypatch, verifier, top_count
+):
+    plain = tokens(load(), GREEDY)
+    predictor = load(
+        speculate_method=Repeating(), speculate_verify_strategy=verifier, speculate_verify_window=9
+    )
+    costs, step = [], Engine.step
+
+    def counted(engine):
+        controls.allocations = controls.synchronisations = controls.fetched_bytes = 0
+        step(engine)
+        costs.append((controls.allocations, controls.synchronisations, controls.fetched_bytes))
+
+    monkeypatch.setattr(Engine, "step", counted)
+    assert tokens(predictor, GREEDY) == plain
+    assert {cost[:2] for cost in costs} == {(0, 1)}
+    rows, entries = 2 * 4, 2 + 2 * top_count
+    assert 0 < max(cost[2] for cost in costs) <= rows * entries * 24
+
+
+def test_the_cache_and_the_weights_are_held_to_free_gpu_memory(load, controls):
+    load()  # scratch memory is allocated once
+    controls.free_bytes = 500_000
+    assert "context 448 (limited" in load(block_size=64).describe()
+    controls.free_bytes = 1000
+    with pytest.raises(PredictorError, match="for its weights"):
+        load()
+
+
+def test_running_out_of_memory_is_one_line_and_loses_nothing(ops, controls):
+    (matrix,) = ops.new_matrices([MatrixShape("float32", 32, 32)])
+    ops.pack(matrix, np.eye(32, dtype=np.float32))
+    controls.free_bytes, free_bytes = 1000, controls.free_bytes
+    with pytest.raises(PredictorError, match=r"^the GPU is out of memory; lower [^\n]*$"):
+        ops.linear(ops.tensor(np.ones((200_000, 32), np.float32)), matrix)
+    controls.free_bytes = free_bytes
+    assert ops.linear(ops.tensor(np.ones((1, 32), np.float32)), matrix).numpy().tolist() == [[1] * 32]
+
+
+def test_a_failed_launch_is_one_line(ops):
+    (matrix,) = ops.new_matrices([MatrixShape("int4", 32 * 65536, 32)])  # more panels than a grid can have
+    with pytest.raises(PredictorError, match=r"^CUDA failed in linear: invalid configuration[^\n]*$"):
+        ops.linear(ops.tensor(np.ones((1, 32), np.float32)), matrix)

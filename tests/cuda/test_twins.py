@@ -1,0 +1,87 @@
+"""The emulated CUDA ops, through their Paddle bindings, against the plain twins."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from predictor.ops.interface import FORMAT_BITS, CacheShape, MatrixShape, RowSettings
+from predictor.ops.plain import PlainOps
+from predictor.state.batch import Feed, flatten
+from predictor.state.draft import Draft
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.fixture(params=[False, True], ids=["forward", "reversed"])
+def both(request, ops, controls):
+    controls.is_reversed = request.param
+    return lambda work: [work(own) for own in (ops, PlainOps(1))]
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+@pytest.mark.parametrize("format", FORMAT_BITS)
+def test_matrix_ops(both, format):
+    weights = normal(0, 96, 75) / 8
+
+    def work(ops):
+        (matrix,) = ops.new_matrices([MatrixShape(format, 96, 75)])
+        for first, dtype in ((0, np.float32), (32, np.float16), (64, ml_dtypes.bfloat16)):
+            ops.pack(matrix, weights[first : first + 32].astype(dtype), first)
+        x, norm, residual = map(ops.tensor, (normal(1, 11, 75), 1 + normal(2, 75) / 8, normal(3, 11, 96)))
+        results = (
+            ops.embed(ops.tensor(np.arange(96, dtype=np.int32)), matrix),
+            ops.linear(x, matrix, residual=residual),
+            ops.take_rows(ops.linear(x, matrix, norm=norm, epsilon=1e-5, gated=True), [7, 0, 7]),
+        )
+        return [result.numpy() for result in results]
+
+    # The twin does not round activations to 16 bits, and may break a near tie between two scales otherwise.
+    tolerance = {"float32": 1e-5, "float16": 3e-3, "int6": 1e-4, "int4": 1e-4}.get(format, 3e-2)
+    for ours, twin in zip(*both(work), strict=True):
+        assert_allclose(ours, twin, atol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_attention_over_a_tree_and_after_a_move(both, dtype):
+    tree = Draft([1, 2, 3, 4, 5], [-1, -1, 0, 1, 3])
+
+    def work(ops):
+        cache, outputs = ops.new_cache(CacheShape(2, 2, 24, 16, dtype), 5), []
+        frequencies = ops.tensor(np.geomspace(1, 1e-3, 12, dtype=np.float32))
+
+        def attend(*feeds):
+            batch = flatten(feeds, ops)
+            qkv = ops.tensor(normal(len(outputs), batch.row_count, 10 * 24))
+            outputs.append(ops.attention(qkv, frequencies, batch.plan, cache, 1, 6).numpy())
+
+        attend(Feed([0] * 14, 0, [3, 1], tree), Feed([0] * 17, 0, [0, 4]))
+        ops.move_slots(cache, [(63, 62), (17, 63), (18, 16)])
+        attend(Feed([0], 17, [3, 1]), Feed([0], 17, [0, 4], tree))
+        return np.concatenate(outputs)
+
+    assert_allclose(*both(work), atol=2e-3 if dtype == "float16" else 1e-5, equal_nan=False)
+
+
+def test_sample(both):
+    filters = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 9, 0.8, 0), (1.5, 100, 0.95, 0.01), (1, 0, 0, 0)]
+    spans = (0, 20, 20, 30, 50, 2, 52, 3, 55, 2)
+    settings = [RowSettings(*own, 1.2, 0.3, 0.1, row, 7, *spans) for row, own in enumerate(filters)]
+    pool = np.random.default_rng(0).integers(0, 700, 60, np.int32)
+    inputs = (2 * normal(4, 5, 700), np.array(settings, np.float64), pool)
+    ours, twin = both(lambda ops: ops.sample(*map(ops.tensor, inputs), 4, 3).numpy())
+    assert_array_equal(ours[..., 0], twin[..., 0])
+    assert_allclose(ours, twin, atol=1e-5)
+
+
+def test_read_memory(both):
+    words = normal(5, 37, 64).view(np.int32)
+    assert both(lambda ops: ops.read_memory(ops.tensor(words))) == [np.bitwise_xor.reduce(words, None)] * 2
+
+
+def test_an_index_out_of_range_never_reaches_a_kernel(ops):
+    with pytest.raises(ValueError, match="rows holds an index out of range"):
+        ops.take_rows(ops.tensor(normal(0, 2, 4)), [2])
