@@ -132,63 +132,82 @@ std::vector<Tensor> ReadMemory(const Tensor& buffer) {
   return {out};
 }
 
+// Paddle turns only its own exception types into Python's. Any other, such as a launcher's, ends the process.
+template <auto kOp>
+struct Guarded;
+
+template <typename Result, typename... Arguments, Result (*kOp)(Arguments...)>
+struct Guarded<kOp> {
+  static Result Run(Arguments... arguments) {
+    try {
+      return kOp(arguments...);
+    } catch (const paddle::PD_Exception&) {
+      throw;
+    } catch (const std::exception& error) {
+      PD_THROW(error.what());
+    }
+  }
+};
+
 }  // namespace
 }  // namespace predictor::bindings
+
+#define GUARDED_KERNEL(op) PD_KERNEL(predictor::bindings::Guarded<&predictor::bindings::op>::Run)
 
 PD_BUILD_OP(predictor_cuda_pack)
     .Inputs({"packed", "source"})
     .Outputs({"written"})
     .Attrs({"first_row: int"})
     .SetInplaceMap({{"packed", "written"}})
-    .SetKernelFn(PD_KERNEL(predictor::bindings::Pack));
+    .SetKernelFn(GUARDED_KERNEL(Pack));
 
 PD_BUILD_OP(predictor_cuda_embed)
     .Inputs({"tokens", "packed"})
     .Outputs({"out"})
     .Attrs({"outputs: int", "inputs: int"})
-    .SetKernelFn(PD_KERNEL(predictor::bindings::Embed));
+    .SetKernelFn(GUARDED_KERNEL(Embed));
 
 PD_BUILD_OP(predictor_cuda_take_rows)
     .Inputs({"x", "rows"})
     .Outputs({"out"})
-    .SetKernelFn(PD_KERNEL(predictor::bindings::TakeRows));
+    .SetKernelFn(GUARDED_KERNEL(TakeRows));
 
 PD_BUILD_OP(predictor_cuda_linear)
     .Inputs({"x", "packed", paddle::Optional("norm"), paddle::Optional("residual")})
     .Outputs({"out"})
     .Attrs({"outputs: int", "epsilon: float", "gated: bool"})
-    .SetKernelFn(PD_KERNEL(predictor::bindings::Linear));
+    .SetKernelFn(GUARDED_KERNEL(Linear));
 
 PD_BUILD_OP(predictor_cuda_attention)
     .Inputs({"qkv", "frequencies", "rows", "tables", "extras", "cache"})
     .Outputs({"out", "written"})
     .Attrs({"layer: int", "heads: int"})
     .SetInplaceMap({{"cache", "written"}})
-    .SetKernelFn(PD_KERNEL(predictor::bindings::Attention));
+    .SetKernelFn(GUARDED_KERNEL(Attention));
 
 PD_BUILD_OP(predictor_cuda_layers)
     .Inputs({"hidden", paddle::Vec("weights"), "frequencies", "rows", "tables", "extras", "cache"})
     .Outputs({"out", "written"})
     .Attrs({"first_layer: int", "heads: int", "intermediate_size: int", "epsilon: float"})
     .SetInplaceMap({{"cache", "written"}})
-    .SetKernelFn(PD_KERNEL(predictor::bindings::Layers));
+    .SetKernelFn(GUARDED_KERNEL(Layers));
 
 PD_BUILD_OP(predictor_cuda_move_slots)
     .Inputs({"cache", "moves"})
     .Outputs({"written"})
     .SetInplaceMap({{"cache", "written"}})
-    .SetKernelFn(PD_KERNEL(predictor::bindings::MoveSlots));
+    .SetKernelFn(GUARDED_KERNEL(MoveSlots));
 
 PD_BUILD_OP(predictor_cuda_sample)
     .Inputs({"logits", "settings", "tokens"})
     .Outputs({"summary"})
     .Attrs({"top_count: int", "asked_width: int"})
-    .SetKernelFn(PD_KERNEL(predictor::bindings::Sample));
+    .SetKernelFn(GUARDED_KERNEL(Sample));
 
 PD_BUILD_OP(predictor_cuda_read_memory)
     .Inputs({"buffer"})
     .Outputs({"checksum"})
-    .SetKernelFn(PD_KERNEL(predictor::bindings::ReadMemory));
+    .SetKernelFn(GUARDED_KERNEL(ReadMemory));
 
 // Sets the first GPU's free bytes and returns null, or returns why that failed.
 extern "C" __attribute__((visibility("default"))) const char* predictor_cuda_free_memory(size_t* free) {

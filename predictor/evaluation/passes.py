@@ -52,15 +52,17 @@ def pass_seconds(
     with _prefilled(runner, tokens[:context], len(tokens)) as blocks:
         for count in counts * (repeats + 1):
             feed = Feed(tokens[context : context + count], context, blocks, scored=count)
+            runner.ops.wait()
             started = time.perf_counter()
             runner.logits([feed])
+            runner.ops.wait()
             times[count].append(time.perf_counter() - started)
     return {count: statistics.median(seconds[1:]) for count, seconds in times.items()}
 
 
 def read_bandwidth(ops: Ops, repeats: int = 7) -> float:
     """Bytes a second that the ops' threads read from main memory, at best."""
-    size = min(BANDWIDTH_BYTES, free_memory() // 2) // 256 * 256
+    size = min(BANDWIDTH_BYTES, free_memory() // 2, ops.free_memory() // 2) // 256 * 256
     memory = reserve_memory(size).view(np.int32).reshape(-1, 64)
     memory.fill(1)  # pages that were never written all map to one page of zeros, which stays in the cache
     buffer, times = ops.tensor(memory), []

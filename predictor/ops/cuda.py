@@ -67,6 +67,10 @@ class CudaOps(NativeOps):
             )
         return free.value
 
+    def wait(self) -> None:
+        # This op fetches its result, which comes after all earlier work on the stream.
+        self._call("read_memory", self._empty((1, 64), "int32"))
+
     def tensor(self, array: NDArray[Any]) -> Tensor:
         array = np.ascontiguousarray(array)
         return self._upload(array) if array.dtype == np.float32 else share(array)

@@ -131,6 +131,9 @@ class Ops(ABC):
         """Bytes that weights and the cache can still have."""
         return machine.free_memory()
 
+    def wait(self) -> None:  # noqa: B027
+        """Returns once every op called so far has finished. Only timing needs it."""
+
     @abstractmethod
     def tensor(self, array: NDArray[Any]) -> Tensor:
         """A tensor of the array's values. It may share the array's memory."""

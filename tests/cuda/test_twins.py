@@ -82,6 +82,12 @@ def test_read_memory(both):
     assert both(lambda ops: ops.read_memory(ops.tensor(words))) == [np.bitwise_xor.reduce(words, None)] * 2
 
 
+def test_wait_synchronises(ops, controls):
+    before = controls.synchronisations
+    ops.wait()
+    assert controls.synchronisations > before
+
+
 def test_an_index_out_of_range_never_reaches_a_kernel(ops):
-    with pytest.raises(ValueError, match="rows holds an index out of range"):
+    with pytest.raises(OSError, match="rows holds an index out of range"):
         ops.take_rows(ops.tensor(normal(0, 2, 4)), [2])

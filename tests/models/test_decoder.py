@@ -144,7 +144,7 @@ def test_weights_that_do_not_match_the_config_are_named(tmp_path, change, messag
 
 
 def test_a_model_too_big_for_memory_is_refused_and_the_mend_works(tiny_model, monkeypatch):
-    monkeypatch.setattr(weights, "free_memory", lambda: 200_000)
+    monkeypatch.setattr("predictor.ops.machine.free_memory", lambda: 200_000)
     with pytest.raises(PredictorError, match=r"needs .* GB.*quant_type"):
         load(tiny_model)
     assert load(tiny_model, quant_type="weight_only_int8").generate(["a"])[0].token_ids
