@@ -90,6 +90,15 @@ def check_attention(probe):
         _check_attention(probe, dtype, heads, kv_heads, head_dim)
 
 
+def check_attention_in_turns(probe):
+    """One long row makes every row's partial results too large for all to be held at once."""
+    cache, tables = probe.new_cache("float32", 32, 1, 1, 16, 512), indices([range(32)])
+    qkv, frequencies, extras = normal(10, 500, 3, 512), np.zeros(256, np.float32), [0, 1] * 1050
+    rows = [(0, 0, slot, 2, 0, 0) for slot in range(499)] + [(0, 0, 499, 3, 0, len(extras))]
+    out = probe.attention(qkv, frequencies, rows, tables, extras, cache, 0, 1)
+    assert_allclose(out, attend(qkv, frequencies, rows, extras, {}, 1, "float32"), atol=2e-5)
+
+
 def _check_attention(probe, dtype, heads, kv_heads, head_dim):
     cache, stored = probe.new_cache(dtype, 7, 2, kv_heads, 32, head_dim), {}
     tables = indices([[4, 0, 6, 2, 5], [3, 1, 0, 0, 0]])

@@ -141,8 +141,6 @@ struct Guarded<kOp> {
   static Result Run(Arguments... arguments) {
     try {
       return kOp(arguments...);
-    } catch (const paddle::PD_Exception&) {
-      throw;
     } catch (const std::exception& error) {
       PD_THROW(error.what());
     }

@@ -203,7 +203,8 @@ __device__ __forceinline__ void AddBlocks(const Product& product, int first, int
 
 // Grid: [runs of kTiles tiles][panels], so that blocks that share weights run together and meet in the cache.
 template <Format kFormat, int kTiles>
-__global__ void __launch_bounds__(kThreads, kTiles > 2 ? 1 : 2) MultiplyKernel(Product product) {
+__global__ void __launch_bounds__(kThreads, kTiles > 2 || kFormat == Format::kFloat32 ? 1 : 2)
+    MultiplyKernel(Product product) {
   // Blocks of weights that a warp asks for before it uses the first, to keep the memory busy.
   constexpr int kAhead = kFormat == Format::kFloat32 ? 1 : kTiles > 2 ? 2 : 4;
   __shared__ TileSums of_warp[kWarps];

@@ -33,6 +33,7 @@ def test_kernels_match_their_references(objects, tmp_path, is_reversed):
         "pack_and_embed",
         "linear",
         "attention",
+        "attention_in_turns",
         "sample",
         "rows_and_staging",
     ]
