@@ -25,7 +25,9 @@ def test_setup_builds_for_both_architectures_without_warnings_or_spills(tmp_path
     setup_script()["LIBRARIES"]["predictor.ops.cuda_ops"].build(tmp_path, tmp_path / "cuda_ops.so")
     log = capsys.readouterr().err
     assert "warning" not in log
-    kernels = {name for path in KERNELS for name in re.findall(r"__global__.*?(\w+Kernel)", path.read_text())}
+    kernels = {
+        name for path in KERNELS for name in re.findall(r"__global__[^{]*?(\w+Kernel)", path.read_text())
+    }
     assert len(kernels) > 10
     for name in kernels:
         for architecture in ("sm_80", "sm_90"):
