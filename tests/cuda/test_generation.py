@@ -30,7 +30,12 @@ def load(emulated_library, tiny_model, monkeypatch):
     monkeypatch.setattr(paddle, "CUDAPlace", lambda index: paddle.CPUPlace())
     monkeypatch.setattr(paddle.device.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(paddle.device.cuda, "get_device_properties", lambda index: card)
-    defaults = {"model_name_or_path": str(tiny_model), "device": "gpu", "batch_size": 2}
+    defaults = {
+        "model_name_or_path": str(tiny_model),
+        "device": "gpu",
+        "batch_size": 2,
+        "speculate_method": "none",
+    }
     return lambda **options: Predictor(PredictorArgument(**defaults | options))
 
 
