@@ -144,6 +144,9 @@ LIBRARIES = {
     "predictor.ops.cpu_ops": Library(
         "the custom ops", ("bindings/*.cc", "cpu/**/*.cc"), lambda: cxx_commands(*paddle_flags()), "error"
     ),
+    "predictor.ops.drafting": Library(
+        "the drafting routines", ("drafting/*.cc",), lambda: cxx_commands([], []), "drafting_error"
+    ),
     "predictor.ops.cuda_ops": Library(
         "the CUDA ops", ("bindings/*.cu", "cuda/*.cu"), nvcc_commands, "cuda_error", wants_cuda()
     ),
