@@ -14,15 +14,12 @@ from predictor.ops.interface import Ops
 from predictor.ops.machine import usable_cores
 
 LIBRARY = Path(__file__).with_name("cpu_ops.so")
-REBUILD = (
-    "with a C++17 compiler installed, run "
-    "pip install --force-reinstall --no-deps --no-build-isolation . in the project's folder"
-)
 CUDA_LIBRARY = LIBRARY.with_name("cuda_ops.so")
-REBUILD_CUDA = (
-    "with nvcc on PATH, run "
-    "PREDICTOR_CUDA=1 pip install --force-reinstall --no-deps --no-build-isolation . in the project's folder"
-)
+_TARGET = "-e ." if (LIBRARY.parents[2] / "setup.py").exists() else "."
+# Without isolation, so that the build sees the Paddle that is installed.
+_REINSTALL = f"pip install --force-reinstall --no-deps --no-build-isolation {_TARGET} in the project's folder"
+REBUILD = f"with a C++17 compiler installed, run pip install -U setuptools && {_REINSTALL}"
+REBUILD_CUDA = f"with nvcc on PATH, run pip install -U setuptools && PREDICTOR_CUDA=1 {_REINSTALL}"
 
 
 class LibraryError(Exception):

@@ -14,7 +14,7 @@ FAULTS = {
     "built for Paddle 2.6.0": ({"version": 1, "paddle": "2.6.0"}, b"never opened"),
     "does not load": (THIS_PADDLE, b"not a library"),
     "cut short": (THIS_PADDLE, 100_000),
-    "No such file": (THIS_PADDLE, None),
+    "cpu_ops.so was not built": (THIS_PADDLE, None),
 }
 
 
