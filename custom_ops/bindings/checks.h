@@ -82,6 +82,9 @@ inline Matrix AsMatrix(const Tensor& tensor, const char* name, int64_t outputs, 
       matrix.format = format;
       if (Size(tensor, 2) == BlockBytes(format)) return matrix;
     }
+    if (Size(tensor, 2) == kCompactBytes + kSpillBytes && tensor.is_cpu()) {
+      return {data, Format::kBfloat16, matrix.panels, matrix.blocks, true};
+    }
   } else if (Size(tensor, 2) == kPanel * kGroup) {
     matrix.format = FloatFormat(tensor, name);
     return matrix;

@@ -13,6 +13,11 @@
 //   int4   step s holds quad 2s in its low nibbles and quad 2s+1 in its high ones
 //   int6   steps 3s..3s+2 hold quads 4s..4s+2 in their low 6 bits; their top 2 bits make up quad 4s+3
 // The groups are those of GGUF's Q8_0 and Q4_0, whose values fit unchanged.
+//
+// On the CPU a bfloat16 matrix may be compact: the very same values in 12.1 bits each, which makes a pass a
+// quarter quicker. A weight's high byte is its sign and most of its exponent, so few different ones occur in
+// a block. A compact block is a sorted table of up to 16, each weight's low byte, and a 4-bit index. The rare
+// block with more starts with 0xffff, and keeps half of its high bytes in a spill area after the last panel.
 #pragma once
 
 #include <cstddef>
@@ -51,14 +56,23 @@ constexpr T RoundUp(T value, int multiple) {
   return CeilDiv(value, multiple) * multiple;
 }
 
+constexpr int kTableBytes = 16;
+constexpr int kSpillBytes = kPanel * kGroup / 2;
+constexpr int kCompactBytes = kTableBytes + 3 * kSpillBytes;
+
 struct Matrix {
   uint8_t* data;
   Format format;
   int panels;
   int blocks;
+  bool is_compact = false;
 
-  PREDICTOR_ANYWHERE size_t PanelBytes() const { return static_cast<size_t>(blocks) * BlockBytes(format); }
+  PREDICTOR_ANYWHERE int BlockStride() const { return is_compact ? kCompactBytes : BlockBytes(format); }
+  PREDICTOR_ANYWHERE size_t PanelBytes() const { return static_cast<size_t>(blocks) * BlockStride(); }
   PREDICTOR_ANYWHERE uint8_t* Panel(int panel) const { return data + panel * PanelBytes(); }
+  uint8_t* Spill(int panel, int block) const {
+    return Panel(panels) + (static_cast<size_t>(panel) * blocks + block) * kSpillBytes;
+  }
 };
 
 }  // namespace predictor

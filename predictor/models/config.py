@@ -13,6 +13,7 @@ from predictor.models.families import Family, find_family
 
 _MAX_WIDTH = 2**24  # vocabulary, hidden and intermediate sizes
 _MAX_COUNT = 2**12  # layers, heads and the size of a head
+_MAX_HEAD_DIM = 512  # what the attention ops take
 _MAX_CONTEXT = 2**31 - 1
 
 # Settings that change the maths, each with the values that we implement. Absent or null is the first.
@@ -90,7 +91,7 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
         raise _invalid("num_key_value_heads", num_kv_heads, f"a divisor of num_attention_heads ({num_heads})")
     if raw.get("head_dim") is None and hidden_size % num_heads:
         raise _invalid("hidden_size", hidden_size, f"a multiple of num_attention_heads ({num_heads})")
-    head_dim = _size(raw, "head_dim", _MAX_COUNT, default=hidden_size // num_heads)
+    head_dim = _size(raw, "head_dim", _MAX_HEAD_DIM, default=hidden_size // num_heads)
     if head_dim % 2:
         raise _invalid("head_dim", head_dim, "even")
     tied = raw.get("tie_word_embeddings") or False

@@ -168,7 +168,8 @@ class Ops(ABC):
     ) -> Tensor:
         """`rms_norm(x) @ matrix.T`, then `+ residual`, or `silu(gate) * up` if gated.
 
-        With an integer matrix, each group of x is first rounded to 8 bits.
+        With an integer matrix, each group of x is first rounded to 8 bits. With a 16-bit matrix, x is
+        rounded to that type where the hardware multiplies in it: on a GPU, and bfloat16 on avx512_bf16.
         """
 
     @abstractmethod

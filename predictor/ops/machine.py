@@ -64,8 +64,8 @@ def free_memory(root: Path = Path("/")) -> int:
     return max(free, 0)
 
 
-def reserve_memory(size: int) -> NDArray[np.uint8]:
-    """Zeroed bytes that take memory only once written, on huge pages where the system has them."""
+def reserve_memory(size: int, huge_pages: bool = True) -> NDArray[np.uint8]:
+    """Zeroed bytes that take memory only once written."""
     try:
         region = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
@@ -74,7 +74,7 @@ def reserve_memory(size: int) -> NDArray[np.uint8]:
             "model or a quant_type"
         ) from error
     with contextlib.suppress(AttributeError, OSError):
-        region.madvise(mmap.MADV_HUGEPAGE)
+        region.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     memory = np.frombuffer(region, np.uint8)
     start = -memory.ctypes.data % HUGE_PAGE
     return memory[start : start + size]

@@ -25,6 +25,7 @@ from predictor.ops.interface import (
 from predictor.ops.machine import reserve_memory
 
 PAGE_TOKENS = 16
+COMPACT_BYTES, SPILL_BYTES = 1552, 512  # for each block of a compact bfloat16 matrix
 FLOAT_STORAGE = {"float32": np.float32, "bfloat16": np.uint16, "float16": np.float16}
 
 # The function behind the wrappers that Paddle generates; they add only time.
@@ -53,20 +54,27 @@ class NativeOps(Ops):
     def take_rows(self, x: Tensor, rows: Sequence[int]) -> Tensor:
         return paddle._C_ops.index_select(x, share(np.array(rows, np.int32)), 0)
 
+    def _is_compact(self, shape: MatrixShape) -> bool:
+        # Without a byte shuffle, expanding the weights would cost more than reading fewer of them saves.
+        return shape.format == "bfloat16" and self.device == "cpu" and self.name != "portable"
+
     def matrix_bytes(self, shape: MatrixShape) -> int:
-        groups = round_up(shape.outputs, PANEL) * round_up(shape.inputs, GROUP) // GROUP
-        scale_bytes = 0 if shape.format in FLOAT_STORAGE else 2
-        return groups * (GROUP * FORMAT_BITS[shape.format] // 8 + scale_bytes)
+        block = PANEL * GROUP * FORMAT_BITS[shape.format] // 8 + (
+            0 if shape.format in FLOAT_STORAGE else 2 * PANEL
+        )
+        return math.prod(self._tiling(shape)) * (COMPACT_BYTES if self._is_compact(shape) else block)
 
     def new_matrices(self, shapes: Sequence[MatrixShape]) -> list[Matrix]:
-        # One region, in the order of use: small matrices share huge pages, and reading ahead past the end
-        # of one fetches the start of the next.
-        memory = reserve_memory(sum(map(self.matrix_bytes, shapes)))
+        # One region, in the order of use, so that reading ahead past the end of a matrix fetches the next.
+        # A spill area is hardly ever written, and takes memory only where it is: so no huge pages with one.
+        spills = [math.prod(self._tiling(shape)) * SPILL_BYTES * self._is_compact(shape) for shape in shapes]
+        sizes = [self.matrix_bytes(s) + spill for s, spill in zip(shapes, spills, strict=True)]
+        memory = reserve_memory(sum(round_up(size, 64) for size in sizes), huge_pages=not any(spills))
         matrices = []
-        for shape in shapes:
-            own, memory = np.split(memory, [self.matrix_bytes(shape)])
-            blocks = own.view(FLOAT_STORAGE.get(shape.format, np.uint8)).reshape(*self._tiling(shape), -1)
-            matrices.append(Matrix(share(blocks), *shape))
+        for shape, size in zip(shapes, sizes, strict=True):
+            own, memory = memory[:size], memory[round_up(size, 64) :]
+            storage = np.uint8 if self._is_compact(shape) else FLOAT_STORAGE.get(shape.format, np.uint8)
+            matrices.append(Matrix(share(own.view(storage).reshape(*self._tiling(shape), -1)), *shape))
         return matrices
 
     def pack(self, matrix: Matrix, rows: NDArray[Any], first_row: int = 0) -> None:

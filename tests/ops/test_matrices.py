@@ -44,6 +44,22 @@ def test_gguf_groups_fit_unchanged(ops, format, low, high):
     np.testing.assert_array_equal(unpacked(ops, packed(ops, weights, format)), weights)
 
 
+@pytest.mark.parametrize("high_bytes", [1, 16, 17, 100])
+def test_bfloat16_is_kept_exactly_however_varied_a_block_is(ops, high_bytes):
+    """Up to 16 different high bytes fit a compact block's table, and more go to its spill area."""
+    rng = np.random.default_rng(high_bytes)
+    highs = rng.choice([*range(0x10, 0x44), *range(0x90, 0xC4)], high_bytes, replace=False)
+    bits = rng.choice(highs, (64, 96)) << 8 | rng.integers(0, 256, (64, 96))
+    weights = bits.astype(np.uint16).view(ml_dtypes.bfloat16)
+    weights[32:, 32:64] = 0.5  # a compact block among the others
+    matrix, expected = packed(ops, weights, "bfloat16"), weights.astype(np.float32)
+    assert_same_bits(unpacked(ops, matrix), expected)
+    picks = np.eye(96, dtype=np.float32)  # few rows read the compact form, and many an expanded copy
+    for rows in (1, 5, 12, 96):
+        products = [linear(ops, picks[start : start + rows], matrix) for start in range(0, 96, rows)]
+        np.testing.assert_array_equal(np.concatenate(products), expected.T)
+
+
 def test_float16_saturates_instead_of_overflowing(ops):
     weights = np.array([[1e6, -1e6, 1e-7]], np.float32)
     assert unpacked(ops, packed(ops, weights, "float16")).tolist() == [[65504, -65504, 2**-23]]

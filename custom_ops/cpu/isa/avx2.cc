@@ -22,6 +22,24 @@ PREDICTOR_INLINE void StoreHalves(void* to, Floats values) {
   Store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+PREDICTOR_INLINE Words Select(uint32_t mask, Words a, Words b) {
+  return Words(_mm256_blendv_epi8(__m256i(b), __m256i(a), _mm256_set1_epi32(mask)));
+}
+
+PREDICTOR_INLINE Bytes Narrow(Ints values) {
+  const __m128i pairs =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(values)), _mm256_extracti128_si256(__m256i(values), 1));
+  return Bytes(_mm_cvtsi128_si64(_mm_packs_epi16(pairs, pairs)));
+}
+
+PREDICTOR_INLINE Words LoadTable(const void* from) {
+  return Words(_mm256_broadcastsi128_si256(Load<__m128i>(from)));
+}
+
+PREDICTOR_INLINE Words LookUp(Words table, Words indices) {
+  return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+}
+
 PREDICTOR_INLINE Ints AddPairs(__m256i pairs) { return Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))); }
 
 // maddubs saturates at 16 bits. A whole group of 4-bit products stays under that (8 * 2 * 15 * 127), so it

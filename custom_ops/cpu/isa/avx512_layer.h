@@ -14,6 +14,20 @@ PREDICTOR_INLINE void StoreHalves(void* to, Floats values) {
   Store(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+PREDICTOR_INLINE Words Select(uint32_t mask, Words a, Words b) {
+  return Words(_mm512_ternarylogic_epi32(__m512i(a), __m512i(b), _mm512_set1_epi32(mask), 0xe4));
+}
+
+PREDICTOR_INLINE Bytes Narrow(Ints values) { return Bytes(_mm512_cvtepi32_epi8(__m512i(values))); }
+
+PREDICTOR_INLINE Words LoadTable(const void* from) {
+  return Words(_mm512_broadcast_i32x4(Load<__m128i>(from)));
+}
+
+PREDICTOR_INLINE Words LookUp(Words table, Words indices) {
+  return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+}
+
 template <int kBits>
 PREDICTOR_INLINE Ints DotBegin(int32_t bias) {
   return Splat<Ints>(bias);

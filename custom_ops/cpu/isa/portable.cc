@@ -38,6 +38,22 @@ PREDICTOR_INLINE void StoreHalves(void* to, Floats values) {
   Store(to, __builtin_convertvector(bits, Shorts));
 }
 
+// The bits of `a` where the mask has ones, and of `b` elsewhere. The mask is whole bytes.
+PREDICTOR_INLINE Words Select(uint32_t mask, Words a, Words b) { return (a & mask) | (b & ~mask); }
+
+// The values fit in a signed byte.
+PREDICTOR_INLINE Bytes Narrow(Ints values) { return __builtin_convertvector(values, Bytes); }
+
+// LookUp replaces each byte of `indices`, which is under 16, by that byte of a 16-byte table.
+PREDICTOR_INLINE Words LoadTable(const void* from) { return Load<Words>(from); }
+
+PREDICTOR_INLINE Words LookUp(Words table, Words indices) {
+  typedef uint8_t Sixteen __attribute__((vector_size(16)));
+  Sixteen found;
+  for (int i = 0; i < 16; ++i) found[i] = Sixteen(table)[Sixteen(indices)[i]];
+  return Words(found);
+}
+
 // A group's integer dot product is DotEnd(Dot(...Dot(DotBegin(bias), codes, x)...), bias), where `bias`
 // takes out the codes' zero point. In each lane, Dot adds 4 unsigned codes times 4 signed activations.
 template <int kBits>

@@ -11,6 +11,7 @@ struct Bf16Group {
   uint16_t values[kGroup];
 
   PREDICTOR_INLINE void Fill(const Floats* x, int /*weight_bits*/) {
+    PREDICTOR_UNROLL
     for (int v = 0; v < kGroupVectors; ++v) {
       Store(values + v * kLanes, __builtin_convertvector(RoundToBf16(x[v]) >> 16, Shorts));
     }
@@ -25,6 +26,7 @@ struct Int8Group {
 
   PREDICTOR_INLINE void Fill(const Floats* x, int weight_bits) {
     Floats magnitudes = Abs(x[0]), poison = x[0] * 0.0f;
+    PREDICTOR_UNROLL
     for (int v = 1; v < kGroupVectors; ++v) {
       magnitudes = Max(magnitudes, Abs(x[v]));
       poison += x[v] * 0.0f;
@@ -32,8 +34,9 @@ struct Int8Group {
     const float largest = FoldMax(magnitudes);
     const float inverse = largest > 1e-30f ? 127 / largest : 0;
     Floats sum{};
+    PREDICTOR_UNROLL
     for (int v = 0; v < kGroupVectors; ++v) {
-      Store(values + v * kLanes, __builtin_convertvector(RoundToInts(x[v] * inverse), Bytes));
+      Store(values + v * kLanes, Narrow(RoundToInts(x[v] * inverse)));
       sum += Round(x[v] * inverse);
     }
     // Rounding would hide a NaN or an infinity, so the scale carries it on.

@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/activations.h"
 #include "cpu/kernels/codes.h"
+#include "cpu/kernels/compact.h"
 
 #include "cpu/kernels/linear_tile.h"
 

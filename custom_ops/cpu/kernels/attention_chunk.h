@@ -53,7 +53,7 @@ void ScoreKeys(const Query* queries, const T* const* pages, int count, const Cac
     for (int d = 0; d < head_dim; d += 2) {
       PREDICTOR_UNROLL
       for (int v = 0; v < kAttentionVectors; v += kPageTokens / kLanes) {
-        __builtin_prefetch(keys[v] + value_offset + d * kPageTokens, 0, 2);
+        __builtin_prefetch(keys[v] + value_offset + d * kPageTokens);
       }
       PREDICTOR_UNROLL
       for (int half = 0; half < 2; ++half) {
@@ -91,7 +91,7 @@ void WeighValues(const Query* queries, const T* const* pages, const T* const* ne
       Floats value[kVectors];
       PREDICTOR_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        if (v * kLanes * sizeof(T) % 64 == 0) __builtin_prefetch(ahead + v * kLanes, 0, 2);
+        if (v * kLanes * sizeof(T) % 64 == 0) __builtin_prefetch(ahead + v * kLanes);
         value[v] = LoadCached(values + v * kLanes);
       }
       PREDICTOR_UNROLL

@@ -1,6 +1,8 @@
 // The matrix product, with the norm before it and the activation or residual after it.
 // Threads split the panels, never the summed axis.
-constexpr int kPrefetchBytes = 4096;
+constexpr int kPrefetchBytes = 8192;
+// More tiles than this share one expanded copy of a compact panel.
+constexpr int kMostCompactTiles = 4;
 
 // An integer tile holds a group's integer sums beside the running float ones.
 template <Format kFormat>
@@ -26,6 +28,16 @@ PREDICTOR_INLINE void FinishRow(const LinearJob& job, int row, int panel, const 
   }
 }
 
+const uint8_t* ExpandPanel(const Matrix& weight, int panel) {
+  static thread_local Scratch scratch;
+  uint8_t* plain = scratch.Get<uint8_t>(static_cast<size_t>(weight.blocks) * kPlainBytes);
+  for (size_t block = 0; block < static_cast<size_t>(weight.blocks); ++block) {
+    Expand(weight.Panel(panel) + block * kCompactBytes, weight.Spill(panel, 0) + block * kSpillBytes,
+           plain + block * kPlainBytes);
+  }
+  return plain;
+}
+
 template <Format kFormat>
 void LinearIn(const LinearJob& job, Team& team) {
   using Group = GroupFor<kFormat>;
@@ -45,18 +57,26 @@ void LinearIn(const LinearJob& job, Team& team) {
   int sweeps = 0;
   for (int tile = 0; tile < tiles.count; ++tile)
     sweeps += kPanelVectors / TileVectors<kFormat>(tiles.Length(tile));
+  // A tile asks for one line for each 64 bytes of a plain block.
+  const int prefetch_stride = CeilDiv(64 * weight.BlockStride(), BlockBytes(kFormat) * sweeps);
   team.ForEach(weight.panels, [&](int panel) {
-    const uint8_t* weights = weight.Panel(panel);
+    const uint8_t* blocks = weight.Panel(panel);
     const size_t lead = sweeps == 1 ? kPrefetchBytes : weight.PanelBytes();
-    Prefetcher ahead{reinterpret_cast<uintptr_t>(weights) + lead, CeilDiv(64, sweeps)};
+    Prefetcher ahead{reinterpret_cast<uintptr_t>(blocks) + lead, prefetch_stride};
+    const bool expands = weight.is_compact && tiles.count > kMostCompactTiles;
+    if (expands) blocks = ExpandPanel(weight, panel);
     alignas(64) float sums[kMostRows][kPanel];
     for (int tile = 0; tile < tiles.count; ++tile) {
       const int first = tiles.Start(tile), rows = tiles.Length(tile);
       WithCount<kMostRows>(rows, [&](auto row_count) {
         constexpr int kRows = decltype(row_count)::value, kVectors = TileVectors<kFormat>(kRows);
+        constexpr bool kMayBeCompact = kFormat == Format::kBfloat16;
+        const bool is_compact = weight.is_compact && !expands;
+        const auto multiply = is_compact ? MultiplyTile<kFormat, kMayBeCompact, kRows, kVectors>
+                                         : MultiplyTile<kFormat, false, kRows, kVectors>;
         for (int output = 0; output < kPanel; output += kVectors * kLanes) {
-          MultiplyTile<kFormat, kRows, kVectors>(weights, weight.blocks, output, tile_groups(first), ahead,
-                                                 sums[0]);
+          multiply(blocks, is_compact ? weight.Spill(panel, 0) : nullptr, weight.blocks, output,
+                   tile_groups(first), ahead, sums[0]);
         }
       });
       for (int r = 0; r < rows; ++r) FinishRow(job, first + r, panel, sums[r]);

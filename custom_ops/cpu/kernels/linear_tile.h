@@ -11,7 +11,7 @@ struct Prefetcher {
   PREDICTOR_INLINE void Lines(int count) {
     PREDICTOR_UNROLL
     for (int line = 0; line < count; ++line) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+      __builtin_prefetch(reinterpret_cast<const void*>(address));
       address += stride;
     }
   }
@@ -28,49 +28,61 @@ PREDICTOR_INLINE void AddInput(Floats (&sums)[kRows][kVectors], const Weights& w
   }
 }
 
-template <Format kFormat, int kRows, int kVectors>
-PREDICTOR_INLINE void AddBlock(Floats (&sums)[kRows][kVectors], const uint8_t* block, int first_output,
-                               const FloatGroup* x, Prefetcher& ahead) {
-  constexpr int kPairBytes = 2 * kPanel * Bits(kFormat) / 8;
-  constexpr int kLaneBytes = kFormat == Format::kFloat16 ? 2 : 4;
-  const uint8_t* pair = block + first_output * kLaneBytes;
-#pragma GCC unroll 1
-  for (int input = 0; input < kGroup; input += 2, pair += kPairBytes) {
-    ahead.Lines(kPairBytes / 64);
+// Adds inputs `input` and `input + 1`, given each output's two bfloat16 weights.
+template <int kRows, int kVectors>
+PREDICTOR_INLINE void AddPair(Floats (&sums)[kRows][kVectors], const Words* pairs, const FloatGroup* x,
+                              int input) {
+  PREDICTOR_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    Floats weights[kVectors];
     PREDICTOR_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      Floats weights[kVectors];
+    for (int v = 0; v < kVectors; ++v) weights[v] = Floats(half ? pairs[v] & 0xffff0000 : pairs[v] << 16);
+    AddInput(sums, weights, x, input + half);
+  }
+}
+
+template <int kRows, int kVectors>
+PREDICTOR_INLINE void AddPair(Floats (&sums)[kRows][kVectors], const Words* pairs, const Bf16Group* x,
+                              int input) {
+  PREDICTOR_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    const Words pair = Splat<Words>(Load<uint32_t>(x[r].values + input));
+    PREDICTOR_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[r][v] = DotPairs(sums[r][v], pairs[v], pair);
+  }
+}
+
+template <int kRows, int kVectors, typename Block, typename Group>
+PREDICTOR_INLINE void AddBf16Block(Floats (&sums)[kRows][kVectors], const Block& block, int first_output,
+                                   const Group* x, Prefetcher& ahead) {
+#pragma GCC unroll 1
+  for (int unit = 0; unit < kUnits; ++unit) {
+    PREDICTOR_UNROLL
+    for (int step = 0; step < 2; ++step) {
+      ahead.Lines(kStepBytes / 64);
+      Words pairs[kVectors];
       PREDICTOR_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const uint8_t* from = pair + v * kLanes * kLaneBytes;
-        if constexpr (kFormat == Format::kBfloat16) {
-          weights[v] = Floats(half ? Load<Words>(from) & 0xffff0000 : Load<Words>(from) << 16);
-        } else {
-          from += half * kPairBytes / 2;
-          weights[v] = kFormat == Format::kFloat16 ? LoadHalves(from) : Load<Floats>(from);
-        }
-      }
-      AddInput(sums, weights, x, input + half);
+      for (int v = 0; v < kVectors; ++v) pairs[v] = block.Pairs(unit, step, (first_output + v * kLanes) * 4);
+      AddPair(sums, pairs, x, 4 * unit + 2 * step);
     }
   }
 }
 
 template <Format kFormat, int kRows, int kVectors>
 PREDICTOR_INLINE void AddBlock(Floats (&sums)[kRows][kVectors], const uint8_t* block, int first_output,
-                               const Bf16Group* x, Prefetcher& ahead) {
-  const uint8_t* step = block + first_output * 4;
+                               const FloatGroup* x, Prefetcher& ahead) {
+  constexpr int kBytes = Bits(kFormat) / 8;
+  const uint8_t* line = block + first_output * kBytes;
 #pragma GCC unroll 2
-  for (int input = 0; input < kGroup; input += 2, step += kStepBytes) {
-    ahead.Lines(kStepBytes / 64);
-    Words weights[kVectors];
+  for (int input = 0; input < kGroup; ++input, line += kPanel * kBytes) {
+    ahead.Lines(kPanel * kBytes / 64);
+    Floats weights[kVectors];
     PREDICTOR_UNROLL
-    for (int v = 0; v < kVectors; ++v) weights[v] = Load<Words>(step + v * sizeof(Words));
-    PREDICTOR_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const Words pair = Splat<Words>(Load<uint32_t>(x[r].values + input));
-      PREDICTOR_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = DotPairs(sums[r][v], weights[v], pair);
+    for (int v = 0; v < kVectors; ++v) {
+      const uint8_t* from = line + v * kLanes * kBytes;
+      weights[v] = kFormat == Format::kFloat16 ? LoadHalves(from) : Load<Floats>(from);
     }
+    AddInput(sums, weights, x, input);
   }
 }
 
@@ -109,14 +121,28 @@ PREDICTOR_INLINE void AddBlock(Floats (&sums)[kRows][kVectors], const uint8_t* b
   }
 }
 
-// x is [blocks][kRows], and out is [kRows][kPanel].
-template <Format kFormat, int kRows, int kVectors>
-__attribute__((noinline)) void MultiplyTile(const uint8_t* panel, int blocks, int first_output,
-                                            const GroupFor<kFormat>* x, Prefetcher& prefetcher, float* out) {
+// x is [blocks][kRows], and out is [kRows][kPanel]. `spill` is the panel's, if it is compact.
+template <Format kFormat, bool kIsCompact, int kRows, int kVectors>
+__attribute__((noinline)) void MultiplyTile(const uint8_t* block, const uint8_t* spill, int blocks,
+                                            int first_output, const GroupFor<kFormat>* x,
+                                            Prefetcher& prefetcher, float* out) {
+  if constexpr (kVectors == kPanelVectors) first_output = 0;  // known, so that offsets fold
   Floats sums[kRows][kVectors] = {};
   Prefetcher ahead = prefetcher;
-  for (int block = 0; block < blocks; ++block, panel += BlockBytes(kFormat), x += kRows) {
-    AddBlock<kFormat>(sums, panel, first_output, x, ahead);
+  for (const auto* end = x + static_cast<size_t>(blocks) * kRows; x != end; x += kRows) {
+    if constexpr (kIsCompact) {
+      if (__builtin_expect(IsSpilled(block), 0)) {
+        AddBf16Block(sums, SpilledBlock{block, spill}, first_output, x, ahead);
+      } else {
+        AddBf16Block(sums, CompactBlock(block), first_output, x, ahead);
+      }
+      spill += kSpillBytes;
+    } else if constexpr (kFormat == Format::kBfloat16) {
+      AddBf16Block(sums, PlainBlock{block}, first_output, x, ahead);
+    } else {
+      AddBlock<kFormat>(sums, block, first_output, x, ahead);
+    }
+    block += kIsCompact ? kCompactBytes : BlockBytes(kFormat);
   }
   prefetcher = ahead;
   PREDICTOR_UNROLL

@@ -100,31 +100,39 @@ PREDICTOR_INLINE Floats ReadOutputs(const uint8_t* block, int output, int input)
 }
 
 void Pack(const PackJob& job, Team& team) {
+  const Matrix& weight = job.weight;
   team.ForEach(CeilDiv(job.rows, kPanel), [&](int panel) {
-    uint8_t* to = job.weight.Panel(job.first_panel + panel);
-    for (int block = 0; block < job.weight.blocks; ++block, to += BlockBytes(job.weight.format)) {
+    uint8_t* to = weight.Panel(job.first_panel + panel);
+    for (int block = 0; block < weight.blocks; ++block, to += weight.BlockStride()) {
       alignas(64) BlockValues values;
+      alignas(64) uint8_t plain[kPlainBytes];
       ReadSourceBlock(job, panel, block, values);
       for (int output = 0; output < kPanel; output += kLanes) {
         Floats weights[kGroup];
         for (int i = 0; i < kGroup; ++i) weights[i] = Load<Floats>(values[i] + output);
-        WithFormat(job.weight.format,
-                   [&](auto format) { WriteOutputs<decltype(format)::value>(weights, to, output); });
+        WithFormat(weight.format, [&](auto format) {
+          WriteOutputs<decltype(format)::value>(weights, weight.is_compact ? plain : to, output);
+        });
       }
+      if (weight.is_compact) Compact(plain, to, weight.Spill(job.first_panel + panel, block));
     }
   });
 }
 
 void Embed(const EmbedJob& job, Team& team) {
+  const Matrix& weight = job.weight;
   team.ForEach(job.rows, [&](int row) {
-    const int token = job.tokens[row], lane = token % kLanes, output = token % kPanel - lane;
-    const uint8_t* panel = job.weight.Panel(token / kPanel);
+    const int token = job.tokens[row], panel = token / kPanel, lane = token % kLanes;
     float* out = job.out + static_cast<size_t>(row) * job.inputs;
-    WithFormat(job.weight.format, [&](auto format) {
-      constexpr Format kFormat = decltype(format)::value;
-      for (int i = 0; i < job.inputs; ++i) {
-        out[i] = ReadOutputs<kFormat>(panel + i / kGroup * BlockBytes(kFormat), output, i % kGroup)[lane];
-      }
-    });
+    for (int block = 0; block < weight.blocks; ++block, out += kGroup) {
+      const uint8_t* from = weight.Panel(panel) + static_cast<size_t>(block) * weight.BlockStride();
+      alignas(64) uint8_t plain[kPlainBytes];
+      if (weight.is_compact) Expand(std::exchange(from, plain), weight.Spill(panel, block), plain);
+      WithFormat(weight.format, [&](auto format) {
+        for (int i = 0; i < std::min(kGroup, job.inputs - block * kGroup); ++i) {
+          out[i] = ReadOutputs<decltype(format)::value>(from, token % kPanel - lane, i)[lane];
+        }
+      });
+    }
   });
 }
