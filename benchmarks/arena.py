@@ -117,15 +117,21 @@ class Arena(contextlib.ExitStack):
     def race(
         self, sides: list[Side], rounds: Sequence[list[Prompt]], max_tokens: int, ignore_eos: bool = False
     ) -> None:
-        """Every side answers each round's prompts, one side at a time."""
+        """The engines take turns at each round's prompts. Our own sides take turns every few steps."""
         for index, prompts in enumerate(rounds):
-            for side in [sides[turn] for turn in in_turn(len(sides), index)]:
-                with self.dropping(side, sides):
-                    run = self.call(
-                        side, "generate", prompts=prompts, max_tokens=max_tokens, ignore_eos=ignore_eos
-                    )
-                    side.runs.append(run)
-                    self.report.record(side.name, run)
+            task = {"prompts": prompts, "max_tokens": max_tokens, "ignore_eos": ignore_eos}
+            ours = [side for side in sides if side.engine == OURS]
+            groups = [ours] * bool(ours) + [[side] for side in sides if side.engine != OURS]
+            for group in [groups[turn] for turn in in_turn(len(groups), index)]:
+                with self.dropping(group[0], sides):
+                    if group is ours:
+                        labels = [side.label for side in ours]
+                        runs = self.worker(OURS).call("generate_together", sides=labels, **task)
+                    else:
+                        runs = [self.call(group[0], "generate", **task)]
+                    for side, run in zip(group, runs, strict=True):
+                        side.runs.append(run)
+                        self.report.record(side.name, run)
 
     def chat_prompts(self, texts: Sequence[Any], **settings: Any) -> list[Prompt]:
         tokenized = self.worker(OURS).call("tokenize", prompts=list(texts))

@@ -3,8 +3,8 @@
     python -m benchmarks.fit_guess_prior --data_file tuning.jsonl --decode_strategy greedy_search \
         --max_length 160 --quant_type weight_only_int8 --speculate_max_draft_token_num 11
 
-It takes the predictor's flags. The second column is fitted only with --draft_model_name_or_path. Never measure
-speed on prompts that were fitted to.
+It takes the predictor's flags. The second column is fitted only with --draft_model_name_or_path.
+Never measure speed on prompts that were fitted to.
 """
 
 import random

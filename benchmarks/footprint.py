@@ -52,7 +52,9 @@ def measure_memory(arena: Arena) -> None:
                     "start", side="", options={"chat_template": "none"} | arena.method_options(method)
                 )
                 max_tokens = arena.options.max_tokens or 32
-                worker.call("generate", side="", prompts=prompts, max_tokens=max_tokens, ignore_eos=True)
+                worker.call(
+                    "generate_together", sides=[""], prompts=prompts, max_tokens=max_tokens, ignore_eos=True
+                )
                 used = worker.call("memory", side="")
         except NotRunError as error:
             arena.report.not_run(method, error)

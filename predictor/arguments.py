@@ -117,7 +117,10 @@ class GenerationSettings(CheckedOptions):
         "inference_with_reference, and other methods size their own drafts.",
     )
     speculate_min_draft_token_num: int = SPECULATION.option(
-        0, Integer(0, 256), "A shorter draft is not verified (llama.cpp's n_min)."
+        0,
+        Integer(0, 256),
+        "A shorter draft is not verified (llama.cpp's n_min). It has no effect on the sampled drafts of "
+        "draft_model under rejection, which it would bias.",
     )
     speculate_min_confidence: float = SPECULATION.option(
         0.0,

@@ -21,6 +21,7 @@ from predictor.models.config import parse_config
 from predictor.models.decoder import Decoder
 from predictor.ops.loading import load_ops
 from predictor.ops.noise import derive
+from predictor.paths import refuse_shared_files
 from predictor.reference import reference_texts
 from predictor.runtime.runner import ModelRunner
 from predictor.runtime.sampler import Sampler
@@ -79,6 +80,10 @@ class Predictor:
     def __init__(self, arguments: PredictorArgument, *, model: Decoder | None = None) -> None:
         """`model` shares another predictor's weights: same model, dtype, quant_type and threads."""
         self._arguments = arguments
+        memory = None if arguments.draft_memory == "none" else arguments.draft_memory
+        refuse_shared_files(
+            {"trace": arguments.trace, "draft_memory": memory}, {"reference": arguments.reference}
+        )
         ops = load_ops(arguments.num_threads, device=arguments.device)
         self._strategies = Strategies(arguments, ops.bit_exact)
         self._references = reference_texts(

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from benchmarks.divergence import mean_divergence
 from predictor import Predictor, PredictorArgument
-from predictor.evaluation.internals import DraftingClock, SharedModels, engine_of, tokenizer_of
-from predictor.evaluation.passes import forced_logits, pass_seconds, read_bandwidth
+from predictor.evaluation.internals import DraftingClock, SharedModels, engine_of, submit, tokenizer_of
+from predictor.evaluation.passes import forced_logits, measure_passes
 from predictor.ops.interface import Matrix
 
 STORAGE = {
@@ -21,6 +21,8 @@ STORAGE = {
     "int8": {"quant_type": "weight_only_int8"},
     "int4": {"quant_type": "weight_only_int4"},
 }
+
+STEPS_A_TURN = 4
 
 
 class Engine:
@@ -53,23 +55,30 @@ class Engine:
         predictor = self._fresh(options)
         self._sides[side] = predictor, DraftingClock(predictor)
 
-    def generate(
-        self, side: str, prompts: list[dict[str, Any]], max_tokens: int, ignore_eos: bool
-    ) -> dict[str, Any]:
-        predictor, clock = self._sides[side]
-        clock.seconds = 0.0
-        started = time.perf_counter()
-        results = predictor.generate(
-            [prompt["text"] for prompt in prompts],
-            [prompt["settings"] for prompt in prompts],
-            max_length=max_tokens,
-            min_length=0,
-            ignore_eos=ignore_eos,
-        )
-        elapsed = time.perf_counter() - started
-        for prompt, result in zip(prompts, results, strict=True):
-            if result.error or result.stats.prompt_tokens != len(prompt["ids"]):
-                raise ValueError(result.error or "this side tokenizes the prompt differently")
+    def generate_together(
+        self, sides: list[str], prompts: list[dict[str, Any]], max_tokens: int, ignore_eos: bool
+    ) -> list[dict[str, Any]]:
+        """Whichever side is behind takes the next few steps, so all meet the same load on the machine."""
+        shared = {"max_length": max_tokens, "min_length": 0, "ignore_eos": ignore_eos}
+        jobs = {}
+        for side in sides:
+            predictor, clock = self._sides[side]
+            clock.seconds = 0.0
+            jobs[side] = [
+                submit(predictor, prompt["text"], shared | prompt["settings"]) for prompt in prompts
+            ]
+            if [job.request.tokens for job in jobs[side]] != [prompt["ids"] for prompt in prompts]:
+                raise ValueError("this side tokenizes the prompt differently")
+        elapsed = dict.fromkeys(sides, 0.0)
+        while unfinished := [side for side in sides if not all(job.result for job in jobs[side])]:
+            side = min(unfinished, key=lambda side: sum(job.request.output_length for job in jobs[side]))
+            started = time.perf_counter()
+            for _ in range(STEPS_A_TURN):
+                engine_of(self._sides[side][0]).step()
+            elapsed[side] += time.perf_counter() - started
+        return [self._describe([job.result for job in jobs[side]], elapsed[side], side) for side in sides]
+
+    def _describe(self, results: list[Any], elapsed: float, side: str) -> dict[str, Any]:
         first = min(result.stats.prefill_s for result in results)
         return {
             "answers": [result.token_ids for result in results],
@@ -78,7 +87,7 @@ class Engine:
             "first_s": first,
             "decode_s": elapsed - first,
             "steps": sum(result.stats.steps for result in results),
-            "drafting_s": clock.seconds,
+            "drafting_s": self._sides[side][1].seconds,
         }
 
     def hold(self, side: str, prompt: dict[str, Any]) -> None:
@@ -102,13 +111,8 @@ class Engine:
         return [tokenizer.encode_prompt(prompt, bare_length).token_ids for prompt in prompts]
 
     def row_costs(self) -> dict[str, Any]:
-        before = read_bandwidth(self._runner.ops)
-        seconds = pass_seconds(self._runner, repeats=15)
-        return {
-            "seconds": seconds,
-            "bandwidth": max(before, read_bandwidth(self._runner.ops)),
-            "bytes_per_pass": self._runner.model.bytes_per_pass,
-        }
+        costs = measure_passes(self._runner, repeats=15)
+        return costs._asdict() | {"bytes_per_pass": self._runner.model.bytes_per_pass}
 
     def memory(self, side: str) -> dict[str, int]:
         words = Path("/proc/self/status").read_text().split()

@@ -25,6 +25,7 @@ __device__ float ReadSource(const PackJob& job, int row, int input) {
 __device__ float ChooseScale(const float* weights, float half) {
   float largest = 0, best_scale = 0, best_error = INFINITY;
   for (int i = 0; i < kGroup; ++i) largest = fabsf(weights[i]) > fabsf(largest) ? weights[i] : largest;
+  if (half == 8) return largest / -half;
 #pragma unroll 1
   for (int attempt = 0; attempt < 8; ++attempt) {
     const float offset = (attempt + 1) / 2 * (attempt % 2 ? -0.25f : 0.25f);

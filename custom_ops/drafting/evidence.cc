@@ -122,7 +122,10 @@ class Gatherer {
   }
 
   void Finish() {
+    // Text that no source foresees lowers every guess within a few dozen tokens; the weights take thousands.
+    const float drought = std::max(0.0f, std::log(0.25f / (place_.recall + 0.01f)));
     for (Candidate& candidate : candidates_) {
+      candidate.features[feature::drought] = drought;
       if (candidate.length == 0) candidate.features[feature::match_absent] = std::log1p(longest_);
     }
   }
@@ -199,7 +202,7 @@ Place Advance(const Place& place, const OwnText& text, const std::vector<Candida
   }
   const Cursor& cursor = place.cursor;
   Place next{place.context.Then(token), cursor,
-             place.streak + 0.12f * ((length > 0 && length == longest) - place.streak)};
+             place.streak + 0.12f * ((length > 0 && length == longest) - place.streak), place.recall};
   const bool is_copied = cursor.position < text.index.size() && text.index.tokens()[cursor.position] == token;
   // A cursor that has copied for a while gives way only to a good match, or to any at all beside it.
   const bool holds_on = cursor.run >= kTrustedRun && cursor.gap < kLongestGap;

@@ -42,6 +42,9 @@ void Guesser::Commit(const int32_t* tokens, int count) {
   for (const int32_t* token = tokens; token != tokens + count; ++token) {
     Gather(place, node ? node->model : kNone).Learn(candidates_, *token);
     place = Advance(place, text_, candidates_, *token);
+    const bool was_listed = std::any_of(candidates_.begin(), candidates_.end(),
+                                        [&](const Candidate& one) { return one.token == *token; });
+    place.recall += 0.1f * (was_listed - place.recall);
     text_.index.Append(*token);
     if (!node) continue;
     const auto child = std::find_if(node->children.begin(), node->children.end(),

@@ -13,11 +13,11 @@ from predictor.cli.example import EXAMPLE_PROMPT, example_defaults
 from predictor.cli.flags import Given, parse_flags
 from predictor.cli.loading import load_predictor
 from predictor.cli.output_file import DETAIL_KEYS, OutputFile, output_line
-from predictor.cli.paths import refuse_shared_files
 from predictor.cli.resume import record_path, run_identity
 from predictor.cli.summary import Summary
 from predictor.data_file import Example, read_data_file
 from predictor.errors import PredictorError
+from predictor.paths import refuse_shared_files
 
 if TYPE_CHECKING:
     from predictor import Generation, Predictor

@@ -18,7 +18,7 @@ from predictor.state.request import Request
 TOP_COUNT = 6
 MOST_NODES = 256  # that one request may store in a step
 CHECKED_TOKENS = 8  # of those emitted since the model last ran, how many it is graded on
-PROBE_SHARE = 0.01  # of the time that may go to finding out whether an idle model has become useful
+PROBE_SHARE = 0.005  # of the time that may go to finding out whether an idle model has become useful
 PREFILL_CHUNK = 256
 PROPOSAL_STREAM = 1 << 16  # of the keyed noise, apart from those that verifiers use
 
@@ -97,7 +97,6 @@ class Assistant:
         self._row_seconds = 0.0
         self._probe_credit = 0.0
         self._is_idle = False
-        self._clock = time.perf_counter()
 
     def start(self, request: Request, is_isolated: bool) -> None:
         record = Record() if is_isolated else self._shared_record
@@ -135,8 +134,6 @@ class Assistant:
 
         A model that is too often wrong for its cost rests, but is still tried now and then.
         """
-        now = time.perf_counter()
-        waited, self._clock = min(now - self._clock, 1.0), now
         able = [
             (order, gain) for order, gain in zip(orders, gains, strict=True) if self.room(order.request) >= 0
         ]
@@ -149,7 +146,7 @@ class Assistant:
         best_gain = len(priced) * (self._shared_record.hit_rate - priced[0].terms.least_chance)
         self._is_idle = best_gain <= priced[0].terms.token_rate * self._pass_seconds
         if not any(order.terms.token_rate for order in chosen):
-            self._probe_credit += PROBE_SHARE * waited
+            self._probe_credit += PROBE_SHARE * len(priced) / priced[0].terms.token_rate
             probe = min(priced, key=lambda order: self._backlog(order.request))
             cost = self._pass_seconds + self._backlog(probe.request) * self._row_seconds
             if cost <= self._probe_credit:

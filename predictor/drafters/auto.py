@@ -95,9 +95,15 @@ class Auto(BatchDrafter):
     def _grow(self, order: Order) -> Tree:
         settings = order.request.settings
         limit = min(order.limit, settings.speculate_max_draft_token_num or self._usual_limit)
-        return self._guessers[order.request].grow(
+        tree = self._guessers[order.request].grow(
             limit, order.terms.least_chance, settings.speculate_min_confidence, not order.takes_trees
         )
+        if order.terms.least_margin and tree.draft.margins:  # so that no draft model is asked beyond the cut
+            weak = (
+                n for n, margin in enumerate(tree.draft.margins) if n and margin < order.terms.least_margin
+            )
+            return tree._replace(draft=tree.draft.first(next(weak, limit)))
+        return tree
 
     def _consult(self, assistant: Assistant, orders: Sequence[Order], trees: dict[Request, Tree]) -> None:
         """Asks the draft model at the likeliest doubtful places, and regrows the trees, while that pays."""
@@ -105,15 +111,15 @@ class Auto(BatchDrafter):
         def hit_rate(order: Order) -> float:
             return assistant.seats[order.request].record.hit_rate
 
-        # Planned before the first pass only to price it: a model that finds one token tends to find more.
-        gains = [
-            hit_rate(o)
-            * (
-                trees[o.request].doubts[0]
-                + Consultation(o, assistant.vocabulary).plan(trees[o.request], NODES_PER_PASS)
+        def first_gain(order: Order) -> float:
+            """The nodes are planned only to price the pass: a model that finds one token tends to find more."""
+            tree = trees[order.request]
+            further = (
+                Consultation(order, assistant.vocabulary).plan(tree, NODES_PER_PASS) if tree.draft else 0
             )
-            for o in orders
-        ]
+            return hit_rate(order) * (tree.doubts[0] + further)
+
+        gains = [first_gain(order) for order in orders]
         active = [Consultation(order, assistant.vocabulary) for order in assistant.choose(orders, gains)]
         if not active:
             return

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from predictor.drafters.assistant import Assistant, sureness
 from predictor.drafters.base import BatchDrafter, Order
 from predictor.runtime.row import Row
-from predictor.state.draft import Draft
+from predictor.state.draft import NO_DRAFT, Draft
 from predictor.state.request import Request
 
 
@@ -55,8 +55,10 @@ class DraftModel(BatchDrafter):
         assistant = self._assistant
         chains = {order.request: Chain(order, self._limit(order)) for order in orders}
         chosen = assistant.choose(orders, [self._gain(chain) for chain in chains.values()])
+        if not chosen:
+            return [NO_DRAFT] * len(orders)
         growing = [chains[order.request] for order in chosen]
-        all_rows = assistant.catch_up([order.request for order in chosen]) if chosen else []
+        all_rows = assistant.catch_up([order.request for order in chosen])
         while growing:
             growing = [
                 chain for chain, rows in zip(growing, all_rows, strict=True) if self._grow(chain, rows[-1])

@@ -45,4 +45,5 @@ PRIOR = {
     "model_log": (0.00, 2.89),
     "model_odds": (0.00, 0.67),
     "model_drawn": (0.00, 1.00),
+    "drought": (-1.00, -1.00),
 }

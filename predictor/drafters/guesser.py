@@ -16,7 +16,7 @@ from predictor.drafters.guess_prior import PRIOR
 from predictor.errors import PredictorError
 from predictor.ops import loading
 from predictor.runtime.row import Rows
-from predictor.state.draft import Draft
+from predictor.state.draft import NO_DRAFT, Draft
 from predictor.state.request import Request
 
 LIBRARY = Path(loading.__file__).with_name("drafting.so")
@@ -148,6 +148,8 @@ class Guesser:
             self._handle, limit, least_chance, least_confidence, is_chain, self._nodes.buffer_info()[0]
         )
         fields = self._nodes[: (count + 1) * NODE_FIELDS].tolist()
+        if not count:
+            return Tree(NO_DRAFT, fields[5:6], fields[6:])
         tokens, parents, confidences, margins, sources = (
             fields[NODE_FIELDS + i :: NODE_FIELDS] for i in range(5)
         )

@@ -5,8 +5,8 @@ from predictor.drafters.base import Step
 from predictor.engine.job import Job
 from predictor.engine.loop import Engine, Timing
 from predictor.models.decoder import Decoder
-from predictor.predictor import Predictor
-from predictor.text.tokenizer import Tokenizer
+from predictor.predictor import Predictor, Settings
+from predictor.text.tokenizer import Prompt, Tokenizer
 
 
 def engine_of(predictor: Predictor) -> Engine:
@@ -15,6 +15,13 @@ def engine_of(predictor: Predictor) -> Engine:
 
 def tokenizer_of(predictor: Predictor) -> Tokenizer:
     return predictor._tokenizer
+
+
+def submit(predictor: Predictor, prompt: Prompt, settings: Settings) -> Job:
+    """Adds a request, and leaves the stepping of the engine to the caller."""
+    job = predictor._new_job(prompt, predictor._resolve(settings), 0)
+    predictor._engine.add(job)
+    return job
 
 
 def model_key(arguments: PredictorArgument) -> tuple[object, ...]:

@@ -3,11 +3,12 @@
 import contextlib
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from predictor.ops.interface import Ops, Tensor
+from predictor.ops.interface import Tensor
 from predictor.ops.machine import free_memory, reserve_memory
 from predictor.runtime.runner import ModelRunner
 from predictor.state.batch import Feed
@@ -40,34 +41,34 @@ def forced_logits(runner: ModelRunner, tokens: Sequence[int], first: int) -> Ite
             yield positions, runner.logits([Feed(fed, start - 1, blocks, scored=len(fed))])
 
 
-def pass_seconds(
+class PassCosts(NamedTuple):
+    seconds: dict[int, float]  # of a pass that scores every row, by row count
+    bandwidth: float  # bytes a second that the ops' threads read from main memory
+
+
+def measure_passes(
     runner: ModelRunner, row_counts: Sequence[int] = ROW_COUNTS, repeats: int = 9
-) -> dict[int, float]:
-    """The median time of a pass that scores every row. Counts take turns, so drift touches them alike."""
-    counts = [count for count in row_counts if count <= runner.context]
+) -> PassCosts:
+    """Medians. The row counts and a plain read of memory take turns, so drift touches them alike."""
+    ops, counts = runner.ops, [count for count in row_counts if count <= runner.context]
     context = min(COST_CONTEXT, runner.context - max(counts))
     vocabulary = runner.model.config.vocab_size
     tokens = np.random.default_rng(0).integers(vocabulary, size=context + max(counts)).tolist()
-    times: dict[int, list[float]] = {count: [] for count in counts}
-    with _prefilled(runner, tokens[:context], len(tokens)) as blocks:
-        for count in counts * (repeats + 1):
-            feed = Feed(tokens[context : context + count], context, blocks, scored=count)
-            runner.ops.wait()
-            started = time.perf_counter()
-            runner.logits([feed])
-            runner.ops.wait()
-            times[count].append(time.perf_counter() - started)
-    return {count: statistics.median(seconds[1:]) for count, seconds in times.items()}
-
-
-def read_bandwidth(ops: Ops, repeats: int = 7) -> float:
-    """Bytes a second that the ops' threads read from main memory, at best."""
     size = min(BANDWIDTH_BYTES, free_memory() // 2, ops.free_memory() // 2) // 256 * 256
     memory = reserve_memory(size).view(np.int32).reshape(-1, 64)
     memory.fill(1)  # pages that were never written all map to one page of zeros, which stays in the cache
-    buffer, times = ops.tensor(memory), []
-    for _ in range(repeats):
+
+    def timed(work: Callable[[Any], object], argument: object) -> float:
+        ops.wait()
         started = time.perf_counter()
-        ops.read_memory(buffer)
-        times.append(time.perf_counter() - started)
-    return size / min(times)
+        work(argument)
+        ops.wait()
+        return time.perf_counter() - started
+
+    buffer, rounds = ops.tensor(memory), []
+    with _prefilled(runner, tokens[:context], len(tokens)) as blocks:
+        feeds = [Feed(tokens[context : context + count], context, blocks, scored=count) for count in counts]
+        for _ in range(repeats + 1):
+            rounds.append([timed(ops.read_memory, buffer), *(timed(runner.logits, [feed]) for feed in feeds)])
+    reading, *passes = map(statistics.median, zip(*rounds[1:], strict=True))
+    return PassCosts(dict(zip(counts, passes, strict=True)), size / reading)

@@ -9,7 +9,7 @@ from typing import Any
 from predictor.data_file import Example
 from predictor.errors import PredictorError
 from predictor.evaluation.internals import SharedModels, engine_of, model_key
-from predictor.evaluation.passes import pass_seconds, read_bandwidth
+from predictor.evaluation.passes import measure_passes
 from predictor.evaluation.quality import score_answer
 from predictor.evaluation.sides import Side, in_turn
 from predictor.evaluation.text_metrics import is_loop, rouge_l
@@ -85,7 +85,7 @@ class Trial:
     def machine(self) -> dict[str, Any]:
         """The cost of a pass and the memory bandwidth, for the first side's model."""
         runner = engine_of(self.predictors[self._sides[0].name]).runner
-        seconds, bandwidth = pass_seconds(runner), read_bandwidth(runner.ops)
+        seconds, bandwidth = measure_passes(runner)
         return {
             "passes": [{"rows": rows, "seconds": s, "cost": s / seconds[1]} for rows, s in seconds.items()],
             "bytes_per_pass": runner.model.bytes_per_pass,

@@ -52,7 +52,7 @@ def _groups(x: Tensor) -> Tensor:
 
 
 def _round_weights(weights: Tensor, bits: int) -> Tensor:
-    """Each group's nearest levels, on the best of a few scales."""
+    """Each group's nearest levels, on the best of a few scales. At 4 bits its largest weight stays exact."""
     groups, half = _groups(weights), 2 ** (bits - 1)
     largest = groups.take_along_axis(groups.abs().argmax(-1, keepdim=True), -1)
     scales, errors = [], []
@@ -62,7 +62,8 @@ def _round_weights(weights: Tensor, bits: int) -> Tensor:
         scales.append(scale)
         errors.append((groups - scale * levels).square().sum(-1, keepdim=True))
     best = paddle.concat(errors, -1).argmin(-1, keepdim=True)
-    scale = _round_to_half(paddle.concat(scales, -1).take_along_axis(best, -1))
+    searched = paddle.concat(scales, -1).take_along_axis(best, -1)
+    scale = _round_to_half(largest / -half if bits == 4 else searched)
     rounded = (groups * _reciprocal(scale)).clip(-half, half - 1).round() * scale
     return rounded.flatten(1)[:, : weights.shape[1]]
 

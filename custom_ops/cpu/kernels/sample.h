@@ -151,16 +151,29 @@ class RowSampler {
       mass += weights_[top[i].token];
       if (mass >= goal) return top[i];
     }
-    // All tokens under this weight together hold less than what the nucleus leaves out.
-    const float least = static_cast<float>((total_ - goal) / job_.vocabulary / 2);
-    std::vector<Ranked> heavy;
+    // The end's weight is in (low, high]: all tokens under `low` hold less than what the nucleus leaves out.
+    // Vector passes narrow that band, so that only a few tokens need ranking.
+    float low = static_cast<float>((total_ - goal) / job_.vocabulary / 2), high = 1;
+    double above = 0;
+    for (int halving = 0; halving < 9; ++halving) {
+      const float middle = std::sqrt(low * high);
+      mass = Sum([&](int i) {
+        const Floats weights = Load<Floats>(weights_ + i);
+        return weights > middle ? weights : Floats{};
+      });
+      (mass >= goal ? low : high) = middle;
+      if (mass < goal) above = mass;
+    }
+    std::vector<Ranked> band;
     for (int i = 0; i < padded_; i += kLanes) {
-      if (!Any(Load<Floats>(weights_ + i) > least)) continue;
+      const Floats weights = Load<Floats>(weights_ + i);
+      if (!Any((weights <= high ? weights : Floats{}) > low)) continue;
       for (int token = i; token < i + kLanes; ++token) {
-        if (weights_[token] > least) heavy.push_back({logits_[token], token});
+        if (weights_[token] > low && weights_[token] <= high) band.push_back({logits_[token], token});
       }
     }
-    return FindByMass(heavy, weights_, goal);
+    // Only rounding can leave the band empty, and then the nucleus is as good as the whole row.
+    return band.empty() ? Ranked{-kInfinity, 0} : FindByMass(band, weights_, goal - above);
   }
 
   void KeepThrough(Ranked last) {
