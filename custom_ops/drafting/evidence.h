@@ -20,7 +20,7 @@ struct Place {
   Context context;
   Cursor cursor;
   float streak = 0.5f;  // how often the longest match was right of late
-  float recall = 0.5f;  // how often the token was among the candidates at all
+  float recall = 0.4f;  // how often the token was among the candidates at all
 };
 
 struct ModelGuesses {

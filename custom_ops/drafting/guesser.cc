@@ -44,7 +44,7 @@ void Guesser::Commit(const int32_t* tokens, int count) {
     place = Advance(place, text_, candidates_, *token);
     const bool was_listed = std::any_of(candidates_.begin(), candidates_.end(),
                                         [&](const Candidate& one) { return one.token == *token; });
-    place.recall += 0.1f * (was_listed - place.recall);
+    place.recall += 0.125f * (was_listed - place.recall);
     text_.index.Append(*token);
     if (!node) continue;
     const auto child = std::find_if(node->children.begin(), node->children.end(),

@@ -112,7 +112,7 @@ class Auto(BatchDrafter):
             return assistant.seats[order.request].record.hit_rate
 
         def first_gain(order: Order) -> float:
-            """The nodes are planned only to price the pass: a model that finds one token tends to find more."""
+            """Nodes are planned only to price the pass: a model that finds one token tends to find more."""
             tree = trees[order.request]
             further = (
                 Consultation(order, assistant.vocabulary).plan(tree, NODES_PER_PASS) if tree.draft else 0

@@ -1,6 +1,7 @@
 """Where calibration starts: each feature's weight without a draft model's guesses, and with them.
 
 The features are set in custom_ops/drafting/evidence.cc. benchmarks/fit_guess_prior.py prints this table.
+The two that its greedy runs on ordinary text never meet, model_drawn and drought, are set by hand.
 """
 
 PRIOR = {
