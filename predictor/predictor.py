@@ -6,6 +6,7 @@ import secrets
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from numbers import Integral
 from typing import Any, Literal, overload
 
 from predictor.arguments import GenerationSettings, ModelArgument, PredictorArgument
@@ -79,6 +80,11 @@ class Predictor:
 
     def __init__(self, arguments: PredictorArgument, *, model: Decoder | None = None) -> None:
         """`model` shares another predictor's weights: same model, dtype, quant_type and threads."""
+        if not isinstance(arguments, PredictorArgument):
+            raise PredictorError(
+                f"the arguments are of type {type(arguments).__name__}; "
+                "give PredictorArgument(model_name_or_path=...)"
+            )
         self._arguments = arguments
         memory = None if arguments.draft_memory == "none" else arguments.draft_memory
         refuse_shared_files(
@@ -120,6 +126,8 @@ class Predictor:
 
     def predict(self, prompts: Iterable[Prompt], return_tokens: bool = False, **settings: Any) -> Any:
         """Each prompt's answer; with `return_tokens`, also its token ids. A prompt that fails raises."""
+        if return_tokens not in (True, False):
+            raise PredictorError("return_tokens must be True or False; give settings as keywords")
         results = []
         for index, result in enumerate(self.generate_each(prompts, **settings)):
             if result.error:
@@ -157,6 +165,8 @@ class Predictor:
     ) -> Generator[Generation, None, None]:
         """Like `generate`, but yields results in input order as they finish. Closing it cancels the rest."""
         prompts = _as_list(prompts)
+        if not (isinstance(first_index, Integral) and 0 <= first_index < 2**62):
+            raise PredictorError("first_index must be an integer from 0 to 2**62 - 1")
         if each is None:
             resolved = [self._resolve(settings)] * len(prompts)
         elif (
@@ -169,7 +179,7 @@ class Predictor:
             )
         else:
             resolved = [self._resolve({**settings, **own}) for own in each]
-        return self._run(deque(enumerate(zip(prompts, resolved, strict=True), first_index)))
+        return self._run(deque(enumerate(zip(prompts, resolved, strict=True), int(first_index))))
 
     def _run(self, todo: deque[tuple[int, tuple[Prompt, Resolved]]]) -> Generator[Generation, None, None]:
         engine = self._engine
@@ -266,4 +276,4 @@ def create_predictor(
     predictor_args: PredictorArgument | None = None, model_args: ModelArgument | None = None
 ) -> Predictor:
     """Loads a model. `model_args` is accepted as in PaddleNLP; only the command reads its files."""
-    return Predictor(predictor_args or PredictorArgument())
+    return Predictor(PredictorArgument() if predictor_args is None else predictor_args)

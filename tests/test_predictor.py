@@ -3,7 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from predictor import PredictorError
+from predictor import Drafter, ModelArgument, PredictorError, create_predictor
+from predictor.verifiers.exact import Exact
 from tests.internals import block_bytes, is_idle, record_passes
 from tests.scripted import PROMPTS, Once, answers, load, write_reciter
 from tests.tiny_model import write_tiny_model
@@ -21,6 +22,23 @@ def test_predict_returns_texts_and_tokens_in_input_order(model):
     assert predictor.predict(iter("ahf")) == ["bcdefghij", "ij", "ghij"]
     assert predictor.predict("h", return_tokens=True) == (["ij"], [[105, 106, 256]])
     assert predictor.predict([]) == []
+
+
+@pytest.mark.parametrize("arguments", ["a/model", "", {"max_length": 3}, ModelArgument()])
+def test_arguments_of_another_type_are_refused(arguments):
+    with pytest.raises(PredictorError, match="give PredictorArgument"):
+        create_predictor(arguments)
+
+
+def test_settings_in_the_place_of_return_tokens_are_refused(model):
+    with pytest.raises(PredictorError, match="as keywords"):
+        load(model).predict(["a"], {"max_length": 2})
+
+
+def test_no_speculation_leaves_the_draft_model_and_the_memory_alone(model, tmp_path):
+    paths = {"draft_model_name_or_path": tmp_path / "missing", "draft_memory": tmp_path / "memory"}
+    assert load(model, "none", **paths).predict(["h"]) == ["ij"]
+    assert not any(tmp_path.iterdir())
 
 
 def test_a_string_is_one_message_from_the_user(tiny_model):
@@ -50,6 +68,8 @@ def test_a_bad_prompt_gets_an_error_and_the_rest_go_on(model):
         ({"each": {"seed": 1}}, "one mapping for each"),
         ({"each": [5]}, "one mapping for each"),
         ({"each": iter([{}])}, "one mapping for each"),
+        ({"first_index": "1"}, "first_index"),
+        ({"first_index": -1}, "first_index"),
         ({"temprature": 1}, "temperature"),
         ({"top_p": 2}, "top_p"),
     ],
@@ -147,3 +167,31 @@ def test_the_answer_identity_holds_only_what_changes_answers(model):
         load(model, NGRAM, "topp_window", speculate_verify_window=3),
     ]
     assert len({str(plain), *(str(other.answer_identity()) for other in others)}) == 5
+
+
+def test_a_verifier_that_fails_on_one_stream_leaves_the_other_in_step(model):
+    class Follower(Drafter):
+        def __init__(self):
+            self.seen = {}
+
+        def propose(self, request, limit):
+            return [request.tokens[-1] + 1]
+
+        def observe(self, request, step):
+            self.seen.setdefault(request.tokens[0], []).extend(step.tokens)
+
+    class FailsAfterG(Exact):
+        def verify(self, draft, rows, request):
+            if request.tokens == [*b"fg"]:
+                raise ValueError("no")
+            return super().verify(draft, rows, request)
+
+    drafter = Follower()
+    predictor = load(model, drafter, FailsAfterG(), batch_size=2)
+    healthy = predictor.stream_predict("a")
+    assert next(healthy) == "b"
+    with pytest.raises(PredictorError, match="FailsAfterG failed"):
+        predictor.predict(["f"])
+    assert "".join(healthy) == "cdefghij"
+    assert drafter.seen[ord("a")] == healthy.result.token_ids
+    assert is_idle(predictor)

@@ -15,6 +15,7 @@ from predictor.runtime.runner import ModelRunner
 from predictor.runtime.sampler import Sampler
 from predictor.state.batch import Feed
 from predictor.state.draft import ROOT
+from predictor.verifiers.base import Verdict
 
 
 class Timing(NamedTuple):
@@ -77,7 +78,10 @@ class Engine:
         if emitting := [turn for turn in turns if turn.emits]:
             drafts = [(turn.job.request, turn.draft) for turn in emitting]
             rows = self.sampler.rows(logits, drafts, self.speculation.top_count)
-            steps = {turn.job: self._commit(turn, own) for turn, own in zip(emitting, rows, strict=True)}
+            # Every verdict comes first, so that a verifier's fault leaves no job half way through a step.
+            verdicts = [self.speculation.verify(turn, own) for turn, own in zip(emitting, rows, strict=True)]
+            for turn, own, verdict in zip(emitting, rows, verdicts, strict=True):
+                steps[turn.job] = self._commit(turn, own, verdict)
         for turn in turns:
             if not turn.emits:
                 turn.job.cached += turn.count
@@ -105,9 +109,9 @@ class Engine:
             for job, step in steps.items():
                 listener(job, step, timing)
 
-    def _commit(self, turn: Turn, rows: Rows) -> Step:
+    def _commit(self, turn: Turn, rows: Rows, verdict: Verdict) -> Step:
         job, draft, cache = turn.job, turn.draft, self.runner.cache
-        path, closing = self.speculation.verify(turn, rows)
+        path, closing = verdict
         length, job.new_pieces = len(job.request.tokens), []
         for depth, parent in enumerate([ROOT, *path]):
             token = draft.tokens[path[depth]] if depth < len(path) else closing
