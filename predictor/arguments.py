@@ -180,7 +180,9 @@ class PredictorArgument(GenerationSettings):
         None,
         ChoiceOrPlugin(("auto", "none", "inference_with_reference", "draft_model")),
         "The drafter, which guesses the next tokens. It changes the answer only under a lossy verifier. "
-        "Unless given it is auto, or none where the custom ops are missing.",
+        "Unless given it is auto, or none where the custom ops are missing. Under none, the other "
+        "speculation options have no effect: draft_model_name_or_path is not loaded, and draft_memory is "
+        "neither read nor written.",
         refused=dict.fromkeys(
             ("eagle", "mtp"), "use auto, with draft_model_name_or_path if you have a draft model"
         ),
