@@ -173,7 +173,7 @@ class PredictorArgument(GenerationSettings):
     total_max_length: int | None = LENGTH.option(
         None,
         Integer(2, MAX_TOKENS),
-        "The most tokens in a prompt and its answer together. The model's context unless given.",
+        "The most tokens in a prompt and its answer together. The model's context unless given as less.",
     )
 
     speculate_method: Any = SPECULATION.option(

@@ -143,6 +143,7 @@ def _measure(sides: Sequence[Side], examples: Sequence[Example], with_quality: b
     with progress_bar(len(examples), 0) as bar:
         for count in trial.run():
             bar.update(count)
+    say("Measuring the cost of a pass and the memory bandwidth")
     return {
         "format": FORMAT,
         "version": VERSION,

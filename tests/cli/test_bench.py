@@ -64,6 +64,7 @@ def test_bench_reports_each_task_and_keeps_old_results(bench):
     ]
     assert [entry["rows"] for entry in result["machine"]["passes"]] == [1, 2, 4, 8, 16]
     assert all(word in outcome.out for word in ("Speed-up", "3/3", "GB/s"))
+    assert "Measuring the cost of a pass" in outcome.err
     assert Path("bench.png").read_bytes().startswith(b"\x89PNG")
     assert [Path(f"bench.{kind}.bak").read_text() for kind in ("json", "png")] == ["old", "older"]
 
