@@ -6,6 +6,7 @@
 
 #include "bindings/checks.h"
 #include "common/cache_layout.h"
+#include "common/layer.h"
 
 namespace predictor::bindings {
 
@@ -56,9 +57,8 @@ inline int HeadSize(const Tensor& frequencies, int heads, const Cache& cache) {
   return head_dim;
 }
 
-template <typename Layer>
-std::vector<Layer> AsLayers(const std::vector<Tensor>& weights, const Cache& cache, int first_layer, int size,
-                            int intermediate_size, int heads, int head_dim) {
+inline std::vector<Layer> AsLayers(const std::vector<Tensor>& weights, const Cache& cache, int first_layer,
+                                   int size, int intermediate_size, int heads, int head_dim) {
   const int count = static_cast<int>(weights.size()) / kTensorsPerLayer;
   Require(weights.size() % kTensorsPerLayer == 0, "weights", "must hold six tensors a layer");
   Require(first_layer >= 0 && first_layer <= cache.layers - count, "first_layer", "is not in the cache");

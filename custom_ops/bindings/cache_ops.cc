@@ -32,7 +32,7 @@ std::vector<Tensor> Layers(const Tensor& hidden, const std::vector<Tensor>& weig
   const Cache cache = AsCache(storage);
   const int size = Size(hidden, 1), head_dim = HeadSize(frequencies, heads, cache);
   const Plan plan = AsPlan(rows, tables, extras, cache, Size(hidden, 0));
-  auto layers = AsLayers<cpu::Layer>(weights, cache, first_layer, size, intermediate_size, heads, head_dim);
+  auto layers = AsLayers(weights, cache, first_layer, size, intermediate_size, heads, head_dim);
   Tensor out = Empty({plan.row_count, size});
   std::memcpy(out.data<float>(), input, out.numel() * sizeof(float));
   Cpu cpu = Cpu::Take(isa, threads);
@@ -57,7 +57,7 @@ PD_BUILD_OP(predictor_attention)
     .Outputs({"out", "written"})
     .Attrs({"layer: int", "heads: int", "isa: int", "threads: int"})
     .SetInplaceMap({{"cache", "written"}})
-    .SetKernelFn(PD_KERNEL(predictor::bindings::Attention));
+    .SetKernelFn(GUARDED_KERNEL(Attention));
 
 PD_BUILD_OP(predictor_layers)
     .Inputs({"hidden", paddle::Vec("weights"), "frequencies", "rows", "tables", "extras", "cache"})
@@ -65,11 +65,11 @@ PD_BUILD_OP(predictor_layers)
     .Attrs({"first_layer: int", "heads: int", "intermediate_size: int", "epsilon: float", "isa: int",
             "threads: int"})
     .SetInplaceMap({{"cache", "written"}})
-    .SetKernelFn(PD_KERNEL(predictor::bindings::Layers));
+    .SetKernelFn(GUARDED_KERNEL(Layers));
 
 PD_BUILD_OP(predictor_move_slots)
     .Inputs({"cache", "moves"})
     .Outputs({"written"})
     .Attrs({"isa: int", "threads: int"})
     .SetInplaceMap({{"cache", "written"}})
-    .SetKernelFn(PD_KERNEL(predictor::bindings::MoveSlots));
+    .SetKernelFn(GUARDED_KERNEL(MoveSlots));

@@ -21,7 +21,6 @@ constexpr int64_t kLongestAxis = 1 << 28;
 // Where this library keeps weights, the cache and activations. Indices and settings stay on the host.
 phi::Place DevicePlace();
 
-// Paddle turns only its own exception types into Python's. Any other ends the process.
 inline void Require(bool holds, const char* name, const char* problem) {
   if (!holds) PD_THROW(name, " ", problem);
 }

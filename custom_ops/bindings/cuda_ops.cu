@@ -3,6 +3,8 @@
 
 #include "bindings/cache_checks.h"
 #include "bindings/cuda_place.h"
+#include "bindings/guard.h"
+#include "bindings/matrix_checks.h"
 #include "bindings/sample_checks.h"
 #include "cuda/kernels.h"
 
@@ -32,13 +34,8 @@ Tensor EmptyOnHost(std::vector<int64_t> shape, DataType type) {
 }
 
 void Pack(Tensor& packed, const Tensor& source, int first_row) {
-  const void* data = Data<void>(source, "source", source.dtype(), {kAnySize, kAnySize}, phi::CPUPlace());
-  const int rows = Size(source, 0), inputs = Size(source, 1);
-  const Matrix weight = AsMatrix(packed, "packed", kAnySize, inputs);
-  Require(first_row >= 0 && first_row % kPanel == 0, "first_row", "must start a panel");
-  Require(first_row / kPanel + CeilDiv(rows, kPanel) <= weight.panels, "source", "has too many rows");
-  cuda::Pack({data, FloatFormat(source, "source"), rows, inputs, weight, first_row / kPanel},
-             Gpu::Take(packed).device);
+  const auto job = AsPackJob<cuda::PackJob>(packed, source, first_row);
+  cuda::Pack(job, Gpu::Take(packed).device);
 }
 
 std::vector<Tensor> Embed(const Tensor& tokens, const Tensor& packed, int outputs, int inputs) {
@@ -59,17 +56,12 @@ std::vector<Tensor> TakeRows(const Tensor& x, const Tensor& rows) {
 
 std::vector<Tensor> Linear(const Tensor& x, const Tensor& packed, const paddle::optional<Tensor>& norm,
                            const paddle::optional<Tensor>& residual, int outputs, float epsilon, bool gated) {
-  const float* values = Floats(x, "x", {kAnySize, kAnySize});
-  const int rows = Size(x, 0), inputs = Size(x, 1);
-  Require(outputs > 0, "outputs", "must be above 0");
-  Require(!(gated && residual), "residual", "does not go with a gate");
-  const Matrix weight =
-      AsMatrix(packed, "packed", gated ? 2 * static_cast<int64_t>(outputs) : outputs, inputs);
-  const float* gains = norm ? Floats(*norm, "norm", {inputs}) : nullptr;
-  const float* added = residual ? Floats(*residual, "residual", {rows, outputs}) : nullptr;
-  Tensor out = Empty({rows, outputs});
-  cuda::Linear({values, rows, inputs, gains, epsilon, weight, added, gated, out.data<float>(), outputs},
-               Gpu::Take(x).device);
+  auto job = AsLinearJob<cuda::LinearJob>(x, packed, norm, residual, outputs, epsilon, gated);
+  Tensor out = Empty({job.rows, outputs});
+  job.out = out.data<float>();
+  job.residual = residual ? residual->data<float>() : nullptr;
+  job.gated = gated;
+  cuda::Linear(job, Gpu::Take(x).device);
   return {out};
 }
 
@@ -98,7 +90,7 @@ std::vector<Tensor> Layers(const Tensor& hidden, const std::vector<Tensor>& weig
   const Cache cache = AsCache(storage);
   const int size = Size(hidden, 1), head_dim = HeadSize(frequencies, heads, cache);
   const Plan plan = AsPlan(rows, tables, extras, cache, Size(hidden, 0));
-  auto layers = AsLayers<cuda::Layer>(weights, cache, first_layer, size, intermediate_size, heads, head_dim);
+  auto layers = AsLayers(weights, cache, first_layer, size, intermediate_size, heads, head_dim);
   Tensor out = Empty({plan.row_count, size});
   const Gpu gpu = Gpu::Take(hidden);
   gpu.device.Copy(out.data<float>(), input, out.numel() * sizeof(float));
@@ -132,25 +124,8 @@ std::vector<Tensor> ReadMemory(const Tensor& buffer) {
   return {out};
 }
 
-// Paddle turns only its own exception types into Python's. Any other, such as a launcher's, ends the process.
-template <auto kOp>
-struct Guarded;
-
-template <typename Result, typename... Arguments, Result (*kOp)(Arguments...)>
-struct Guarded<kOp> {
-  static Result Run(Arguments... arguments) {
-    try {
-      return kOp(arguments...);
-    } catch (const std::exception& error) {
-      PD_THROW(error.what());
-    }
-  }
-};
-
 }  // namespace
 }  // namespace predictor::bindings
-
-#define GUARDED_KERNEL(op) PD_KERNEL(predictor::bindings::Guarded<&predictor::bindings::op>::Run)
 
 PD_BUILD_OP(predictor_cuda_pack)
     .Inputs({"packed", "source"})

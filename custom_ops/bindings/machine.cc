@@ -22,7 +22,7 @@ PD_BUILD_OP(predictor_read_memory)
     .Inputs({"buffer"})
     .Outputs({"checksum"})
     .Attrs({"isa: int", "threads: int"})
-    .SetKernelFn(PD_KERNEL(predictor::bindings::ReadMemory));
+    .SetKernelFn(GUARDED_KERNEL(ReadMemory));
 
 // The name of supported instruction set `isa`, or null past the last one.
 extern "C" __attribute__((visibility("default"))) const char* predictor_instruction_set(int isa) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bindings/checks.h"
+#include "bindings/guard.h"
 #include "cpu/kernels.h"
 
 namespace predictor::bindings {

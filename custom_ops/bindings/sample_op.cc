@@ -22,4 +22,4 @@ PD_BUILD_OP(predictor_sample)
     .Inputs({"logits", "settings", "tokens"})
     .Outputs({"summary"})
     .Attrs({"top_count: int", "asked_width: int", "isa: int", "threads: int"})
-    .SetKernelFn(PD_KERNEL(predictor::bindings::Sample));
+    .SetKernelFn(GUARDED_KERNEL(Sample));

@@ -3,16 +3,10 @@
 
 #include <vector>
 
+#include "common/layer.h"
 #include "cpu/kernels.h"
 
 namespace predictor::cpu {
-
-struct Layer {
-  const float* attention_norm;
-  Matrix qkv, attention_out;
-  const float* mlp_norm;
-  Matrix gate_up, down;
-};
 
 struct DecoderJob {
   float* hidden;  // [rows][hidden_size], updated in place

@@ -9,8 +9,10 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace predictor::cpu {
@@ -69,8 +71,8 @@ class Pool {
   explicit Pool(int threads) : shares_(threads) {
     try {
       for (int id = 1; id < threads; ++id) workers_.emplace_back([this, id] { Serve(id); });
-    } catch (const std::system_error&) {
-      // The process may start no more threads. Those that exist take the missing ones' shares.
+    } catch (const std::exception&) {
+      // The process has no threads or memory left. Those that exist take the missing ones' shares.
     }
   }
 
@@ -96,6 +98,9 @@ class Pool {
     posted_.Announce();
     Work(0);
     finished_.Await(kCallerPatience, [this] { return unfinished_ == 0; });
+    if (!has_failed_) return;
+    has_failed_ = false;
+    std::rethrow_exception(std::exchange(failure_, nullptr));
   }
 
  private:
@@ -114,7 +119,11 @@ class Pool {
       while (HasTask(share.load(std::memory_order_relaxed))) {
         const uint64_t claim = share.fetch_add(1, std::memory_order_acquire);
         if (!HasTask(claim)) break;
-        call_(closure_, static_cast<int>(static_cast<uint32_t>(claim)));
+        try {
+          call_(closure_, static_cast<int>(static_cast<uint32_t>(claim)));
+        } catch (...) {  // kept for the caller, who may not leave while other tasks use its closure
+          if (!has_failed_.exchange(true)) failure_ = std::current_exception();
+        }
         ++done;
       }
     }
@@ -136,6 +145,8 @@ class Pool {
   std::atomic<bool> stopping_{false};
   void (*call_)(const void*, int) = nullptr;
   const void* closure_ = nullptr;
+  std::atomic<bool> has_failed_{false};
+  std::exception_ptr failure_;
   alignas(128) std::atomic<int> unfinished_{0};
 };
 

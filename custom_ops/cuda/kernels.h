@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/cache_layout.h"
+#include "common/layer.h"
 #include "common/sampling.h"
 #include "common/weight_layout.h"
 #include "cuda/device.h"
@@ -80,13 +81,6 @@ struct MoveJob {
   int count;
 };
 void MoveSlots(MoveJob job, Device& device);
-
-struct Layer {
-  const float* attention_norm;
-  Matrix qkv, attention_out;
-  const float* mlp_norm;
-  Matrix gate_up, down;
-};
 
 struct DecoderJob {
   float* hidden;  // [rows][hidden_size], updated in place

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from predictor.errors import PredictorError
 from predictor.ops.framework import paddle, share
 from predictor.ops.interface import Cache, CacheShape, Matrix, MatrixShape, Tensor
-from predictor.ops.native import FLOAT_STORAGE, NativeOps, run_custom_op
+from predictor.ops.native import FLOAT_STORAGE, HOST_IS_FULL, USE_LESS_MEMORY, NativeOps, run_custom_op
 
 
 def _on_gpu(call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -24,10 +24,8 @@ def _on_gpu(call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     except (MemoryError, OSError, RuntimeError) as error:
         text = str(error)
         if isinstance(error, MemoryError) or "out of memory" in text.lower():
-            raise PredictorError(
-                "the GPU is out of memory; lower kv_cache_memory, batch_size or prefill_chunk_size, "
-                "or use a smaller model or a quant_type"
-            ) from error
+            cause = HOST_IS_FULL if HOST_IS_FULL in text else "the GPU is out of memory"
+            raise PredictorError(f"{cause}; {USE_LESS_MEMORY}") from error
         if "CUDA failed" in text:
             cause = text[text.index("CUDA failed") :].splitlines()[0]
             raise PredictorError(f"{cause}; check the GPU with nvidia-smi, or use device cpu") from error

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from predictor.errors import PredictorError
 from predictor.ops.framework import paddle, share
 from predictor.ops.interface import (
     FORMAT_BITS,
@@ -30,6 +31,10 @@ FLOAT_STORAGE = {"float32": np.float32, "bfloat16": np.uint16, "float16": np.flo
 
 # The function behind the wrappers that Paddle generates; they add only time.
 run_custom_op = paddle._C_ops._run_custom_op
+HOST_IS_FULL = "the host is out of memory"  # as custom_ops/bindings/guard.h reports it
+USE_LESS_MEMORY = (
+    "lower kv_cache_memory, batch_size or prefill_chunk_size, or use a smaller model or a quant_type"
+)
 
 
 class NativeOps(Ops):
@@ -41,7 +46,12 @@ class NativeOps(Ops):
         self._where = (index, threads)
 
     def _call(self, op: str, *arguments: Any) -> Any:
-        return run_custom_op(f"predictor_{op}", *arguments, *self._where)
+        try:
+            return run_custom_op(f"predictor_{op}", *arguments, *self._where)
+        except (MemoryError, OSError, RuntimeError) as error:
+            if isinstance(error, MemoryError) or HOST_IS_FULL in str(error):
+                raise PredictorError(f"{HOST_IS_FULL}; {USE_LESS_MEMORY}") from error
+            raise
 
     @staticmethod
     def _tiling(shape: MatrixShape) -> tuple[int, int]:

@@ -13,6 +13,7 @@ from predictor.ops import loading
 from predictor.ops.framework import paddle
 from predictor.ops.interface import MatrixShape
 from predictor.predictor import Predictor
+from predictor.runtime.runner import ModelRunner
 from predictor.state.draft import Draft
 
 pytestmark = pytest.mark.cuda
@@ -80,6 +81,47 @@ def test_speculation_gives_the_plain_tokens(load, storage, verifier, settings):
     results = predictor.generate(PROMPTS, **settings)
     assert [result.token_ids for result in results] == [result.token_ids for result in plain]
     assert all(result.stats.accepted >= 2 for result in results)
+
+
+def test_the_default_drafter_verifies_trees_and_gives_the_plain_tokens(load, monkeypatch):
+    plain = tokens(load(), SAMPLED)
+    has_branched, logits = [], ModelRunner.logits
+
+    def watched(runner, feeds):
+        has_branched.extend(len(set(feed.draft.parents)) < len(feed.draft) for feed in feeds)
+        return logits(runner, feeds)
+
+    monkeypatch.setattr(ModelRunner, "logits", watched)
+    # The default policy sizes drafts by the clock, and so might verify none.
+    predictor = load(speculate_method=None, speculate_draft_policy="fixed", speculate_max_draft_token_num=4)
+    assert tokens(predictor, SAMPLED) == plain
+    again = predictor.generate(PROMPTS, **SAMPLED)
+    assert [result.token_ids for result in again] == plain
+    assert any(has_branched)
+    assert all(result.stats.accepted for result in again)
+
+
+@pytest.mark.parametrize(
+    ("method", "verifier"),
+    [
+        ("auto", "exact"),
+        ("draft_model", "exact"),
+        ("draft_model", "rejection"),
+        ("draft_model", "topp_window"),
+    ],
+)
+def test_a_draft_model_gives_the_tokens_of_the_cpu(load, tiny_model, method, verifier):
+    options = {
+        "speculate_method": method,
+        "draft_model_name_or_path": str(tiny_model),
+        "speculate_verify_strategy": verifier,
+        "speculate_draft_policy": "fixed",
+        "speculate_max_draft_token_num": 3,
+    }
+    results = load(**options).generate(PROMPTS, **SAMPLED)
+    expected = load(device="cpu") if verifier == "exact" else load(device="cpu", **options)
+    assert [result.token_ids for result in results] == tokens(expected, SAMPLED)
+    assert any(result.stats.accepted for result in results)
 
 
 class Repeating(Drafter):
