@@ -29,7 +29,7 @@ def test_one_command_measures_us_and_reports_what_could_not_run(tiny_model, tmp_
     }
     assert figures["edits"]["ngram, answers equal to plain"] == 2
     assert [run["side"] for run in sections["edits"]["runs"]] == [
-        f"ours {label}" for label in ("plain", "ngram", "ngram", "plain")
+        f"ours {label}" for label in ("plain", "ngram", "plain", "ngram")
     ]
     assert figures["edits"]["llama_cpp"] is figures["edits"]["ours missing"] is None
     assert figures["spec_bench"] == {"spec_bench": None}

@@ -155,7 +155,9 @@ class Gatherer {
     features[feature::match_count] = std::log(features[feature::match_count]);
     features[feature::match_share] /= total_votes;
     features[feature::match_share_long] = length > 2 ? features[feature::match_share] : 0;
-    features[feature::match_age] = std::log(std::min(text_size - candidate.position, 512) / 64.0f) / 3;
+    // Recent matches get more votes, but an answer avoids repeating what it has only just said.
+    const int age = candidate.source == Source::kOutput ? std::min(text_size - candidate.position, 512) : 256;
+    features[feature::match_age] = std::log(age / 64.0f) / 3;
     features[feature::match_in_answer] = candidate.source == Source::kOutput;
     features[feature::match_in_reference] = candidate.source == Source::kReference;
     features[feature::match_streak] = length == longest_ ? 4 * (place_.streak - 0.5f) : 0;

@@ -128,7 +128,7 @@ def test_an_isolated_text_depends_on_its_request_alone(
     earlier.generate(prompts, temperature=0)
     assert answers(earlier.generate(prompts[::-1], each[::-1])) == expected[::-1]
 
-    crowded = new(batch_size=5, prefill_chunk_size=5, kv_cache_memory=6 * block_bytes(earlier), **memory)
+    crowded = new(batch_size=5, prefill_chunk_size=5, kv_cache_memory=4 * block_bytes(earlier), **memory)
     simulate_time(crowded, monkeypatch, lambda rows: rows**2, lambda rows: 50 * rows)
     passes = record_passes(crowded)
     assert answers(crowded.generate(["cab", *prompts], [{"temperature": 0}, *each]))[1:] == expected
