@@ -4,7 +4,7 @@ import contextlib
 import math
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -64,8 +64,8 @@ def free_memory(root: Path = Path("/")) -> int:
     return max(free, 0)
 
 
-def reserve_memory(size: int, huge_pages: bool = True) -> NDArray[np.uint8]:
-    """Zeroed bytes that take memory only once written."""
+def reserve_memory(size: int, sparse: Iterable[range] = ()) -> NDArray[np.uint8]:
+    """Zeroed bytes that take memory only once written. They get huge pages, but for the `sparse` ranges."""
     try:
         region = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
@@ -73,8 +73,10 @@ def reserve_memory(size: int, huge_pages: bool = True) -> NDArray[np.uint8]:
             f"the system refused {size / 1e9:.1f} GB of memory; lower kv_cache_memory, or use a smaller "
             "model or a quant_type"
         ) from error
-    with contextlib.suppress(AttributeError, OSError):
-        region.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     memory = np.frombuffer(region, np.uint8)
     start = -memory.ctypes.data % HUGE_PAGE
+    with contextlib.suppress(AttributeError, OSError):
+        region.madvise(mmap.MADV_HUGEPAGE)
+        for part in sparse:
+            region.madvise(mmap.MADV_NOHUGEPAGE, start + part.start - part.start % mmap.PAGESIZE, len(part))
     return memory[start : start + size]

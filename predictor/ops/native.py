@@ -76,15 +76,20 @@ class NativeOps(Ops):
 
     def new_matrices(self, shapes: Sequence[MatrixShape]) -> list[Matrix]:
         # One region, in the order of use, so that reading ahead past the end of a matrix fetches the next.
-        # A spill area is hardly ever written, and takes memory only where it is: so no huge pages with one.
-        spills = [math.prod(self._tiling(shape)) * SPILL_BYTES * self._is_compact(shape) for shape in shapes]
-        sizes = [self.matrix_bytes(s) + spill for s, spill in zip(shapes, spills, strict=True)]
-        memory = reserve_memory(sum(round_up(size, 64) for size in sizes), huge_pages=not any(spills))
-        matrices = []
-        for shape, size in zip(shapes, sizes, strict=True):
-            own, memory = memory[:size], memory[round_up(size, 64) :]
+        places, spills, end = [], [], 0
+        for shape in shapes:
+            start = round_up(end, 64)
+            end = start + self.matrix_bytes(shape)
+            if self._is_compact(shape):  # its spill area is hardly written, and takes memory only where it is
+                spills.append(range(end, end + math.prod(self._tiling(shape)) * SPILL_BYTES))
+                end = spills[-1].stop
+            places.append(slice(start, end))
+        memory, matrices = reserve_memory(end, sparse=spills), []
+        for shape, place in zip(shapes, places, strict=True):
             storage = np.uint8 if self._is_compact(shape) else FLOAT_STORAGE.get(shape.format, np.uint8)
-            matrices.append(Matrix(share(own.view(storage).reshape(*self._tiling(shape), -1)), *shape))
+            matrices.append(
+                Matrix(share(memory[place].view(storage).reshape(*self._tiling(shape), -1)), *shape)
+            )
         return matrices
 
     def pack(self, matrix: Matrix, rows: NDArray[Any], first_row: int = 0) -> None:

@@ -131,6 +131,11 @@ __attribute__((noinline)) void MultiplyTile(const uint8_t* block, const uint8_t*
   Prefetcher ahead = prefetcher;
   for (const auto* end = x + static_cast<size_t>(blocks) * kRows; x != end; x += kRows) {
     if constexpr (kIsCompact) {
+      // A spill lies far off, so it is asked for as soon as its block's first bytes have arrived.
+      constexpr int kLead = 3;
+      if (end - x > kLead * kRows && __builtin_expect(IsSpilled(block + kLead * kCompactBytes), 0)) {
+        Prefetcher{reinterpret_cast<uintptr_t>(spill) + kLead * kSpillBytes, 64}.Lines(kSpillBytes / 64 + 1);
+      }
       if (__builtin_expect(IsSpilled(block), 0)) {
         AddBf16Block(sums, SpilledBlock{block, spill}, first_output, x, ahead);
       } else {
