@@ -132,12 +132,14 @@ def _check_attention(probe, dtype, heads, kv_heads, head_dim):
     assert_array_equal(run(qkv[136:137], chain(0, [129])), after_move)
 
 
-def summarise(raw, settings, pool, top_count):
+def summarise(raw, settings, pool, biases, top_count):
     temperature, top_k, top_p, min_p, repetition, presence, frequency, *key = settings[:9]
-    prompt, output, path, banned, asked = (
-        pool[start : start + count] for start, count in zip(settings[9::2], settings[10::2], strict=True)
+    prompt, output, path, banned, asked, biased = (
+        pool[start : start + count] for start, count in zip(settings[9:21:2], settings[10:21:2], strict=True)
     )
     logits, uses = raw.astype(np.float64), np.bincount([*output, *path], minlength=len(raw))
+    first_bias, late_temperature = settings[21:]
+    logits[biased] = raw[biased] + biases[first_bias : first_bias + len(biased)]
     seen = np.unique([*prompt, *output, *path])
     logits[seen] *= np.where(logits[seen] > 0, 1 / repetition, repetition)
     logits = (logits - presence * (uses > 0) - frequency * uses).astype(np.float32).astype(np.float64)
@@ -149,6 +151,8 @@ def summarise(raw, settings, pool, top_count):
         weights[weights < min_p] = 0
         weights[order[top_k or len(raw) :]] = 0
         weights[order[np.searchsorted(np.cumsum(weights[order]), top_p * weights.sum()) + 1 :]] = 0
+        if late_temperature:
+            weights = np.exp((logits - logits.max()) / late_temperature) * (weights > 0)
     drawn = np.argmax(weights / race_times(key, range(len(raw))))
     tokens = [drawn, *order[:top_count], *np.argsort(-raw, kind="stable")[:top_count], *asked]
     logprobs = raw - np.log(np.exp(raw.astype(np.float64)).sum())
@@ -160,18 +164,28 @@ def check_sample(probe):
     for vocabulary in (7, 1301):
         logits = np.round(normal(6, len(filters), vocabulary) * 8) / 4  # with ties, and both zeros
         pool = np.random.default_rng(7).integers(0, vocabulary, 700)
-        spans = (0, 50, 50, 600, 650, 3, 653, 2, 660, 4)
+        pool[670:673], biases = (5, 0, 3), np.float32([9, 4.25, -3, 2.5])
+        spans = (0, 50, 50, 600, 650, 3, 653, 2, 660, 4, 670)
         settings = [
-            (*own, *((1.3, 0.2, 0.01) if row % 2 else (1, 0, 0)), 11 * row, 2**32 - 1, *spans)
+            (
+                *own,
+                *((1.3, 0.2, 0.01) if row % 2 else (1, 0, 0)),
+                11 * row,
+                2**32 - 1,
+                *spans,
+                row % 4,
+                1,
+                0.6 * (row > 3),
+            )
             for row, own in enumerate(filters)
         ]
-        summary = probe.sample(logits, settings, pool, 3, 4)
-        expected = [summarise(raw, own, pool, 3) for raw, own in zip(logits, settings, strict=True)]
+        summary = probe.sample(logits, settings, pool, biases, 3, 4)
+        expected = [summarise(raw, own, pool, biases, 3) for raw, own in zip(logits, settings, strict=True)]
         assert_array_equal(summary[..., 0], np.array(expected)[..., 0])
         assert_allclose(summary, expected, atol=1e-5)
-        assert_array_equal(probe.sample(logits[3:4], settings[3:4], pool, 3, 4)[0], summary[3])
+        assert_array_equal(probe.sample(logits[3:4], settings[3:4], pool, biases, 3, 4)[0], summary[3])
     logits[0, 600] = np.nan
-    assert (probe.sample(logits[:1], settings[:1], pool, 3, 4)[..., 0] == -1).all()
+    assert (probe.sample(logits[:1], settings[:1], pool, biases, 3, 4)[..., 0] == -1).all()
 
 
 def check_rows_and_staging(probe):

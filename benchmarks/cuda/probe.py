@@ -110,8 +110,9 @@ class Probe:
         self.call("attention", *inputs, *plan, cache, layer, heads, head_dim, out)
         return out.numpy()
 
-    def sample(self, logits, settings, tokens, top_count, asked_width):
+    def sample(self, logits, settings, tokens, biases, top_count, asked_width):
         out = np.empty((len(logits), 1 + 2 * top_count + asked_width, 3))
-        request = np.array(settings, np.float64), indices(tokens), len(tokens), top_count, asked_width
-        self.call("sample", self.upload(logits), *logits.shape, *request, out)
+        request = np.array(settings, np.float64), indices(tokens), np.array(biases, np.float32)
+        sizes = len(tokens), len(biases), top_count, asked_width
+        self.call("sample", self.upload(logits), *logits.shape, *request, *sizes, out)
         return out

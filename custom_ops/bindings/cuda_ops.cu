@@ -107,11 +107,12 @@ void MoveSlots(Tensor& storage, const Tensor& moves) {
   cuda::MoveSlots({cache, reinterpret_cast<const Move*>(slots), Size(moves, 0)}, Gpu::Take(storage).device);
 }
 
-std::vector<Tensor> Sample(const Tensor& logits, const Tensor& settings, const Tensor& tokens, int top_count,
-                           int asked_width) {
-  auto job = AsSampleJob<cuda::SampleJob>(logits, settings, tokens, top_count, asked_width);
+std::vector<Tensor> Sample(const Tensor& logits, const Tensor& settings, const Tensor& tokens,
+                           const Tensor& biases, int top_count, int asked_width) {
+  auto job = AsSampleJob<cuda::SampleJob>(logits, settings, tokens, biases, top_count, asked_width);
   Tensor out = EmptyOnHost({job.rows, job.Width(), sizeof(Entry) / sizeof(double)}, DataType::FLOAT64);
   job.token_count = Size(tokens, 0);
+  job.bias_count = Size(biases, 0);
   job.out = reinterpret_cast<Entry*>(out.data<double>());
   cuda::Sample(job, Gpu::Take(logits).device);
   return {out};
@@ -172,7 +173,7 @@ PD_BUILD_OP(predictor_cuda_move_slots)
     .SetKernelFn(GUARDED_KERNEL(MoveSlots));
 
 PD_BUILD_OP(predictor_cuda_sample)
-    .Inputs({"logits", "settings", "tokens"})
+    .Inputs({"logits", "settings", "tokens", "biases"})
     .Outputs({"summary"})
     .Attrs({"top_count: int", "asked_width: int"})
     .SetKernelFn(GUARDED_KERNEL(Sample));

@@ -1,6 +1,7 @@
 // The checks of the sampling op, on any device.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
 #include "bindings/checks.h"
@@ -10,22 +11,24 @@ namespace predictor::bindings {
 
 inline bool Within(double value, double low, double high) { return value >= low && value <= high; }
 
-inline void CheckSettings(const RowSettings& row, int pool_size, int asked_width) {
-  Require(row.temperature >= 0 && row.top_k >= 0 && (row.top_k == 0 || row.top_k >= 1) &&
-              Within(row.top_p, 0, 1) && Within(row.min_p, 0, 1) && row.repetition_penalty > 0 &&
+inline void CheckSettings(const RowSettings& row, int pool_size, int bias_count, int asked_width) {
+  Require(row.temperature >= 0 && row.late_temperature >= 0 && row.top_k >= 0 &&
+              (row.top_k == 0 || row.top_k >= 1) && Within(row.top_p, 0, 1) && Within(row.min_p, 0, 1) &&
+              row.repetition_penalty > 0 &&
               std::isfinite(row.repetition_penalty + row.presence_penalty + row.frequency_penalty) &&
               Within(row.key_low, 0, UINT32_MAX) && Within(row.key_high, 0, UINT32_MAX),
           "settings", "holds a value out of range");
-  for (const TokenSpan& span : {row.prompt, row.output, row.path, row.banned, row.asked}) {
+  for (const TokenSpan& span : {row.prompt, row.output, row.path, row.banned, row.asked, row.biased}) {
     Require(span.start >= 0 && Within(span.count, 0, pool_size - span.start), "settings",
             "reaches past the tokens");
   }
+  Require(Within(row.first_bias, 0, bias_count - row.biased.count), "settings", "reaches past the biases");
   Require(row.asked.count <= asked_width, "settings", "asks for more tokens than asked_width");
 }
 
 template <typename Job>
-Job AsSampleJob(const Tensor& logits, const Tensor& settings, const Tensor& tokens, int top_count,
-                int asked_width) {
+Job AsSampleJob(const Tensor& logits, const Tensor& settings, const Tensor& tokens, const Tensor& biases,
+                int top_count, int asked_width) {
   Job job{};
   job.logits = Floats(logits, "logits", {kAnySize, kAnySize});
   job.rows = Size(logits, 0);
@@ -33,11 +36,17 @@ Job AsSampleJob(const Tensor& logits, const Tensor& settings, const Tensor& toke
   job.settings = Data<RowSettings>(settings, "settings", DataType::FLOAT64,
                                    {job.rows, sizeof(RowSettings) / sizeof(double)}, phi::CPUPlace());
   job.tokens = Indices(tokens, "tokens", {kAnySize}, job.vocabulary);
+  job.biases = Data<float>(biases, "biases", DataType::FLOAT32, {kAnySize}, phi::CPUPlace());
+  Require(
+      std::all_of(job.biases, job.biases + Size(biases, 0), [](float bias) { return std::isfinite(bias); }),
+      "biases", "must be finite");
   Require(Within(top_count, 1, job.vocabulary), "top_count", "is out of range");
   Require(Within(asked_width, 0, Size(tokens, 0)), "asked_width", "is out of range");
   job.top_count = top_count;
   job.asked_width = asked_width;
-  for (int row = 0; row < job.rows; ++row) CheckSettings(job.settings[row], Size(tokens, 0), asked_width);
+  for (int row = 0; row < job.rows; ++row) {
+    CheckSettings(job.settings[row], Size(tokens, 0), Size(biases, 0), asked_width);
+  }
   return job;
 }
 

@@ -5,9 +5,9 @@
 namespace predictor::bindings {
 namespace {
 
-std::vector<Tensor> Sample(const Tensor& logits, const Tensor& settings, const Tensor& tokens, int top_count,
-                           int asked_width, int isa, int threads) {
-  auto job = AsSampleJob<cpu::SampleJob>(logits, settings, tokens, top_count, asked_width);
+std::vector<Tensor> Sample(const Tensor& logits, const Tensor& settings, const Tensor& tokens,
+                           const Tensor& biases, int top_count, int asked_width, int isa, int threads) {
+  auto job = AsSampleJob<cpu::SampleJob>(logits, settings, tokens, biases, top_count, asked_width);
   Tensor out = Empty({job.rows, job.Width(), sizeof(Entry) / sizeof(double)}, DataType::FLOAT64);
   job.out = reinterpret_cast<Entry*>(out.data<double>());
   Cpu cpu = Cpu::Take(isa, threads);
@@ -19,7 +19,7 @@ std::vector<Tensor> Sample(const Tensor& logits, const Tensor& settings, const T
 }  // namespace predictor::bindings
 
 PD_BUILD_OP(predictor_sample)
-    .Inputs({"logits", "settings", "tokens"})
+    .Inputs({"logits", "settings", "tokens", "biases"})
     .Outputs({"summary"})
     .Attrs({"top_count: int", "asked_width: int", "isa: int", "threads: int"})
     .SetKernelFn(GUARDED_KERNEL(Sample));

@@ -19,6 +19,9 @@ struct RowSettings {
   double key_low, key_high;        // 32 bits each: the noise key of this request and output position
   TokenSpan prompt, output, path;  // what the penalties count; `path` is the row's draft ancestors
   TokenSpan banned, asked;
+  TokenSpan biased;  // distinct tokens, whose logits first gain the op's biases from `first_bias` on
+  double first_bias;
+  double late_temperature;  // unless 0, what the filters kept is weighed again at this temperature
 };
 
 // A row's summary is entries: the draw, the top tokens after and before penalties, then those asked for.

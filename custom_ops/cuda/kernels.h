@@ -99,7 +99,8 @@ struct SampleJob {
   int rows, vocabulary;
   const RowSettings* settings;  // host
   const int32_t* tokens;        // host, the pool that spans point into
-  int token_count, top_count, asked_width;
+  const float* biases;          // host
+  int token_count, bias_count, top_count, asked_width;
   Entry* out;  // host, [rows][Width()]
 
   PREDICTOR_ANYWHERE int Width() const { return 1 + 2 * top_count + asked_width; }

@@ -1,5 +1,6 @@
-// All work across the vocabulary, one block a row: penalties, temperature, top-k, min-p, top-p and the keyed
-// draw. Thread t owns tokens t, t + kThreads, ...; every thread takes the same branches around a reduction.
+// All work across the vocabulary, one block a row: biases, penalties, temperature, top-k, min-p, top-p and
+// the keyed draw. Thread t owns tokens t, t + kThreads, ...; every thread takes the same branches around a
+// reduction.
 #include "cuda/kernels.h"
 #include "cuda/numbers.h"
 
@@ -21,6 +22,10 @@ struct Pass {
 };
 
 __device__ __forceinline__ float Weight(float exponent) { return exponent < -60 ? 0 : expf(exponent); }
+
+__device__ __forceinline__ float Sharpness(double temperature) {
+  return static_cast<float>(Clamp(1 / temperature, 1e-30, 1e30));
+}
 
 // Hands out a row's tokens, best first.
 class Ranking {
@@ -65,6 +70,7 @@ class RowSampler {
   __device__ RowSampler(const Pass& pass, size_t row)
       : settings_(pass.job.settings[row]),
         tokens_(pass.job.tokens),
+        biases_(pass.job.biases),
         vocabulary_(pass.job.vocabulary),
         raw_(pass.job.logits + row * vocabulary_),
         logits_(pass.scores + 2 * row * vocabulary_),
@@ -132,6 +138,10 @@ class RowSampler {
   }
 
   __device__ __forceinline__ void Penalise() {
+    const float* biases = biases_ + static_cast<size_t>(settings_.first_bias);
+    ForEachIn(settings_.biased,
+              [&](int token, int i) { logits_[token] = fminf(logits_[token] + biases[i], 1e30f); });
+    __syncthreads();
     const double repetition = settings_.repetition_penalty;
     if (repetition != 1 || settings_.presence_penalty != 0 || settings_.frequency_penalty != 0) {
       ForEachOwn([&](int token) { marks_[token] = 0; });
@@ -158,7 +168,7 @@ class RowSampler {
   // Sets `weights_` to the unnormalised probabilities, 0 where a filter removed the token.
   __device__ __forceinline__ void Filter(const Ranking& ranking) {
     const float largest = logits_[drawn_], least = static_cast<float>(settings_.min_p);
-    const float sharpness = static_cast<float>(Clamp(1 / settings_.temperature, 1e-30, 1e30));
+    const float sharpness = Sharpness(settings_.temperature);
     total_ = Sum([&](int token) {
       const float weight = Weight((logits_[token] - largest) * sharpness);
       return weights_[token] = weight >= least ? weight : 0;
@@ -168,6 +178,12 @@ class RowSampler {
     }
     if (settings_.top_p < 1)
       KeepUntil(ranking, settings_.top_p * total_, [&](int token) { return weights_[token]; });
+    if (settings_.late_temperature == 0) return;
+    const float late = Sharpness(settings_.late_temperature);
+    __syncthreads();  // no thread still reads a weight that is about to change
+    total_ = Sum([&](int token) {
+      return weights_[token] = weights_[token] > 0 ? Weight((logits_[token] - largest) * late) : 0;
+    });
   }
 
   // Keeps the best tokens, up to the one at which their running mass reaches `goal`.
@@ -214,6 +230,7 @@ class RowSampler {
 
   const RowSettings& settings_;
   const int32_t* tokens_;
+  const float* biases_;
   const int vocabulary_;
   const float* raw_;
   float *logits_, *weights_;
@@ -235,9 +252,10 @@ void Sample(SampleJob job, Device& device) {
   const size_t rows = job.rows, entries = rows * job.Width();
   Entry* host = job.out;
   job.out = device.Get<Entry>(Scratch::kResult, entries);
-  std::tie(job.settings, job.tokens) =
+  std::tie(job.settings, job.tokens, job.biases) =
       device.Stage(HostSpan<RowSettings>{job.settings, rows},
-                   HostSpan<int32_t>{job.tokens, static_cast<size_t>(job.token_count)});
+                   HostSpan<int32_t>{job.tokens, static_cast<size_t>(job.token_count)},
+                   HostSpan<float>{job.biases, static_cast<size_t>(job.bias_count)});
   const Pass pass{job, device.Get<float>(Scratch::kScores, 2 * rows * job.vocabulary),
                   device.Get<int>(Scratch::kMarks, rows * job.vocabulary)};
   device.Launch("sampling", SampleKernel, dim3(job.rows), kThreads, pass);

@@ -92,30 +92,6 @@ class Plan(NamedTuple):
     extras: Tensor  # [at least 1]
 
 
-class RowSettings(NamedTuple):
-    """One row's line in the sampling op's settings. Each start and count is a range of its token pool."""
-
-    temperature: float  # 0 is greedy
-    top_k: int
-    top_p: float
-    min_p: float
-    repetition_penalty: float
-    presence_penalty: float
-    frequency_penalty: float
-    key_low: int
-    key_high: int
-    prompt_start: int = 0
-    prompt_count: int = 0
-    output_start: int = 0
-    output_count: int = 0
-    path_start: int = 0
-    path_count: int = 0
-    banned_start: int = 0
-    banned_count: int = 0
-    asked_start: int = 0
-    asked_count: int = 0
-
-
 class Ops(ABC):
     device = "cpu"
     name: str
@@ -198,11 +174,17 @@ class Ops(ABC):
 
     @abstractmethod
     def sample(
-        self, logits: Tensor, settings: Tensor, tokens: Tensor, top_count: int, asked_width: int
+        self,
+        logits: Tensor,
+        settings: Tensor,
+        tokens: Tensor,
+        biases: Tensor,
+        top_count: int,
+        asked_width: int,
     ) -> Tensor:
-        """Penalties, temperature, top-k, min-p, top-p and the keyed draw, for each row.
+        """Biases, penalties, temperature, top-k, min-p, top-p and the keyed draw, for each row.
 
-        `settings` is a float64 RowSettings a row, and `tokens` the int32 pool that they point into.
+        `settings` is a float64 RowSettings a row, which points into the int32 `tokens` and float32 `biases`.
         Returns float64 [rows, 1 + 2 * top_count + asked_width, 3]: the draw, the top tokens after and then
         before penalties, and the tokens asked for, each as (token, final probability, raw log-probability).
         An unused entry has token -1; so has the draw if the logits hold NaN or every token is banned.

@@ -138,9 +138,15 @@ class NativeOps(Ops):
         self._call("move_slots", cache.data, share(np.array(moves, np.int32)))
 
     def sample(
-        self, logits: Tensor, settings: Tensor, tokens: Tensor, top_count: int, asked_width: int
+        self,
+        logits: Tensor,
+        settings: Tensor,
+        tokens: Tensor,
+        biases: Tensor,
+        top_count: int,
+        asked_width: int,
     ) -> Tensor:
-        return self._call("sample", logits, settings, tokens, top_count, asked_width)[0]
+        return self._call("sample", logits, settings, tokens, biases, top_count, asked_width)[0]
 
     def read_memory(self, buffer: Tensor) -> int:
         return int(self._call("read_memory", buffer)[0].item())

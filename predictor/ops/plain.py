@@ -23,12 +23,12 @@ from predictor.ops.interface import (
     MatrixShape,
     Ops,
     Plan,
-    RowSettings,
     Tensor,
     round_up,
 )
 from predictor.ops.machine import reserve_memory
 from predictor.ops.plain_sampling import summarise_row
+from predictor.ops.row_settings import RowSettings
 
 LARGEST_HALF = 65504.0
 SCALE_OFFSETS = (0.0, -0.25, 0.25, -0.5, 0.5, -0.75, 0.75, -1.0)
@@ -193,10 +193,18 @@ class PlainOps(Ops):
                 layer.scatter_(self.tensor(np.array([target])), self.take_rows(layer, [source]))
 
     def sample(
-        self, logits: Tensor, settings: Tensor, tokens: Tensor, top_count: int, asked_width: int
+        self,
+        logits: Tensor,
+        settings: Tensor,
+        tokens: Tensor,
+        biases: Tensor,
+        top_count: int,
+        asked_width: int,
     ) -> Tensor:
         summaries = [
-            summarise_row(logits[index], RowSettings(*row), tokens.numpy(), top_count, asked_width)
+            summarise_row(
+                logits[index], RowSettings(*row), tokens.numpy(), biases.numpy(), top_count, asked_width
+            )
             for index, row in enumerate(settings.tolist())
         ]
         return self.tensor(np.stack(summaries))

@@ -6,18 +6,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.ops.framework import paddle, share
-from predictor.ops.interface import RowSettings, Tensor
+from predictor.ops.interface import Tensor
 from predictor.ops.noise import race_times
+from predictor.ops.row_settings import RowSettings
 
 
-def _span(pool: NDArray[np.int32], start: float, count: float) -> NDArray[np.int32]:
+def _span(pool: NDArray[Any], start: float, count: float) -> NDArray[Any]:
     return pool[int(start) : int(start + count)]
 
 
-def _penalise(logits: Tensor, row: RowSettings, pool: NDArray[np.int32]) -> Tensor:
+def _penalise(
+    logits: Tensor, row: RowSettings, pool: NDArray[np.int32], biases: NDArray[np.float32]
+) -> Tensor:
     def uses(start: float, count: float) -> Tensor:
         return share(np.bincount(_span(pool, start, count), minlength=logits.shape[0]).astype(np.float64))
 
+    gains = np.zeros(logits.shape[0])
+    gains[_span(pool, row.biased_start, row.biased_count)] = _span(biases, row.first_bias, row.biased_count)
+    logits = (logits + share(gains)).astype("float32").astype("float64")
     in_answer = uses(row.output_start, row.output_count) + uses(row.path_start, row.path_count)
     anywhere = in_answer + uses(row.prompt_start, row.prompt_count)
     scaled = paddle.where(logits > 0, logits / row.repetition_penalty, logits * row.repetition_penalty)
@@ -38,17 +44,24 @@ def _probabilities(logits: Tensor, ranking: Tensor, row: RowSettings) -> Tensor:
     if row.top_p < 1:
         mass = weights[:kept].cumsum()
         kept = min(kept, int((mass < row.top_p * mass[-1]).sum()) + 1)
+    if row.late_temperature:
+        weights = ((ranked - ranked[0]) / row.late_temperature).exp()
     return paddle.zeros_like(logits).scatter(ranking[:kept], weights[:kept] / weights[:kept].sum())
 
 
 def summarise_row(
-    logits: Tensor, row: RowSettings, pool: NDArray[np.int32], top_count: int, asked_width: int
+    logits: Tensor,
+    row: RowSettings,
+    pool: NDArray[np.int32],
+    biases: NDArray[np.float32],
+    top_count: int,
+    asked_width: int,
 ) -> NDArray[Any]:
     entries = np.tile([-1, 0, -np.inf], (1 + 2 * top_count + asked_width, 1))
     raw = logits.astype("float64")
     shifted = raw - raw.max()
     logprobs = shifted - shifted.exp().sum().log()
-    penalised = _penalise(raw, row, pool)
+    penalised = _penalise(raw, row, pool, biases)
     if logprobs.isnan().any() or not (penalised > -np.inf).any():
         return entries
     ranking = _ranking(penalised)

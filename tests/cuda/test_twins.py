@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from predictor.ops.interface import FORMAT_BITS, CacheShape, MatrixShape, RowSettings
+from predictor.ops.interface import FORMAT_BITS, CacheShape, MatrixShape
 from predictor.ops.plain import PlainOps
+from predictor.ops.row_settings import RowSettings
 from predictor.state.batch import Feed, flatten
 from predictor.state.draft import Draft
 
@@ -68,10 +69,12 @@ def test_attention_over_a_tree_and_after_a_move(both, dtype):
 
 def test_sample(both):
     filters = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 9, 0.8, 0), (1.5, 100, 0.95, 0.01), (1, 0, 0, 0)]
-    spans = (0, 20, 20, 30, 50, 2, 52, 3, 55, 2)
-    settings = [RowSettings(*own, 1.2, 0.3, 0.1, row, 7, *spans) for row, own in enumerate(filters)]
+    spans = (0, 20, 20, 30, 50, 2, 52, 3, 55, 2, 57, 2, 1)
+    settings = [
+        RowSettings(*own, 1.2, 0.3, 0.1, row, 7, *spans, 0.5 * (row % 2)) for row, own in enumerate(filters)
+    ]
     pool = np.random.default_rng(0).integers(0, 700, 60, np.int32)
-    inputs = (2 * normal(4, 5, 700), np.array(settings, np.float64), pool)
+    inputs = (2 * normal(4, 5, 700), np.array(settings, np.float64), pool, np.float32([0, 9, 8]))
     ours, twin = both(lambda ops: ops.sample(*map(ops.tensor, inputs), 4, 3).numpy())
     assert_array_equal(ours[..., 0], twin[..., 0])
     assert_allclose(ours, twin, atol=1e-5)

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from predictor.ops.interface import FORMAT_BITS, MatrixShape, RowSettings
+from predictor.ops.interface import FORMAT_BITS, MatrixShape
+from predictor.ops.row_settings import RowSettings
 
 FORMATS = list(FORMAT_BITS)
 NEUTRAL = RowSettings(1, 0, 1, 0, 1, 0, 0, 0, 0)
@@ -32,8 +33,13 @@ def rounds_to_bfloat16(ops, format):
     return format == "bfloat16" and "bf16" in ops.name
 
 
-def sample(ops, logits, settings, pool=(0,), top_count=1):
-    operands = (np.asarray(logits, np.float32), np.array(settings, np.float64), np.array(pool, np.int32))
+def sample(ops, logits, settings, pool=(0,), top_count=1, biases=(2.5, -1, 7, 0.25)):
+    operands = (
+        np.asarray(logits, np.float32),
+        np.array(settings, np.float64),
+        np.array(pool, np.int32),
+        np.array(biases, np.float32),
+    )
     return ops.sample(*map(ops.tensor, operands), top_count, max(s.asked_count for s in settings)).numpy()
 
 

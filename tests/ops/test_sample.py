@@ -20,7 +20,10 @@ def random_case(vocabulary, count):
     pool = rng.integers(0, vocabulary, 40)
     pool[::4] = logits.argmax(1)[rng.integers(0, count, 10)]
     pool[20:24] = pool[10]
+    pool[37:] = np.arange(3) % vocabulary
     choices = {
+        "biased_count": [0, min(3, vocabulary)],
+        "first_bias": [0, 1],
         "temperature": [0, 1e-6, 0.3, 1, 1, 1000],
         "top_k": [0, 0, 0, 1, 5, 77, 10**6],
         "top_p": [0, 0.3137, 0.7137, 0.9731, 1, 1],
@@ -32,7 +35,13 @@ def random_case(vocabulary, count):
         "asked_count": [0, 2, 6],
     }
     spans = NEUTRAL._replace(
-        prompt_count=10, output_start=10, output_count=12, path_start=22, path_count=4, banned_start=28
+        prompt_count=10,
+        output_start=10,
+        output_count=12,
+        path_start=22,
+        path_count=4,
+        banned_start=28,
+        biased_start=37,
     )
     settings = [
         keyed(spans._replace(**{name: rng.choice(values) for name, values in choices.items()}), row)
@@ -63,6 +72,15 @@ def test_a_row_is_the_same_bits_alone_on_any_threads_and_in_any_summary(ops, ker
         for top_count in (1, 200):
             alone = sample(ops, logits[[row]], [settings[row]], pool, top_count)
             assert_same_bits(alone[0, :2], whole[row, :2])
+
+
+@pytest.mark.parametrize("late", [0.5, 3])
+def test_a_late_temperature_weighs_only_what_the_filters_kept(ops, twin, late):
+    row = NEUTRAL._replace(top_p=0.7, late_temperature=late)
+    kept = np.array([0.5, 0.3]) ** (1 / late)
+    for each in (ops, twin):
+        summary = sample(each, np.log([[0.5, 0.3, 0.2]]), [row], top_count=3)[0]
+        np.testing.assert_allclose(summary[1:4, 1], [*kept / kept.sum(), 0], rtol=1e-5)
 
 
 def test_ties_go_to_the_lowest_id_and_bans_hold(ops, twin):
@@ -110,6 +128,8 @@ def test_noise_is_uniform_and_unrelated_between_tokens_streams_and_seeds():
         {"key_low": 2**32},
         {"prompt_count": 2},
         {"banned_start": -1},
+        {"biased_count": 1, "first_bias": 4},
+        {"late_temperature": -1},
     ],
     ids=str,
 )

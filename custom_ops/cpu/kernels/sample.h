@@ -1,5 +1,5 @@
-// All work across the vocabulary, for one row at a time: penalties, temperature, top-k, min-p, top-p and the
-// keyed draw, in that order. Nothing here depends on how large a summary was asked for.
+// All work across the vocabulary, for one row at a time: biases, penalties, temperature, top-k, min-p, top-p
+// and the keyed draw, in that order. Nothing here depends on how large a summary was asked for.
 class RowSampler {
  public:
   RowSampler(const SampleJob& job, int row)
@@ -101,6 +101,9 @@ class RowSampler {
 
   // True if any logit may have changed.
   bool Penalise() {
+    const float* bias = job_.biases + static_cast<size_t>(settings_.first_bias);
+    ForEachToken(settings_.biased,
+                 [&](int token) { logits_[token] = std::min(logits_[token] + *bias++, 1e30f); });
     const bool has_penalty = settings_.repetition_penalty != 1 || settings_.presence_penalty != 0 ||
                              settings_.frequency_penalty != 0;
     if (has_penalty) {
@@ -123,13 +126,12 @@ class RowSampler {
       }
     }
     ForEachToken(settings_.banned, [&](int token) { logits_[token] = -kInfinity; });
-    return has_penalty || settings_.banned.count > 0;
+    return has_penalty || settings_.banned.count > 0 || settings_.biased.count > 0;
   }
 
   // Sets `weights_` to the unnormalised probabilities, 0 where a filter removed the token.
   void Filter(const std::vector<Ranked>& top) {
-    const float max = top[0].logit,
-                sharpness = static_cast<float>(std::clamp(1 / settings_.temperature, 1e-30, 1e30));
+    const float max = top[0].logit, sharpness = Sharpness(settings_.temperature);
     const float least = static_cast<float>(settings_.min_p);
     total_ = Sum([&](int i) {
       Floats weights = Exp((Load<Floats>(logits_ + i) - max) * sharpness);
@@ -142,6 +144,18 @@ class RowSampler {
       KeepThrough(k <= top.size() ? top[k - 1] : Top(static_cast<int>(k)).back());
     }
     if (settings_.top_p < 1) KeepThrough(NucleusEnd(top));
+    if (settings_.late_temperature == 0) return;
+    const float late = Sharpness(settings_.late_temperature);
+    total_ = Sum([&](int i) {
+      const Floats all = Exp((Load<Floats>(logits_ + i) - max) * late);
+      const Floats weights = Load<Floats>(weights_ + i) > 0.0f ? all : Floats{};
+      Store(weights_ + i, weights);
+      return weights;
+    });
+  }
+
+  static float Sharpness(double temperature) {
+    return static_cast<float>(std::clamp(1 / temperature, 1e-30, 1e30));
   }
 
   Ranked NucleusEnd(const std::vector<Ranked>& top) const {

@@ -1,0 +1,31 @@
+"""The sampling op's settings. custom_ops/common/sampling.h has the same fields in the same order."""
+
+from typing import NamedTuple
+
+
+class RowSettings(NamedTuple):
+    """One row's line in the sampling op's settings. Each start and count is a range of its token pool."""
+
+    temperature: float  # 0 is greedy
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    key_low: int
+    key_high: int
+    prompt_start: int = 0
+    prompt_count: int = 0
+    output_start: int = 0
+    output_count: int = 0
+    path_start: int = 0
+    path_count: int = 0
+    banned_start: int = 0
+    banned_count: int = 0
+    asked_start: int = 0
+    asked_count: int = 0
+    biased_start: int = 0  # distinct tokens, whose logits first gain the op's biases from `first_bias` on
+    biased_count: int = 0
+    first_bias: int = 0
+    late_temperature: float = 0  # unless 0, what the filters kept is weighed again at this temperature
