@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from predictor.config_file import read_config
@@ -24,6 +24,7 @@ from predictor.options import (
     Number,
     Strings,
     Text,
+    TokenBiases,
     options_of,
     refuse_unknown,
 )
@@ -41,6 +42,8 @@ DRAFT_SETTINGS = (
     "speculate_min_draft_token_num",
     "speculate_min_confidence",
 )
+VERIFY_SETTINGS = ("speculate_verify_strategy", "speculate_verify_window", "speculate_max_candidate_len")
+VERIFY_STRATEGIES = ("top1", "topp_window", "exact", "rejection")
 
 MODEL = Group("Model", "answer")
 FILES = Group("Input and output", "files")
@@ -103,6 +106,20 @@ class GenerationSettings(CheckedOptions):
     frequency_penalty: float = SAMPLING.option(
         0.0, Number(-100, 100), "Subtracted from a token's logit for each time that it has appeared."
     )
+    penalty_window: int | None = SAMPLING.option(
+        None,
+        Integer(0, MAX_TOKENS),
+        "All three penalties count just this many latest tokens, of the prompt too (llama.cpp's "
+        "repeat_last_n). Unless given, repetition_penalty counts all the text, and the others the answer.",
+    )
+    temperature_last: bool = SAMPLING.option(
+        False, Boolean(), "Apply the temperature after top_k, top_p and min_p, as llama.cpp does."
+    )
+    logit_bias: dict[int, float] = SAMPLING.option(
+        {},
+        TokenBiases(16384, Integer(0, MAX_TOKENS), Number(-1e9, 1e9)),
+        "Added to these tokens' logits, before the penalties.",
+    )
     seed: int | None = SAMPLING.option(
         None,
         SEEDS,
@@ -128,6 +145,28 @@ class GenerationSettings(CheckedOptions):
         "A draft stops before a guess that is less sure than this (llama.cpp's p_min). "
         "It has no effect on inference_with_reference, which gives no confidences.",
     )
+    speculate_verify_strategy: Any = SPECULATION.option(
+        None,
+        ChoiceOrPlugin(VERIFY_STRATEGIES),
+        "The verifier, which decides how much of a draft stands. Unless given it is exact, except with "
+        "inference_with_reference: topp_window when sampling, top1 when greedy. A request may name a "
+        "built-in one only.",
+    )
+    speculate_verify_window: int = SPECULATION.option(
+        2,
+        Integer(1, 256),
+        "For topp_window only: how many top tokens must follow a second-ranked one for it to be accepted.",
+    )
+    speculate_max_candidate_len: int = SPECULATION.option(
+        5, Integer(1, 1024), "For topp_window only: the most candidates in a row."
+    )
+
+    cache_prompt: bool = RESOURCES.option(
+        False,
+        Boolean(),
+        "Reuse the keys and values of earlier text that a prompt begins with, and keep this request's for "
+        "later ones. The server has it on unless told otherwise.",
+    )
 
     def __post_init__(self) -> None:
         if self.min_length > self.max_length:
@@ -147,8 +186,8 @@ class PredictorArgument(GenerationSettings):
 
     model_name_or_path: str = MODEL.option(
         "HuggingFaceTB/SmolLM2-360M-Instruct",
-        Location("a folder or a hub name"),
-        "The model's folder, or its name on the Hugging Face hub.",
+        Location("a folder, a GGUF file or a hub name"),
+        "The model's folder or GGUF file, or its name on the Hugging Face hub.",
     )
     device: str | None = MODEL.option(
         None,
@@ -163,6 +202,12 @@ class PredictorArgument(GenerationSettings):
     )
     quant_type: str = MODEL.option(
         "", QUANT_TYPES, "Quantize the weights while loading them.", refused=CALIBRATED_QUANT_TYPES
+    )
+    lora_path: str | None = MODEL.option(
+        None, Location("a folder or a file"), "A LoRA adapter: a PEFT or PaddleNLP folder, or a GGUF file."
+    )
+    lora_scale: float = MODEL.option(
+        1.0, Number(-100, 100), "Multiplies the adapter's change. It has no effect without lora_path."
     )
     chat_template: str | None = MODEL.option(
         None,
@@ -223,20 +268,6 @@ class PredictorArgument(GenerationSettings):
         1.5,
         Number(0, 1000),
         "For the margin policy only: the least lead of the drafter's best logit over its second.",
-    )
-    speculate_verify_strategy: Any = SPECULATION.option(
-        None,
-        ChoiceOrPlugin(("top1", "topp_window", "exact", "rejection")),
-        "The verifier, which decides how much of a draft stands. Unless given it is exact, except with "
-        "inference_with_reference: topp_window when sampling, top1 when greedy.",
-    )
-    speculate_verify_window: int = SPECULATION.option(
-        2,
-        Integer(1, 256),
-        "For topp_window only: how many top tokens must follow a second-ranked one for it to be accepted.",
-    )
-    speculate_max_candidate_len: int = SPECULATION.option(
-        5, Integer(1, 1024), "For topp_window only: the most candidates in a row."
     )
     speculate_verify_options: dict[str, Any] = SPECULATION.option(
         {}, Keywords(), "Keyword arguments for the verifier's constructor."
@@ -302,9 +333,6 @@ class PredictorArgument(GenerationSettings):
         None, Integer(0, MAX_TOKENS), "Sizes the buffers of continuous batching."
     )
 
-    lora_path: str | None = LACKING.unsupported(
-        None, "A LoRA adapter's folder.", "merge the adapter into the model first"
-    )
     model_prefix: str = LACKING.unsupported(
         "model", "The file prefix of an exported static graph.", "give the checkpoint, not an exported graph"
     )
@@ -330,6 +358,9 @@ class PredictorArgument(GenerationSettings):
         refuse_unknown(overrides, options, "request setting")
         values = {name: getattr(self, name) for name in options}
         values.update(seed=None, ignore_eos=self.ignore_eos or self.benchmark)
+        # No request may name code to load.
+        strategy = replace(options["speculate_verify_strategy"], kind=Choice(VERIFY_STRATEGIES))
+        options = {**options, "speculate_verify_strategy": strategy}
         for name, value in overrides.items():
             if value is not None:
                 values[name] = options[name].checked(name, value)

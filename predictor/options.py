@@ -202,6 +202,27 @@ class Keywords:
 
 
 @dataclass(frozen=True)
+class TokenBiases:
+    most: int
+    tokens: Integer
+    biases: Number
+
+    @property
+    def accepts(self) -> str:
+        return (
+            f'a mapping, or a JSON object such as {{"50": -1.5}}, of up to {self.most} token ids '
+            f"to {self.biases.accepts}"
+        )
+
+    def normalise(self, value: object) -> dict[int, float]:
+        if isinstance(value, str):
+            value = json.loads(value)
+        if not isinstance(value, Mapping) or len(value) > self.most:
+            raise ValueError
+        return {self.tokens.normalise(token): self.biases.normalise(bias) for token, bias in value.items()}
+
+
+@dataclass(frozen=True)
 class Unsupported:
     """A PaddleNLP feature that we lack. Only the spellings of its default pass."""
 

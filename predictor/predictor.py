@@ -1,39 +1,20 @@
 """The public class: prompts in, text out."""
 
-import hashlib
-import json
-import secrets
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from numbers import Integral
 from typing import Any, Literal, overload
 
-from predictor.arguments import GenerationSettings, ModelArgument, PredictorArgument
-from predictor.checkpoints.checkpoint import open_checkpoint
+from predictor.arguments import ModelArgument, PredictorArgument
 from predictor.engine.generation import Generation
 from predictor.engine.job import Job, Piece
 from predictor.engine.loop import Engine
-from predictor.engine.scheduler import Scheduler
-from predictor.engine.strategies import Strategies, Target
-from predictor.engine.trace import Tracer
+from predictor.engine.pipeline import Pipeline, Resolved
 from predictor.errors import PredictorError
-from predictor.models.config import parse_config
-from predictor.models.decoder import Decoder
-from predictor.ops.loading import load_ops
-from predictor.ops.noise import derive
-from predictor.paths import refuse_shared_files
-from predictor.reference import reference_texts
-from predictor.runtime.runner import ModelRunner
-from predictor.runtime.sampler import Sampler
-from predictor.state.request import Request
-from predictor.text.references import ReferenceEncoder
-from predictor.text.stream import TextStream
-from predictor.text.tokenizer import Prompt, Tokenizer
-from predictor.text_file import read_text
+from predictor.models.base import Model
+from predictor.text.tokenizer import Prompt
 
 Settings = Mapping[str, Any]
-Resolved = tuple[GenerationSettings, tuple[str, ...]]  # a request's settings and references
 
 
 class Stream(Iterator[Piece]):
@@ -47,7 +28,7 @@ class Stream(Iterator[Piece]):
     def _run(engine: Engine, job: Job) -> Generator[Piece, None, None]:
         engine.add(job)
         try:
-            while job.pieces or job.result is None:
+            while job.pieces or _result(job) is None:
                 if job.pieces:
                     yield job.pieces.popleft()
                 else:
@@ -78,41 +59,15 @@ class Predictor:
     `reference`: a string or a list of strings that the answer will probably resemble.
     """
 
-    def __init__(self, arguments: PredictorArgument, *, model: Decoder | None = None) -> None:
-        """`model` shares another predictor's weights: same model, dtype, quant_type and threads."""
+    def __init__(self, arguments: PredictorArgument, *, model: Model | None = None) -> None:
+        """`model` shares another predictor's weights: same model, adapter, dtype, quant_type and threads."""
         if not isinstance(arguments, PredictorArgument):
             raise PredictorError(
                 f"the arguments are of type {type(arguments).__name__}; "
                 "give PredictorArgument(model_name_or_path=...)"
             )
-        self._arguments = arguments
-        memory = None if arguments.draft_memory == "none" else arguments.draft_memory
-        refuse_shared_files(
-            {"trace": arguments.trace, "draft_memory": memory}, {"reference": arguments.reference}
-        )
-        ops = load_ops(arguments.num_threads, device=arguments.device)
-        self._strategies = Strategies(arguments, ops.bit_exact)
-        self._references = reference_texts(
-            arguments.reference and read_text(arguments.reference, "reference", 16)
-        )
-        self._checkpoint = checkpoint = open_checkpoint(arguments.model_name_or_path, parse_config)
-        self._tokenizer = Tokenizer.from_folder(checkpoint.folder, arguments.chat_template)
-        self._end_tokens = checkpoint.end_token_ids | self._tokenizer.end_token_ids
-        model = model or Decoder(checkpoint, ops, arguments.dtype, arguments.quant_type)
-        vocabulary, context = model.config.vocab_size, model.config.context_length
-        self._wanted_context = min(arguments.total_max_length or context, context)
-        runner = ModelRunner(
-            model, self._wanted_context, arguments.batch_size, arguments.block_size, arguments.kv_cache_memory
-        )
-        self._engine = Engine(
-            runner,
-            Sampler(ops, vocabulary, self._end_tokens),
-            Scheduler(runner.cache, arguments.batch_size, arguments.prefill_chunk_size),
-            self._strategies.speculation(Target(runner, self._tokenizer, self._end_tokens)),
-        )
-        self._reference_encoder = ReferenceEncoder(self._tokenizer, vocabulary)
-        if arguments.trace or arguments.verbose:
-            self._engine.listeners.append(Tracer(self._tokenizer, arguments.trace, arguments.verbose))
+        self._pipeline = Pipeline(arguments, model)
+        self._engine = self._pipeline.engine
 
     @overload
     def predict(
@@ -138,7 +93,8 @@ class Predictor:
 
     def stream_predict(self, prompt: Prompt, **settings: Any) -> Stream:
         """One answer, as it is written."""
-        return Stream(self._engine, self._new_job(prompt, self._resolve(settings), 0))
+        job = self._pipeline.job_from_text(prompt, self._pipeline.resolve(settings), 0)
+        return Stream(self._engine, job)
 
     def generate(
         self,
@@ -168,7 +124,7 @@ class Predictor:
         if not (isinstance(first_index, Integral) and 0 <= first_index < 2**62):
             raise PredictorError("first_index must be an integer from 0 to 2**62 - 1")
         if each is None:
-            resolved = [self._resolve(settings)] * len(prompts)
+            resolved = [self._pipeline.resolve(settings)] * len(prompts)
         elif (
             not isinstance(each, Sequence)
             or len(each) != len(prompts)
@@ -178,88 +134,50 @@ class Predictor:
                 f"`each` must be a list with one mapping for each of the {len(prompts)} prompts"
             )
         else:
-            resolved = [self._resolve({**settings, **own}) for own in each]
+            resolved = [self._pipeline.resolve({**settings, **own}) for own in each]
         return self._run(deque(enumerate(zip(prompts, resolved, strict=True), int(first_index))))
 
     def _run(self, todo: deque[tuple[int, tuple[Prompt, Resolved]]]) -> Generator[Generation, None, None]:
-        engine = self._engine
+        engine, batch_size = self._engine, self._pipeline.arguments.batch_size
         started: deque[Job | Generation] = deque()
         try:
             while todo or started:
                 # Prompts are tokenized only as places in the batch come up.
-                while (todo and len(engine.scheduler.waiting) < self._arguments.batch_size) or not started:
+                while (todo and len(engine.scheduler.waiting) < batch_size) or not started:
                     index, (prompt, settings) = todo.popleft()
                     try:
-                        job = self._new_job(prompt, settings, index)
+                        job = self._pipeline.job_from_text(prompt, settings, index)
                     except PredictorError as error:
                         started.append(Generation(finish_reason="error", error=str(error)))
                     else:
                         started.append(job)
                         engine.add(job)
-                result = started[0].result if isinstance(started[0], Job) else started[0]
+                result = _result(started[0]) if isinstance(started[0], Job) else started[0]
                 if result is None:
                     engine.step()
                 else:
                     started.popleft()
                     yield result
         finally:
-            with ExitStack() as cancels:  # all of them, even if a drafter fails as it releases one
-                cancels.callback(engine.save)
-                for entry in started:
-                    if isinstance(entry, Job):
-                        cancels.callback(engine.cancel, entry)
-
-    def _resolve(self, settings: Settings) -> Resolved:
-        own = dict(settings)
-        references = reference_texts(own.pop("reference", None)) + self._references
-        return self._arguments.request_settings(own), references
-
-    def _new_job(self, prompt: Prompt, resolved: Resolved, index: int) -> Job:
-        runner, (settings, references) = self._engine.runner, resolved
-        encoded = self._tokenizer.encode_prompt(prompt, settings.src_length)
-        tokens = list(encoded.token_ids)
-        if len(tokens) >= runner.context:
-            more = "raise kv_cache_memory, " if runner.context < self._wanted_context else ""
-            raise PredictorError(
-                f"the prompt has {len(tokens)} tokens, and the context holds {runner.context} with the "
-                f"answer; {more}shorten it, or cut it with src_length"
-            )
-        if max(tokens) >= runner.model.config.vocab_size:
-            raise PredictorError(f"the model has no token {max(tokens)}; use the tokenizer that came with it")
-        seed = settings.seed
-        if seed is None:
-            shared = self._arguments.seed
-            seed = secrets.randbits(63) if shared is None else derive(shared, index) >> 1
-        request = Request(
-            tokens, len(tokens), settings, seed, self._reference_encoder.encode(references, prompt)
-        )
-        stream = TextStream(self._tokenizer, settings.stop)
-        return Job(request, index, stream, self._end_tokens, runner.context, encoded.was_cut)
+            for entry in started:
+                if isinstance(entry, Job):
+                    engine.cancel(entry)
+            engine.save()
 
     def describe(self) -> str:
         """The start-up line: the model, the ops, and the strategy, with whether it is lossy."""
-        runner = self._engine.runner
-        limited = " (limited by kv_cache_memory)" if runner.context < self._wanted_context else ""
-        line = (
-            f"{self._checkpoint.name}: {runner.model.storage}, context {runner.context}{limited}, "
-            f"{runner.ops.describe()}; "
-        )
-        return line + self._strategies.describe()
+        return self._pipeline.describe()
 
     def answer_identity(self) -> dict[str, Any]:
         """What decides the answers, besides the prompts and their settings. `--resume` compares it."""
-        arguments, runner = self._arguments, self._engine.runner
-        identity: dict[str, Any] = {
-            "model": self._checkpoint.fingerprint(),
-            "chat_template": self._tokenizer.template_fingerprint(),
-            "quant_type": arguments.quant_type,
-            "dtype": None if arguments.quant_type else runner.model.dtype,
-            "total_max_length": runner.context,
-            **self._strategies.answer_identity(),
-        }
-        if self._strategies.changes_text:
-            identity["reference"] = hashlib.sha256(json.dumps(self._references).encode()).hexdigest()
-        return identity
+        return self._pipeline.answer_identity()
+
+
+def _result(job: Job) -> Generation | None:
+    """A failure is raised to the job's own caller, whoever ran the step."""
+    if job.fault:
+        raise job.fault
+    return job.result
 
 
 def _as_list(prompts: Iterable[Prompt]) -> list[Prompt]:

@@ -70,12 +70,14 @@ class Engine:
             if [job.request.tokens for job in jobs[side]] != [prompt["ids"] for prompt in prompts]:
                 raise ValueError("this side tokenizes the prompt differently")
         elapsed = dict.fromkeys(sides, 0.0)
-        while unfinished := [side for side in sides if not all(job.result for job in jobs[side])]:
+        while unfinished := [side for side in sides if not all(job.has_ended for job in jobs[side])]:
             side = min(unfinished, key=lambda side: sum(job.request.output_length for job in jobs[side]))
             started = time.perf_counter()
             for _ in range(STEPS_A_TURN):
                 engine_of(self._sides[side][0]).step()
             elapsed[side] += time.perf_counter() - started
+        if faults := [job.fault for own in jobs.values() for job in own if job.fault]:
+            raise faults[0]
         return [self._describe([job.result for job in jobs[side]], elapsed[side], side) for side in sides]
 
     def _describe(self, results: list[Any], elapsed: float, side: str) -> dict[str, Any]:

@@ -1,43 +1,15 @@
-"""A model on disk: its config, end tokens and weights."""
+"""Finds a model by its folder, file or hub name."""
 
-import hashlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from predictor.checkpoints import files
+from predictor.checkpoints.base import Checkpoint
+from predictor.checkpoints.gguf_checkpoint import open_gguf
 from predictor.checkpoints.weights import SafetensorsWeights
 from predictor.errors import PredictorError
-
-_SMALL_FILES = (
-    files.CONFIG,
-    files.GENERATION_CONFIG,
-    files.TOKENIZER,
-    files.TOKENIZER_CONFIG,
-    files.SPECIAL_TOKENS,
-    files.JINJA_TEMPLATE,
-    files.JSON_TEMPLATE,
-)
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    name: str
-    folder: Path
-    config: dict[str, Any]
-    end_token_ids: frozenset[int]
-    weights: SafetensorsWeights
-
-    def fingerprint(self) -> str:
-        """Tells models apart by content, wherever they lie. Large tensors are sampled, not read whole."""
-        digest = hashlib.sha256(self.weights.fingerprint().encode())
-        for name in _SMALL_FILES:
-            path = self.folder / name
-            if path.is_file():
-                digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
-        return digest.hexdigest()
 
 
 def open_checkpoint(
@@ -46,6 +18,8 @@ def open_checkpoint(
     """Open a folder or a hub name. `check_config` sees config.json before any weights are fetched."""
     name = os.fspath(name_or_path)
     check = check_config or (lambda config: None)
+    if name.lower().endswith(".gguf") and not os.path.isdir(os.path.expanduser(name)):
+        return open_gguf(name, check)
     folder = _local_folder(name)
     if folder is None:
         from predictor.checkpoints.hub import fetch_model  # a folder need not wait for the hub's imports
@@ -73,8 +47,6 @@ def _local_folder(name: str) -> Path | None:
             raise PredictorError(f"cannot read the model folder {name}; check its permissions")
         return Path(path).absolute()
     if os.path.exists(path):
-        if name.endswith(".gguf"):
-            raise files.lacks_file(name, files.WEIGHTS, [name])
         raise PredictorError(f"{name} is a file; give the folder that holds {files.CONFIG} and the weights")
     if name.startswith((".", "/", "~")) or name.endswith("/") or "\\" in name or name.count("/") > 1:
         raise PredictorError(f"the model folder {name!r} does not exist; check the path")

@@ -71,6 +71,9 @@ class SafetensorsWeights:
         with _open(tensor.file) as reader:
             return np.ascontiguousarray(reader.get_slice(name)[start:stop])
 
+    def read_blocks(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
+        return self.read(name, start, stop).view(np.uint8)
+
     def fingerprint(self) -> str:
         """Covers small files whole; of large ones, the header and each tensor's start, middle and end."""
         digest = hashlib.sha256()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import json
 import os
@@ -10,9 +9,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from predictor.arguments import DRAFT_SETTINGS, PredictorArgument
+from predictor.arguments import DRAFT_SETTINGS, VERIFY_SETTINGS, GenerationSettings, PredictorArgument
 from predictor.data_file import Example
 from predictor.errors import PredictorError
+from predictor.options import options_of
 
 RECORD_VERSION = 1
 _START_OVER = "leave out --resume to start over"
@@ -27,13 +27,15 @@ def run_identity(arguments: PredictorArgument, examples: Sequence[Example]) -> d
 
     The input counts by its records, so saving it again in another encoding or layout changes nothing.
     """
-    settings = dataclasses.asdict(arguments.request_settings({}))
+    settings = arguments.request_settings({})
+    # The predictor's own identity has the speculation settings, where they matter.
+    names = options_of(GenerationSettings).keys() - {*DRAFT_SETTINGS, *VERIFY_SETTINGS, "cache_prompt"}
     digest = hashlib.sha256()
     for example in examples:
         digest.update(json.dumps(example.record, sort_keys=True).encode())
     return {
         "input": digest.hexdigest(),
-        **{name: value for name, value in settings.items() if name not in DRAFT_SETTINGS},
+        **{name: getattr(settings, name) for name in sorted(names)},
         "seed": arguments.seed,
         "output_details": arguments.output_details,
     }

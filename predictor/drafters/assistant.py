@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from predictor.drafters.base import Order
 from predictor.models.decoder import Decoder
-from predictor.runtime.row import Row, Rows
+from predictor.runtime.row import Row, Rows, require_numbers
 from predictor.runtime.runner import ModelRunner
 from predictor.runtime.sampler import Sampler
 from predictor.state.batch import Feed
@@ -199,7 +199,11 @@ class Assistant:
         started = time.perf_counter()
         counts = [feed.scored for feed in feeds]
         stream = PROPOSAL_STREAM if self.draws_at_random else 0
-        rows = self._sampler.rows(self._runner.logits(feeds), drafts, TOP_COUNT, counts=counts, stream=stream)
+        rows = self._sampler.rows(
+            self._runner.logits(feeds), drafts, [TOP_COUNT] * len(feeds), counts=counts, stream=stream
+        )
+        for own in rows:
+            require_numbers(own)
         seconds = time.perf_counter() - started
         usual = self._pass_seconds or seconds
         self._pass_seconds = usual + 0.1 * (min(seconds, 2 * usual) - usual)

@@ -5,6 +5,8 @@ from collections.abc import Collection
 from typing import Literal
 
 from predictor.engine.generation import Generation, Stats
+from predictor.errors import PredictorError
+from predictor.runtime.row import Row
 from predictor.state.draft import Draft
 from predictor.state.request import Request
 from predictor.text.stream import TextStream
@@ -33,14 +35,27 @@ class Job:
         self.pieces: deque[Piece] = deque()  # text that has not been streamed yet
         self.new_pieces: list[Piece] = []  # of its latest step
         self.result: Generation | None = None
+        self.fault: PredictorError | None = None  # why it left the engine, if it failed
+        self.logprobs: list[float] = []
+        self.top_logprob_count = 0
+        self.top_logprobs: list[list[tuple[int, float]]] = []  # for each token, if any are asked for
+        self.reused = 0  # tokens of the prompt that the cache already held
         self.blocks: list[int] = []
         self.cached = 0  # leading tokens whose keys and values are in `blocks`
         self.proposal: Draft | None = None  # kept while the job waits, so a drafter is asked once a position
         self._stream = stream
         self._end_tokens = () if request.settings.ignore_eos else end_tokens
         self._longest = min(request.prompt_length + request.settings.max_length, context)
-        self._logprobs: list[float] = []
         self._was_cut = was_cut
+
+    @property
+    def has_ended(self) -> bool:
+        return self.result is not None or self.fault is not None
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended the answer, if any did."""
+        return self._stream.stop_string
 
     @property
     def remaining(self) -> int:
@@ -56,10 +71,13 @@ class Job:
         """
         return len(self.request.tokens) - (self.request.output_length > 0) - self.cached
 
-    def commit(self, token: int, logprob: float, drafted: bool) -> None:
+    def commit(self, token: int, row: Row, drafted: bool) -> None:
         """Adds one token. End tokens, stop strings, the length limit and streaming are decided only here."""
         self.request.tokens.append(token)
-        self._logprobs.append(logprob)
+        self.logprobs.append(row.raw_logprob(token))
+        if self.top_logprob_count:
+            top = row.raw_top_tokens[: self.top_logprob_count]
+            self.top_logprobs.append([(other, row.raw_logprob(other)) for other in top])
         if token in self._end_tokens:
             return self._finish("stop", drafted)
         self._release(self._stream.push(token), drafted)
@@ -78,8 +96,25 @@ class Job:
         self.result = Generation(
             text=self._stream.text,
             token_ids=self.request.tokens[self.request.prompt_length :],
-            logprobs=self._logprobs,
+            logprobs=self.logprobs,
             finish_reason="stop" if self._stream.stopped else reason,
             prompt_was_cut=self._was_cut,
             stats=self.stats,
         )
+
+
+class Failing:
+    """A context in which an error is the fault of these jobs, and of no others."""
+
+    def __init__(self, *jobs: Job) -> None:
+        self._jobs = jobs
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, PredictorError):
+            return False
+        for job in self._jobs:
+            job.fault = job.fault or error
+        return True

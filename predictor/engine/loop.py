@@ -2,15 +2,15 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from predictor.drafters.base import Step
-from predictor.engine.job import Job
+from predictor.engine.job import Failing, Job
 from predictor.engine.scheduler import Scheduler, Turn
 from predictor.engine.speculation import Speculation
 from predictor.policies.base import Pass
-from predictor.runtime.row import Rows
+from predictor.runtime.row import Rows, require_numbers
 from predictor.runtime.runner import ModelRunner
 from predictor.runtime.sampler import Sampler
 from predictor.state.batch import Feed
@@ -56,12 +56,14 @@ class Engine:
                 self.speculation.save()
 
     def step(self) -> None:
+        """A job that fails leaves with its `fault` set, and the others go on."""
         with self._lock:
             self._is_stepping = True
             try:
                 self._step()
             finally:
                 self._is_stepping = False
+                self._leaving += [job for job in self.scheduler.running if job.has_ended]
                 self._drop_leaving()
 
     def _step(self) -> None:
@@ -72,24 +74,19 @@ class Engine:
         if not turns:
             return
         timed = [(job.stats, job.request.output_length > 0) for job in self.scheduler.running]
-        logits = self.runner.logits([_feed(turn) for turn in turns])
         is_decoding = all(turn.is_decoding for turn in turns)
         steps: dict[Job, Step] = {}
-        if emitting := [turn for turn in turns if turn.emits]:
-            drafts = [(turn.job.request, turn.draft) for turn in emitting]
-            rows = self.sampler.rows(logits, drafts, self.speculation.top_count)
-            # Every verdict comes first, so that a verifier's fault leaves no job half way through a step.
-            verdicts = [self.speculation.verify(turn, own) for turn, own in zip(emitting, rows, strict=True)]
-            for turn, own, verdict in zip(emitting, rows, verdicts, strict=True):
-                steps[turn.job] = self._commit(turn, own, verdict)
-        for turn in turns:
-            if not turn.emits:
-                turn.job.cached += turn.count
+        with Failing(*(turn.job for turn in turns)):
+            for turn, rows in self._forward(turns):
+                with Failing(turn.job):
+                    require_numbers(rows)
+                    steps[turn.job] = self._commit(turn, rows, self.speculation.verify(turn, rows))
 
         committed = time.perf_counter()
         for job, step in steps.items():
-            self.speculation.observe(job, step)
-        if is_decoding and self.speculation.drafter:
+            with Failing(job):
+                self.speculation.observe(job, step)
+        if is_decoding and steps and self.speculation.drafter:
             finished = Pass(
                 requests=len(turns),
                 rows=sum(1 + len(turn.draft) for turn in turns),
@@ -97,7 +94,8 @@ class Engine:
                 drafting_seconds=drafting_seconds + time.perf_counter() - committed,
                 tokens=sum(len(step.tokens) for step in steps.values()),
             )
-            self.speculation.observe_pass(finished)
+            with Failing(*steps):
+                self.speculation.observe_pass(finished)
         ended = time.perf_counter()
         for stats, had_token in timed:
             if had_token:
@@ -109,13 +107,26 @@ class Engine:
             for job, step in steps.items():
                 listener(job, step, timing)
 
+    def _forward(self, turns: Sequence[Turn]) -> Iterable[tuple[Turn, Rows]]:
+        """One pass. Returns the turns that emit, with their rows."""
+        logits = self.runner.logits([_feed(turn) for turn in turns])
+        for turn in turns:
+            if not turn.emits:
+                turn.job.cached += turn.count
+        emitting = [turn for turn in turns if turn.emits]
+        if not emitting:
+            return ()
+        drafts = [(turn.job.request, turn.draft) for turn in emitting]
+        tops = [max(self.speculation.top_count(turn.job), turn.job.top_logprob_count) for turn in emitting]
+        return zip(emitting, self.sampler.rows(logits, drafts, tops), strict=True)
+
     def _commit(self, turn: Turn, rows: Rows, verdict: Verdict) -> Step:
         job, draft, cache = turn.job, turn.draft, self.runner.cache
         path, closing = verdict
         length, job.new_pieces = len(job.request.tokens), []
         for depth, parent in enumerate([ROOT, *path]):
             token = draft.tokens[path[depth]] if depth < len(path) else closing
-            job.commit(token, rows[parent + 1].raw_logprob(token), drafted=depth < len(path))
+            job.commit(token, rows[parent + 1], drafted=depth < len(path))
             if job.result:
                 break
         emitted = job.request.tokens[length:]
@@ -123,19 +134,17 @@ class Engine:
         job.stats.steps += 1
         job.stats.drafted += len(draft)
         job.stats.accepted += len(path)
-        if job.result:
-            self._leaving.append(job)
-        else:
-            cache.keep_path(job.blocks, length, path)
-            job.cached = length + len(path)
-            cache.resize(job.blocks, job.cached)
+        cache.keep_path(job.blocks, length, path)
+        job.cached = length + len(path)
+        cache.resize(job.blocks, job.cached)
         return Step(draft=draft, path=path, tokens=emitted, rows=rows)
 
     def _drop_leaving(self) -> None:
         while self._leaving:
             job = self._leaving.pop()
             if self.scheduler.remove(job):
-                self.speculation.release(job)
+                with Failing(job):
+                    self.speculation.release(job)
 
 
 def _feed(turn: Turn) -> Feed:

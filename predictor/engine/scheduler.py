@@ -46,9 +46,7 @@ class Scheduler:
 
     def schedule(self) -> list[Turn]:
         while self.waiting and len(self.running) < self._batch_size and self._admits(self.waiting[0]):
-            job = self.waiting.popleft()
-            self._cache.resize(job.blocks, len(job.request.tokens))
-            self.running.append(job)
+            self._start(self.waiting.popleft())
         turns, budget = [], self._prefill_chunk_size
         for job in self.running:
             if not job.backlog:
@@ -82,7 +80,7 @@ class Scheduler:
         for queue in (self.running, self.waiting):
             if job in queue:
                 queue.remove(job)
-                self._cache.resize(job.blocks, 0)
+                self._vacate(job)
                 return True
         return False
 
@@ -93,6 +91,25 @@ class Scheduler:
 
     def _preempt(self) -> None:
         job = self.running.pop()
+        self._vacate(job)
+        self.waiting.appendleft(job)
+
+    def _start(self, job: Job) -> None:
+        tokens = job.request.tokens
+        if job.request.settings.cache_prompt:
+            for other in self.running:  # their last blocks are still being written
+                self._keep(other, other.cached - other.cached % self._cache.block_size)
+            job.cached = self._cache.reuse_prefix(job.blocks, tokens[:-1])  # the last one gives the logits
+            if not job.request.output_length:
+                job.reused = job.cached
+        self._cache.resize(job.blocks, len(tokens))
+        self.running.append(job)
+
+    def _vacate(self, job: Job) -> None:
+        self._keep(job, job.cached)
         self._cache.resize(job.blocks, 0)
         job.cached = 0
-        self.waiting.appendleft(job)
+
+    def _keep(self, job: Job, length: int) -> None:
+        if job.request.settings.cache_prompt:
+            self._cache.keep_prefix(job.blocks, job.request.tokens[:length])

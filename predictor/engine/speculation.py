@@ -2,11 +2,14 @@
 
 import operator
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from predictor.arguments import GenerationSettings
 from predictor.drafters.base import Drafter, Order, Step
-from predictor.engine.job import Job
+from predictor.engine.job import Failing, Job
 from predictor.engine.scheduler import Turn
 from predictor.errors import PredictorError
 from predictor.plugins import blame
@@ -23,27 +26,36 @@ class Speculation:
         self,
         drafter: Drafter | None,
         policy: DraftPolicy,
-        verifiers: Mapping[bool, Verifier],
+        verifier_for: Callable[[GenerationSettings], Verifier],
         vocabulary: int,
+        takes_trees: bool,
     ) -> None:
-        """`verifiers` is keyed by whether a request is greedy."""
+        """`takes_trees` is whether the model does."""
         self.drafter = drafter
         self.policy = policy
-        self.verifiers = verifiers
-        self.top_count = max(drafter.top_count, *(v.top_count for v in verifiers.values())) if drafter else 1
+        self.verifier_for = verifier_for
+        self._takes_trees = takes_trees
         self._vocabulary = vocabulary
         self._is_isolated: dict[Job, bool] = {}  # for each job that the drafter has been started on
         self._drafter_name = f"drafter {type(drafter).__name__}"
         self._policy_name = f"policy {type(policy).__name__}"
-        self._verifier_name = f"verifier {type(verifiers[False]).__name__}"
         self._bad_draft = blame(
             f"{self._drafter_name} failed", "it must return a Draft or a list of token ids"
         )
         self._bad_size = blame(f"{self._policy_name} failed", "it must return a whole number for each draft")
-        self._bad_verdict = blame(f"{self._verifier_name} failed", "it must return Verdict(path, token)")
 
-    def speculates(self, job: Job) -> bool:
-        return self.drafter is not None and job.request.settings.speculate_max_draft_token_num != 0
+    def speculates(self, settings: GenerationSettings) -> bool:
+        """Whether a request with these settings is ever given a draft."""
+        most = settings.speculate_max_draft_token_num
+        return self.drafter is not None and (
+            most is None or most >= max(settings.speculate_min_draft_token_num, 1)
+        )
+
+    def top_count(self, job: Job) -> int:
+        """How many top tokens the job's rows must list."""
+        if self.drafter is None or not self.speculates(job.request.settings):
+            return 1
+        return max(self.drafter.top_count, self._verifier(job).top_count)
 
     def draft(self, turns: list[Turn]) -> list[Turn]:
         """Gives each decoding turn its draft. One that may not be cut, and doesn't fit this step, waits."""
@@ -53,22 +65,26 @@ class Speculation:
         started, cap = time.perf_counter(), self.drafter.max_step_tokens
         for turn in drafting:
             turn.may_cut = not self._is_isolated[turn.job]
-        self._propose(self.drafter, [turn for turn in drafting if turn.job.proposal is None], cap)
+        unasked = [turn for turn in drafting if turn.job.proposal is None]
+        _together_or_each(partial(self._propose, self.drafter, cap), unasked)
         for turn in drafting:
             turn.draft = turn.job.proposal or NO_DRAFT
         self._size(turns, time.perf_counter() - started)
+        turns = [turn for turn in turns if not turn.job.fault]
         return turns if cap is None else _within(cap, turns)
 
-    def _propose(self, drafter: Drafter, turns: Sequence[Turn], cap: int | None) -> None:
+    def _propose(self, drafter: Drafter, cap: int | None, turns: Sequence[Turn]) -> None:
         jobs, orders = [], []
         for turn in turns:
             job = turn.job
             wanted = job.request.settings.speculate_max_draft_token_num or LONGEST_DRAFT
             # The closing token takes the last place, so no draft can overshoot the length limit.
             limit = min(wanted, job.remaining - 1, cap - 1 if cap else wanted)
-            if limit > 0:
+            if limit > 0 and job.proposal is None:
                 terms = _call(self._policy_name, self.policy, "terms", not turn.may_cut)
-                takes_trees = self._verifier(job).takes_trees and self.policy.takes_trees
+                takes_trees = (
+                    self._takes_trees and self._verifier(job).takes_trees and self.policy.takes_trees
+                )
                 jobs.append(job)
                 orders.append(Order(request=job.request, limit=limit, takes_trees=takes_trees, terms=terms))
         with self._bad_draft:
@@ -84,16 +100,19 @@ class Speculation:
                 job.proposal = draft.surer_than(job.request.settings.speculate_min_confidence)
 
     def _size(self, turns: Sequence[Turn], drafting_seconds: float) -> None:
-        flexible = [turn for turn in turns if turn.draft and turn.may_cut]
-        with self._bad_size:
-            for turn in turns:
-                if turn.draft and not turn.may_cut:
+        for turn in turns:
+            if turn.draft and not turn.may_cut:
+                with Failing(turn.job), self._bad_size:
                     self._cut(turn, self.policy.size(turn.draft))
-            if flexible:
-                rows = sum(turn.count + (0 if turn.may_cut else len(turn.draft)) for turn in turns)
+        rows = sum(turn.count + (0 if turn.may_cut else len(turn.draft)) for turn in turns)
+
+        def size_batch(flexible: Sequence[Turn]) -> None:
+            with self._bad_size:
                 counts = self.policy.size_batch([turn.draft for turn in flexible], rows, drafting_seconds)
                 for turn, count in zip(flexible, counts, strict=True):
                     self._cut(turn, count)
+
+        _together_or_each(size_batch, [turn for turn in turns if turn.draft and turn.may_cut])
 
     def _cut(self, turn: Turn, count: int) -> None:
         if not 0 <= operator.index(count) <= len(turn.draft):
@@ -106,29 +125,30 @@ class Speculation:
         draft = turn.draft
         if not draft:
             return Verdict((), rows[0].drawn)
-        with self._bad_verdict:
-            nodes, closing = self._verifier(turn.job).verify(draft, rows, turn.job.request)
+        verifier = self._verifier(turn.job)
+        name = _verifier_name(verifier)
+        with blame(f"{name} failed", "it must return Verdict(path, token)"):
+            nodes, closing = verifier.verify(draft, rows, turn.job.request)
             path, token = [operator.index(node) for node in nodes], operator.index(closing)
         for parent, node in zip([ROOT, *path], path, strict=False):
             if not (0 <= node < len(draft) and draft.parents[node] == parent):
                 raise PredictorError(
-                    f"{self._verifier_name} returned {path}, which is not a path of the draft; "
+                    f"{name} returned {path}, which is not a path of the draft; "
                     "return node indices from the first level down, such as range(count) on a chain"
                 )
         if not 0 <= token < self._vocabulary:
             raise PredictorError(
-                f"{self._verifier_name} closed with token {token}; ids run from 0 to {self._vocabulary - 1}"
+                f"{name} closed with token {token}; ids run from 0 to {self._vocabulary - 1}"
             )
         return Verdict(path, token)
 
     def observe(self, job: Job, step: Step) -> None:
         job.proposal = None
-        if self.drafter is None or not self.speculates(job):
+        if self.drafter is None or not self.speculates(job.request.settings):
             return
         if job not in self._is_isolated:
-            is_isolated = not _call(
-                self._verifier_name, self._verifier(job), "matches_plain", job.request.settings
-            )
+            verifier = self._verifier(job)
+            is_isolated = not _call(_verifier_name(verifier), verifier, "matches_plain", job.request.settings)
             _call(self._drafter_name, self.drafter, "start", job.request, is_isolated)
             self._is_isolated[job] = is_isolated
         _call(self._drafter_name, self.drafter, "observe", job.request, step)
@@ -145,7 +165,21 @@ class Speculation:
             _call(self._drafter_name, self.drafter, "save")
 
     def _verifier(self, job: Job) -> Verifier:
-        return self.verifiers[job.request.settings.greedy]
+        return self.verifier_for(job.request.settings)
+
+
+def _verifier_name(verifier: Verifier) -> str:
+    return f"verifier {type(verifier).__name__}"
+
+
+def _together_or_each(work: Callable[[Sequence[Turn]], None], turns: Sequence[Turn]) -> None:
+    """If a plug-in fails on a batch, it is asked about each turn alone, to find whose fault that is."""
+    if len(turns) > 1:
+        with suppress(PredictorError):
+            return work(turns)
+    for turn in turns:
+        with Failing(turn.job):
+            work([turn])
 
 
 def _call(name: str, plugin: object, method: str, *arguments: object) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from predictor.arguments import DRAFT_SETTINGS, PredictorArgument
+from predictor.arguments import DRAFT_SETTINGS, GenerationSettings, PredictorArgument
 from predictor.drafters.assistant import Assistant
 from predictor.drafters.auto import Auto
 from predictor.drafters.base import Drafter
@@ -54,7 +54,8 @@ class Strategies:
         self.policy_choice = arguments.speculate_draft_policy or (
             "cost" if self.method in ("auto", "draft_model") else "fixed"
         )
-        self.verifier_choice = self._verifier_choice(arguments.greedy)
+        self._prefers_top1 = os.environ.get("SPECULATE_VERIFY_USE_TOPK") == "1"
+        self.verifier_choice = self._verifier_choice(arguments)
         self._refuse_misfits()
         self._own_drafter = None
         if not _is_built_in(self.method, DRAFTERS):
@@ -70,14 +71,6 @@ class Strategies:
             VERIFIERS,
             arguments.speculate_verify_options,
         )
-        # The default may be another for a request that overrides whether it is greedy.
-        other = self._verifier_choice(not arguments.greedy)
-        self._verifiers = {
-            arguments.greedy: self.verifier,
-            not arguments.greedy: self.verifier
-            if other == self.verifier_choice
-            else VERIFIERS[other](arguments),
-        }
         cap = self._own_drafter and self._own_drafter.max_step_tokens
         if not (cap is None or (isinstance(cap, int) and cap >= 1)):
             raise PredictorError(
@@ -91,7 +84,10 @@ class Strategies:
 
     def speculation(self, target: Target) -> Speculation:
         drafter = self._own_drafter or DRAFTERS[self.method](self, target)
-        return Speculation(drafter, self.policy, self._verifiers, target.runner.model.config.vocab_size)
+        model = target.runner.model
+        return Speculation(
+            drafter, self.policy, self._verifier_for, model.config.vocab_size, model.takes_trees
+        )
 
     @property
     def changes_text(self) -> bool:
@@ -149,13 +145,17 @@ class Strategies:
             **{name: getattr(arguments, name) for name in names},
         }
 
-    def _verifier_choice(self, is_greedy: bool) -> Any:
-        if self._arguments.speculate_verify_strategy is not None:
-            return self._arguments.speculate_verify_strategy
+    def _verifier_choice(self, settings: GenerationSettings) -> Any:
+        if settings.speculate_verify_strategy is not None:
+            return settings.speculate_verify_strategy
         if self.method != "inference_with_reference":
             return "exact"
-        is_top1 = is_greedy or os.environ.get("SPECULATE_VERIFY_USE_TOPK") == "1"
-        return "top1" if is_top1 else "topp_window"
+        return "top1" if settings.greedy or self._prefers_top1 else "topp_window"
+
+    def _verifier_for(self, settings: GenerationSettings) -> Verifier:
+        """A request that names no built-in strategy has the predictor's own plug-in."""
+        choice = self._verifier_choice(settings)
+        return VERIFIERS[choice](settings) if _is_built_in(choice, VERIFIERS) else self.verifier
 
     def _refuse_misfits(self) -> None:
         arguments, method = self._arguments, name_of(self.method)
@@ -234,11 +234,11 @@ POLICIES: dict[str, Callable[[PredictorArgument], DraftPolicy]] = {
     "fixed": lambda _: Fixed(),
     "margin": lambda arguments: Margin(arguments.speculate_margin),
 }
-VERIFIERS: dict[str, Callable[[PredictorArgument], Verifier]] = {
+VERIFIERS: dict[str, Callable[[GenerationSettings], Verifier]] = {
     "exact": lambda _: Exact(),
     "top1": lambda _: Top1(),
-    "topp_window": lambda arguments: TopPWindow(
-        arguments.speculate_verify_window, arguments.speculate_max_candidate_len
+    "topp_window": lambda settings: TopPWindow(
+        settings.speculate_verify_window, settings.speculate_max_candidate_len
     ),
     "rejection": lambda _: Rejection(),
 }

@@ -83,7 +83,7 @@ class Checks:
         }.items():
             own = arguments.request_settings(settings)
             request = Request(tokens, len(self._prompt_tokens), own, arguments.seed or 0)
-            verifier = self._engine.speculation.verifiers[own.greedy]
+            verifier = self._engine.speculation.verifier_for(own)
             yield (
                 f"verifier {type(verifier).__name__}, {mode}",
                 check_verifier(self._engine, verifier, request),
@@ -102,18 +102,18 @@ class Checks:
         if self._engine.speculation.drafter is None:
             return Finding("skip", "speculation is off")
         verifier, speculation = self._matching_verifier(settings), self._engine.speculation
-        usual = speculation.verifiers
-        speculation.verifiers = dict.fromkeys(usual, verifier)
+        usual = speculation.verifier_for
+        speculation.verifier_for = lambda _: verifier
         try:  # with the answer as a reference, a drafter that copies has something to find
             result = self._answer(self.predictor, {**settings, "reference": plain.text})
         finally:
-            speculation.verifiers = usual
+            speculation.verifier_for = usual
         return _compare(result, plain, verifier)
 
     def _matching_verifier(self, settings: Mapping[str, Any]) -> Verifier:
         """The user's verifier where it promises the plain text, and otherwise `exact`."""
         own = self._arguments.request_settings(settings)
-        verifier = self._engine.speculation.verifiers[own.greedy]
+        verifier = self._engine.speculation.verifier_for(own)
         return verifier if verifier.matches_plain(own) else Exact()
 
     def _answer(self, predictor: Predictor, settings: Mapping[str, Any]) -> Generation:

@@ -4,7 +4,7 @@ from predictor.arguments import PredictorArgument
 from predictor.drafters.base import Step
 from predictor.engine.job import Job
 from predictor.engine.loop import Engine, Timing
-from predictor.models.decoder import Decoder
+from predictor.models.base import Model
 from predictor.predictor import Predictor, Settings
 from predictor.text.tokenizer import Prompt, Tokenizer
 
@@ -14,25 +14,26 @@ def engine_of(predictor: Predictor) -> Engine:
 
 
 def tokenizer_of(predictor: Predictor) -> Tokenizer:
-    return predictor._tokenizer
+    return predictor._pipeline.tokenizer
 
 
 def submit(predictor: Predictor, prompt: Prompt, settings: Settings) -> Job:
     """Adds a request, and leaves the stepping of the engine to the caller."""
-    job = predictor._new_job(prompt, predictor._resolve(settings), 0)
+    job = predictor._pipeline.job_from_text(prompt, predictor._pipeline.resolve(settings), 0)
     predictor._engine.add(job)
     return job
 
 
 def model_key(arguments: PredictorArgument) -> tuple[object, ...]:
-    return arguments.model_name_or_path, arguments.dtype, arguments.quant_type, arguments.num_threads
+    names = ("model_name_or_path", "lora_path", "lora_scale", "dtype", "quant_type", "num_threads")
+    return tuple(getattr(arguments, name) for name in names)
 
 
 class SharedModels:
     """Makes predictors that have their own cache and drafter, and loads each model once."""
 
     def __init__(self) -> None:
-        self._models: dict[tuple[object, ...], Decoder] = {}
+        self._models: dict[tuple[object, ...], Model] = {}
 
     def fresh(self, arguments: PredictorArgument) -> Predictor:
         key = model_key(arguments)

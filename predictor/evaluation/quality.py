@@ -28,7 +28,7 @@ def score_answer(
     for positions, logits in forced_logits(engine.runner, tokens, len(prompt_tokens)):
         request = Request(tokens[: positions.start], len(prompt_tokens), settings, seed=0)
         draft = Draft(tokens[positions.start : positions.stop])
-        (rows,) = engine.sampler.rows(logits, [(request, draft)], 1)
+        (rows,) = engine.sampler.rows(logits, [(request, draft)], [1])
         for token, row in zip(draft.tokens, rows, strict=False):
             logprob += row.raw_logprob(token)
             undrawable += row.probability(token) == 0

@@ -54,7 +54,7 @@ class _ScoredDraft:
 
     def __init__(self, engine: Engine, context: Context, request: Request, draft: Draft) -> None:
         self.draft, self._sampler, self._logits = draft, engine.sampler, context.logits(draft)
-        (self.unseeded,) = self._sampler.rows(self._logits, [(request, draft)], 1)
+        (self.unseeded,) = self._sampler.rows(self._logits, [(request, draft)], [1])
         self._whole_rows = [
             np.stack([np.arange(len(p := row.probabilities())), p, row.raw_logprobs()], axis=1)
             for row in self.unseeded
@@ -62,7 +62,7 @@ class _ScoredDraft:
 
     def rows(self, request: Request, top_count: int) -> Rows:
         """Whole rows are costly and the same for every seed, so they are shared."""
-        (own,) = self._sampler.rows(self._logits, [(request, self.draft)], top_count)
+        (own,) = self._sampler.rows(self._logits, [(request, self.draft)], [top_count])
         positions = [row.position for row in self.unseeded]
         return Rows(own.entries, own.top_count, request.seed, positions, self._whole_rows.__getitem__)
 
@@ -115,7 +115,7 @@ def _drafts(
         parents = parents or range(ROOT, len(ranks) - 1)
         draft = Draft()
         for rank, parent in zip(ranks, parents, strict=True):
-            (rows,) = engine.sampler.rows(context.logits(draft), [(request, draft)], 1)
+            (rows,) = engine.sampler.rows(context.logits(draft), [(request, draft)], [1])
             token = np.argsort(-rows[parent + 1].raw_logprobs(), kind="stable")[rank]
             draft = Draft([*draft.tokens, token], [*draft.parents, parent])
         return draft

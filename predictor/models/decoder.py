@@ -1,6 +1,8 @@
 """The decoder: a flat batch and a paged cache in, hidden states and logits out."""
 
-from predictor.checkpoints.checkpoint import Checkpoint
+from predictor.checkpoints.base import Checkpoint
+from predictor.errors import PredictorError
+from predictor.models.base import AdapterChoice
 from predictor.models.config import parse_config
 from predictor.models.weights import load_weights
 from predictor.ops.interface import Cache, CacheShape, LayerStack, Matrix, Ops, Tensor
@@ -8,9 +10,20 @@ from predictor.state.batch import FlatBatch
 
 
 class Decoder:
+    takes_trees = True
+
     def __init__(
-        self, checkpoint: Checkpoint, ops: Ops, dtype: str | None = None, quant_type: str = ""
+        self,
+        checkpoint: Checkpoint,
+        ops: Ops,
+        dtype: str | None = None,
+        quant_type: str = "",
+        adapter: AdapterChoice | None = None,
     ) -> None:
+        if adapter:
+            raise PredictorError("lora_path is not supported; merge the adapter into the model first")
+        self.adapter_fingerprint: str | None = None
+        self.bit_exact = ops.bit_exact
         self.config = config = parse_config(checkpoint.config)
         self.ops = ops
         self.dtype = dtype or checkpoint.weights.dtype("model.layers.0.mlp.down_proj.weight")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from predictor.checkpoints.checkpoint import Checkpoint
+from predictor.checkpoints.base import Checkpoint
 from predictor.errors import PredictorError
 from predictor.models.config import ModelConfig
 from predictor.ops.interface import GATE_RUN, PANEL, Layer, Matrix, MatrixShape, Ops, Tensor, round_up

@@ -8,6 +8,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from predictor.errors import PredictorError
 from predictor.ops.noise import noise_key, race_times, uniforms
 
 TOKEN, PROBABILITY, RAW_LOGPROB = range(3)
@@ -141,3 +142,10 @@ class Rows(Sequence[Row]):
                 self.entries[index], self.top_count, self._seed, self._positions[index], whole
             )
         return self._made[index]
+
+
+def require_numbers(rows: Rows) -> None:
+    if rows.entries[:, 0, TOKEN].min() < 0:
+        raise PredictorError(
+            "the model's logits are not numbers; its weights are damaged, so download it again"
+        )

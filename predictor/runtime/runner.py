@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from predictor.errors import PredictorError
-from predictor.models.decoder import Decoder
+from predictor.models.base import Model
 from predictor.ops.interface import Tensor
 from predictor.state.batch import Feed, flatten
 from predictor.state.kv_cache import KVCache
@@ -14,7 +14,7 @@ MOST_SLOTS = 1 << 28  # what the ops can index
 
 class ModelRunner:
     def __init__(
-        self, model: Decoder, context: int, sequences: int, block_size: int, memory: int | None
+        self, model: Model, context: int, sequences: int, block_size: int, memory: int | None
     ) -> None:
         """The cache may grow to `sequences` full contexts, within `memory` bytes or half of what is free."""
         self.model = model
@@ -29,7 +29,7 @@ class ModelRunner:
                 f"the KV cache has {memory} bytes, and one block takes {self.block_bytes}; "
                 "raise kv_cache_memory or lower block_size"
             )
-        self.cache = KVCache(self.ops, shape, blocks)
+        self.cache = KVCache(self.ops, shape, blocks, moves_slots=model.takes_trees)
         self.context = min(context, blocks * block_size)
 
     def logits(self, feeds: Sequence[Feed]) -> Tensor | None:

@@ -2,19 +2,32 @@
 
 from collections.abc import Collection, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from predictor.errors import PredictorError
-from predictor.ops.interface import Ops, RowSettings, Tensor
+from predictor.ops.interface import Ops, Tensor
 from predictor.ops.noise import noise_key
-from predictor.runtime.row import TOKEN, Rows
+from predictor.ops.row_settings import RowSettings
+from predictor.runtime.row import Rows
 from predictor.state.draft import Draft
 from predictor.state.request import Request
 
 Line = tuple[float, ...]  # the fields of a RowSettings; a plain tuple is several times quicker to make
+ASKED_COUNT = RowSettings._fields.index("asked_count")
+
+
+class _Table(NamedTuple):
+    """The sampling op's operands, as they are gathered."""
+
+    lines: list[Line]
+    tokens: list[int]
+    biases: list[float]
+
+    def span(self, tokens: Sequence[int]) -> tuple[int, int]:
+        self.tokens.extend(tokens)
+        return len(self.tokens) - len(tokens), len(tokens)
 
 
 class Sampler:
@@ -32,7 +45,7 @@ class Sampler:
         self,
         logits: Tensor,
         drafts: Sequence[tuple[Request, Draft]],
-        top_count: int,
+        top_counts: Sequence[int],
         *,
         counts: Sequence[int] | None = None,
         stream: int = 0,
@@ -41,44 +54,39 @@ class Sampler:
 
         With `counts`, the logits hold only that many of each request's last rows. `stream` picks the noise.
         """
-        top_count = min(top_count, self._vocabulary)
-        pool = [*self._bans, 0]  # an op takes no empty tensor
-        lines: list[Line] = []
+        most = min(max(top_counts), self._vocabulary)
+        table = _Table([], [*self._bans, 0], [0.0])  # an op takes no empty tensor
         positions = []
         for index, (request, draft) in enumerate(drafts):
             skipped = len(draft) + 1 - counts[index] if counts else 0
-            positions.append(self._add_lines(request, draft, skipped, stream, lines, pool))
-        tokens = np.array(pool, np.int32)
-        summary = self._summarise(logits, lines, tokens, top_count)
-        if summary[:, 0, TOKEN].min() < 0:
-            raise PredictorError(
-                "the model's logits are not numbers; its weights are damaged, so download it again"
-            )
+            positions.append(self._add_lines(request, draft, skipped, stream, table))
+        summary = self._summarise(logits, table, most)
         rows, first = [], 0
-        for (request, _), own in zip(drafts, positions, strict=True):
-            describe_all = partial(self._describe_all, logits, lines, tokens, first)
-            rows.append(Rows(summary[first : first + len(own)], top_count, request.seed, own, describe_all))
+        for (request, _), own, top_count in zip(drafts, positions, top_counts, strict=True):
+            entries = summary[first : first + len(own)]
+            if top_count < most:  # what a plug-in sees must not depend on the batch
+                entries = np.delete(
+                    entries, np.r_[1 + top_count : 1 + most, 1 + most + top_count : 1 + 2 * most], 1
+                )
+            describe_all = partial(self._describe_all, logits, table, first)
+            rows.append(Rows(entries, min(top_count, most), request.seed, own, describe_all))
             first += len(own)
         return rows
 
     def _add_lines(
-        self, request: Request, draft: Draft, skipped: int, stream: int, lines: list[Line], pool: list[int]
+        self, request: Request, draft: Draft, skipped: int, stream: int, table: _Table
     ) -> list[int]:
         """Adds each row's settings, and the tokens that they refer to. Returns the rows' output positions."""
-
-        def span(tokens: Sequence[int]) -> tuple[int, int]:
-            pool.extend(tokens)
-            return len(pool) - len(tokens), len(tokens)
-
-        own = request.settings
+        own, span = request.settings, table.span
         is_greedy = own.greedy
+        temperatures = (
+            (0, 0) if is_greedy else (1, own.temperature) if own.temperature_last else (own.temperature, 0)
+        )
         penalties = (own.repetition_penalty, own.presence_penalty, own.frequency_penalty)
-        shared = (0 if is_greedy else own.temperature, own.top_k, own.top_p, own.min_p, *penalties)
-        has_penalty = penalties != (1, 0, 0)
-        history = (0, 0, 0, 0)
-        if has_penalty:
-            start, _ = span(request.tokens)
-            history = (start, request.prompt_length, start + request.prompt_length, request.output_length)
+        shared = (temperatures[0], own.top_k, own.top_p, own.min_p, *penalties)
+        last = (*span(list(own.logit_bias)), len(table.biases), temperatures[1])
+        table.biases.extend(own.logit_bias.values())
+        counted = None if penalties == (1, 0, 0) else _counted_spans(request, draft, table)
         positions = [request.output_length]
         children: list[list[int]] = [[]]
         for parent, token in zip(draft.parents, draft.tokens, strict=True):
@@ -90,28 +98,43 @@ class Sampler:
         }
 
         for row in range(skipped, len(positions)):
-            ancestors = (
-                span([draft.tokens[n] for n in draft.paths[row - 1]]) if has_penalty and row else (0, 0)
-            )
+            history = counted[row] if counted else (0, 0, 0, 0, 0, 0)
             banned = len(self._bans) if positions[row] < own.min_length else self._always_banned
-            lines.append(
-                (*shared, *keys[positions[row]], *history, *ancestors, 0, banned, *span(children[row]))
+            table.lines.append(
+                (*shared, *keys[positions[row]], *history, 0, banned, *span(children[row]), *last)
             )
         return positions[skipped:]
 
-    def _summarise(
-        self, logits: Tensor, lines: Sequence[Line], tokens: NDArray[np.int32], top_count: int
-    ) -> NDArray[Any]:
-        ops, asked_width = self._ops, int(max(line[-1] for line in lines))
-        table = ops.tensor(np.array(lines, np.float64))
-        summary: NDArray[Any] = ops.sample(logits, table, ops.tensor(tokens), top_count, asked_width).numpy()
+    def _summarise(self, logits: Tensor, table: _Table, top_count: int) -> NDArray[Any]:
+        asked_width = int(max(line[ASKED_COUNT] for line in table.lines))
+        arrays = map(np.array, table, (np.float64, np.int32, np.float32))
+        settings, tokens, biases = map(self._ops.tensor, arrays)
+        summary: NDArray[Any] = self._ops.sample(
+            logits, settings, tokens, biases, top_count, asked_width
+        ).numpy()
         return summary
 
-    def _describe_all(
-        self, logits: Tensor, lines: Sequence[Any], pool: NDArray[np.int32], first: int, row: int
-    ) -> NDArray[Any]:
+    def _describe_all(self, logits: Tensor, table: _Table, first: int, row: int) -> NDArray[Any]:
         """One row's entry for every token."""
-        tokens = np.concatenate([pool, np.arange(self._vocabulary, dtype=np.int32)])
-        line = RowSettings(*lines[first + row])._replace(asked_start=len(pool), asked_count=self._vocabulary)
-        summary = self._summarise(self._ops.take_rows(logits, [first + row]), [line], tokens, 1)
-        return summary[0, -self._vocabulary :]
+        own: Any = table.lines[first + row]
+        line = RowSettings(*own)._replace(asked_start=len(table.tokens), asked_count=self._vocabulary)
+        tokens: Any = np.concatenate([table.tokens, np.arange(self._vocabulary)])
+        alone = self._ops.take_rows(logits, [first + row])
+        return self._summarise(alone, _Table([line], tokens, table.biases), 1)[0, -self._vocabulary :]
+
+
+def _counted_spans(request: Request, draft: Draft, table: _Table) -> list[tuple[int, ...]]:
+    """For each row, the spans of the prompt, the output and the ancestors that its penalties count."""
+    window = request.settings.penalty_window
+    paths = [[], *([draft.tokens[node] for node in path] for path in draft.paths)]
+    if window is None:
+        start, _ = table.span(request.tokens)
+        history = (start, request.prompt_length, start + request.prompt_length, request.output_length)
+        return [(*history, *table.span(path)) for path in paths]
+    start, length = table.span(request.tokens[max(len(request.tokens) - window, 0) :])
+    spans: list[tuple[int, ...]] = []
+    for path in paths:
+        ancestors = path[max(len(path) - window, 0) :]
+        count = min(length, window - len(ancestors))
+        spans.append((0, 0, start + length - count, count, *table.span(ancestors)))
+    return spans

@@ -16,7 +16,11 @@ class TextStream:
         self._decoder = tokenizer.incremental_decoder()
         self._held = ""  # decoded, but the beginning of a stop string: shorter than the longest of them
         self._released: list[str] = []
-        self.stopped = False
+        self.stop_string: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     @property
     def text(self) -> str:
@@ -37,10 +41,9 @@ class TextStream:
     def _release(self, text: str, is_last: bool) -> str:
         if self._stops:
             text = self._held + text
-            found = [text.index(stop) for stop in self._stops if stop in text]
+            found = [(text.index(stop), stop) for stop in self._stops if stop in text]
             if found:
-                self.stopped = True
-                end = min(found)
+                end, self.stop_string = min(found)
             else:
                 end = len(text) if is_last else self._safe_length(text)
             text, self._held = text[:end], text[end:]

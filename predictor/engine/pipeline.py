@@ -1,0 +1,133 @@
+"""A loaded model with its tokenizer and engine: what the public class and the server both drive."""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from predictor.arguments import GenerationSettings, PredictorArgument
+from predictor.engine.job import Job
+from predictor.engine.loop import Engine
+from predictor.engine.scheduler import Scheduler
+from predictor.engine.strategies import Strategies, Target
+from predictor.engine.trace import Tracer
+from predictor.errors import PredictorError
+from predictor.models.base import AdapterChoice, Model
+from predictor.models.loading import load_target, open_target
+from predictor.ops.loading import load_ops
+from predictor.ops.noise import derive
+from predictor.paths import refuse_shared_files
+from predictor.reference import reference_texts
+from predictor.runtime.runner import ModelRunner
+from predictor.runtime.sampler import Sampler
+from predictor.state.request import Request
+from predictor.text.loading import load_tokenizer
+from predictor.text.references import ReferenceEncoder
+from predictor.text.stream import TextStream
+from predictor.text.tokenizer import EncodedPrompt, Prompt
+from predictor.text_file import read_text
+
+
+class Resolved(NamedTuple):
+    settings: GenerationSettings
+    references: tuple[str, ...]
+
+
+class Pipeline:
+    def __init__(self, arguments: PredictorArgument, model: Model | None = None) -> None:
+        """`model` shares another pipeline's weights: same model, adapter, dtype, quant_type and threads."""
+        self.arguments = arguments
+        memory = None if arguments.draft_memory == "none" else arguments.draft_memory
+        refuse_shared_files(
+            {"trace": arguments.trace, "draft_memory": memory}, {"reference": arguments.reference}
+        )
+        ops = load_ops(arguments.num_threads, device=arguments.device)
+        self._strategies = Strategies(arguments, ops.bit_exact)
+        self.references = reference_texts(
+            arguments.reference and read_text(arguments.reference, "reference", 16)
+        )
+        self.checkpoint = checkpoint = open_target(arguments.model_name_or_path)
+        self.tokenizer = load_tokenizer(checkpoint, arguments.chat_template)
+        self._end_tokens = checkpoint.end_token_ids | self.tokenizer.end_token_ids
+        adapter = AdapterChoice(arguments.lora_path, arguments.lora_scale) if arguments.lora_path else None
+        model = model or load_target(checkpoint, ops, arguments.dtype, arguments.quant_type, adapter)
+        if model.bit_exact != ops.bit_exact:
+            self._strategies = Strategies(arguments, model.bit_exact)
+        vocabulary, context = model.config.vocab_size, model.config.context_length
+        self._wanted_context = min(arguments.total_max_length or context, context)
+        runner = ModelRunner(
+            model, self._wanted_context, arguments.batch_size, arguments.block_size, arguments.kv_cache_memory
+        )
+        self.engine = Engine(
+            runner,
+            Sampler(ops, vocabulary, self._end_tokens),
+            Scheduler(runner.cache, arguments.batch_size, arguments.prefill_chunk_size),
+            self._strategies.speculation(Target(runner, self.tokenizer, self._end_tokens)),
+        )
+        self._reference_encoder = ReferenceEncoder(self.tokenizer, vocabulary)
+        if arguments.trace or arguments.verbose:
+            self.engine.listeners.append(Tracer(self.tokenizer, arguments.trace, arguments.verbose))
+
+    def resolve(self, settings: Mapping[str, Any]) -> Resolved:
+        """A request's changes to the predictor's settings, checked, and all its references."""
+        own = dict(settings)
+        references = reference_texts(own.pop("reference", None)) + self.references
+        return Resolved(self.arguments.request_settings(own), references)
+
+    def job_from_text(self, prompt: Prompt, resolved: Resolved, index: int) -> Job:
+        encoded = self.tokenizer.encode_prompt(prompt, resolved.settings.src_length)
+        references = self._reference_encoder.encode(resolved.references, prompt)
+        return self.job_from_tokens(encoded, resolved.settings, references, index)
+
+    def job_from_tokens(
+        self,
+        prompt: EncodedPrompt,
+        settings: GenerationSettings,
+        references: Sequence[Sequence[int]],
+        index: int,
+    ) -> Job:
+        """Without a seed in `settings`, the request derives one from the predictor's and `index`."""
+        runner, tokens = self.engine.runner, list(prompt.token_ids)
+        if len(tokens) >= runner.context:
+            more = "raise kv_cache_memory, " if runner.context < self._wanted_context else ""
+            raise PredictorError(
+                f"the prompt has {len(tokens)} tokens, and the context holds {runner.context} with the "
+                f"answer; {more}shorten it, or cut it with src_length"
+            )
+        if max(tokens) >= runner.model.config.vocab_size:
+            raise PredictorError(f"the model has no token {max(tokens)}; use the tokenizer that came with it")
+        if (token := max(settings.logit_bias, default=0)) >= runner.model.config.vocab_size:
+            raise PredictorError(f"logit_bias names token {token}, which the model lacks; leave it out")
+        seed = settings.seed
+        if seed is None:
+            shared = self.arguments.seed
+            seed = secrets.randbits(63) if shared is None else derive(shared, index) >> 1
+        request = Request(tokens, len(tokens), settings, seed, references)
+        stream = TextStream(self.tokenizer, settings.stop)
+        return Job(request, index, stream, self._end_tokens, runner.context, prompt.was_cut)
+
+    def describe(self) -> str:
+        runner = self.engine.runner
+        limited = " (limited by kv_cache_memory)" if runner.context < self._wanted_context else ""
+        line = (
+            f"{self.checkpoint.name}: {runner.model.storage}, context {runner.context}{limited}, "
+            f"{runner.ops.describe()}; "
+        )
+        return line + self._strategies.describe()
+
+    def answer_identity(self) -> dict[str, Any]:
+        arguments, runner = self.arguments, self.engine.runner
+        identity: dict[str, Any] = {
+            "model": self.checkpoint.fingerprint(),
+            "lora_path": runner.model.adapter_fingerprint,
+            "lora_scale": arguments.lora_scale if arguments.lora_path else None,
+            "chat_template": self.tokenizer.template_fingerprint(),
+            "quant_type": arguments.quant_type,
+            "dtype": None if arguments.quant_type else runner.model.dtype,
+            "total_max_length": runner.context,
+            **self._strategies.answer_identity(),
+        }
+        if self._strategies.changes_text:
+            identity["reference"] = hashlib.sha256(json.dumps(self.references).encode()).hexdigest()
+        return identity
