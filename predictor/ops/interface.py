@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 from predictor.ops import machine
@@ -15,7 +16,10 @@ Tensor: TypeAlias = Any  # a paddle.Tensor; only this package imports Paddle
 PANEL = 32  # outputs that are packed together
 GROUP = 32  # inputs that share a scale
 GATE_RUN = PANEL // 2  # a gated matrix alternates this many gate rows with as many up rows
-FORMAT_BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "int6": 6, "int4": 4}
+FORMAT_BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "int6": 6, "int4": 4, "int1": 1}
+SIGN_GROUP = 128  # inputs that share a scale in int1, whose matrices have a multiple of this many
+# The weights and bytes of a GGUF block that fits each format unchanged: Q8_0, Q4_0 and Q1_0.
+GGUF_BLOCKS = {"int8": (GROUP, 34), "int4": (GROUP, 18), "int1": (SIGN_GROUP, 18)}
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -41,6 +45,13 @@ class Matrix(NamedTuple):
         return MatrixShape(self.format, self.outputs, self.inputs)
 
 
+class LowRank(NamedTuple):
+    """An adapter beside a matrix W, both parts in float formats. The product becomes W x + up (down x)."""
+
+    down: Matrix  # [rank, inputs]
+    up: Matrix  # [outputs, rank], with its rows in W's order
+
+
 class Layer(NamedTuple):
     attention_norm: Tensor
     qkv: Matrix
@@ -48,6 +59,12 @@ class Layer(NamedTuple):
     mlp_norm: Tensor
     gate_up: Matrix
     down: Matrix
+    qkv_bias: Tensor | None = None  # [(heads + 2 * kv_heads) * head_dim]
+    query_norm: Tensor | None = None  # [head_dim]: an RMS norm of each head, before the rotation
+    key_norm: Tensor | None = None
+    window: int = 0  # as in Ops.attention
+    # For qkv, attention_out, gate_up and down.
+    adapters: tuple[LowRank | None, LowRank | None, LowRank | None, LowRank | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -62,7 +79,7 @@ class LayerStack:
 
     @cached_property
     def tensors(self) -> list[Tensor]:
-        return [part.data if isinstance(part, Matrix) else part for layer in self.layers for part in layer]
+        return [part.data if isinstance(part, Matrix) else part for own in self.layers for part in own[:6]]
 
 
 class CacheShape(NamedTuple):
@@ -128,6 +145,10 @@ class Ops(ABC):
         """Stores float rows in the matrix's format, from `first_row` on, which is a multiple of PANEL."""
 
     @abstractmethod
+    def pack_blocks(self, matrix: Matrix, blocks: NDArray[np.uint8], first_row: int = 0) -> None:
+        """As `pack`, for [rows, bytes of a row] of the format's GGUF_BLOCKS, which keep their values."""
+
+    @abstractmethod
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
         """The matrix's rows at these int32 indices, in float32."""
 
@@ -141,11 +162,13 @@ class Ops(ABC):
         epsilon: float = 0.0,
         residual: Tensor | None = None,
         gated: bool = False,
+        adapter: LowRank | None = None,
     ) -> Tensor:
         """`rms_norm(x) @ matrix.T`, then `+ residual`, or `silu(gate) * up` if gated.
 
         With an integer matrix, each group of x is first rounded to 8 bits. With a 16-bit matrix, x is
         rounded to that type where the hardware multiplies in it: on a GPU, and bfloat16 on avx512_bf16.
+        An adapter reads the normed x, unrounded, and is added before the residual or the gate.
         """
 
     @abstractmethod
@@ -157,11 +180,20 @@ class Ops(ABC):
 
     @abstractmethod
     def attention(
-        self, qkv: Tensor, frequencies: Tensor, plan: Plan, cache: Cache, layer: int, heads: int
+        self,
+        qkv: Tensor,
+        frequencies: Tensor,
+        plan: Plan,
+        cache: Cache,
+        layer: int,
+        heads: int,
+        window: int = 0,
     ) -> Tensor:
         """Rotates queries and keys, caches keys and values, then attends.
 
         [rows, (heads + 2 * kv_heads) * head_dim] -> [rows, heads * head_dim]
+
+        With a `window`, a row attends only to that many of the last keys that the plan lets it see.
         """
 
     @abstractmethod

@@ -16,6 +16,7 @@ from predictor.ops.interface import (
     Cache,
     CacheShape,
     LayerStack,
+    LowRank,
     Matrix,
     MatrixShape,
     Ops,
@@ -96,6 +97,9 @@ class NativeOps(Ops):
         source = share(np.ascontiguousarray(rows.view(FLOAT_STORAGE[rows.dtype.name])))
         self._call("pack", matrix.data, source, first_row)
 
+    def pack_blocks(self, matrix: Matrix, blocks: NDArray[np.uint8], first_row: int = 0) -> None:
+        raise NotImplementedError("only the plain ops store GGUF blocks")
+
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
         return self._call("embed", tokens, matrix.data, matrix.outputs, matrix.inputs)[0]
 
@@ -108,7 +112,10 @@ class NativeOps(Ops):
         epsilon: float = 0.0,
         residual: Tensor | None = None,
         gated: bool = False,
+        adapter: LowRank | None = None,
     ) -> Tensor:
+        if adapter:
+            raise NotImplementedError("only the plain ops have adapters")
         outputs = matrix.outputs // 2 if gated else matrix.outputs
         return self._call("linear", x, matrix.data, norm, residual, outputs, epsilon, gated)[0]
 
@@ -125,11 +132,24 @@ class NativeOps(Ops):
         return Cache(share(memory.view(shape.dtype).reshape(blocks, *self._block_shape(shape))), shape)
 
     def attention(
-        self, qkv: Tensor, frequencies: Tensor, plan: Plan, cache: Cache, layer: int, heads: int
+        self,
+        qkv: Tensor,
+        frequencies: Tensor,
+        plan: Plan,
+        cache: Cache,
+        layer: int,
+        heads: int,
+        window: int = 0,
     ) -> Tensor:
+        if window:
+            raise NotImplementedError("only the plain ops have windows")
         return self._call("attention", qkv, frequencies, *plan, cache.data, layer, heads)[0]
 
     def layers(self, hidden: Tensor, stack: LayerStack, plan: Plan, cache: Cache) -> Tensor:
+        if any(part is not None and not isinstance(part, int) for own in stack.layers for part in own[6:]):
+            raise NotImplementedError("only the plain ops have biases, head norms and adapters")
+        if any(own.window for own in stack.layers):
+            raise NotImplementedError("only the plain ops have windows")
         inputs = (hidden, stack.tensors, stack.frequencies, *plan, cache.data)
         sizes = (stack.first_layer, stack.heads, stack.layers[0].down.inputs)
         return self._call("layers", *inputs, *sizes, stack.epsilon)[0]

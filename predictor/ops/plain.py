@@ -3,6 +3,7 @@
 Weights and the cache are held in float32, rounded as their format would round them.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,10 +16,14 @@ from predictor.ops.framework import paddle, share
 from predictor.ops.interface import (
     FORMAT_BITS,
     GATE_RUN,
+    GGUF_BLOCKS,
     GROUP,
+    SIGN_GROUP,
     Cache,
     CacheShape,
+    Layer,
     LayerStack,
+    LowRank,
     Matrix,
     MatrixShape,
     Ops,
@@ -68,6 +73,39 @@ def _round_weights(weights: Tensor, bits: int) -> Tensor:
     return rounded.flatten(1)[:, : weights.shape[1]]
 
 
+def _round_to_signs(weights: Tensor) -> Tensor:
+    groups = weights.reshape([weights.shape[0], weights.shape[1] // SIGN_GROUP, SIGN_GROUP])
+    scale = _round_to_half(groups.abs().mean(-1, keepdim=True))
+    return paddle.where(groups >= 0, scale, -scale).flatten(1)
+
+
+def _decode_blocks(blocks: NDArray[np.uint8], matrix: Matrix) -> NDArray[np.float32]:
+    weights, size = GGUF_BLOCKS[matrix.format]
+    blocks = blocks.reshape(len(blocks), matrix.inputs // weights, size)
+    scales, codes = blocks[..., :2].copy().view("<f2").astype(np.float32), blocks[..., 2:]
+    if matrix.format == "int4":
+        levels = np.concatenate([codes & 15, codes >> 4], -1).view(np.int8) - 8
+    elif matrix.format == "int1":
+        levels = np.unpackbits(codes, -1, bitorder="little").view(np.int8) * 2 - 1
+    else:
+        levels = codes.view(np.int8)
+    return np.asarray(scales * levels).reshape(len(blocks), matrix.inputs)
+
+
+def _norm(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
+    return x if weight is None else x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * weight
+
+
+def _prepare_heads(qkv: Tensor, layer: Layer, stack: LayerStack, shape: CacheShape) -> Tensor:
+    """Adds the layer's bias, and norms each query and key."""
+    if layer.qkv_bias is not None:
+        qkv = qkv + layer.qkv_bias
+    heads = qkv.reshape([qkv.shape[0], -1, shape.head_dim])
+    queries, keys, values = heads.split([stack.heads, shape.kv_heads, shape.kv_heads], 1)
+    normed = [_norm(queries, layer.query_norm, stack.epsilon), _norm(keys, layer.key_norm, stack.epsilon)]
+    return paddle.concat([*normed, values], axis=1).flatten(1)
+
+
 def _round_activations(x: Tensor) -> Tensor:
     groups = _groups(x)
     scale = groups.abs().max(-1, keepdim=True) / 127
@@ -107,9 +145,14 @@ class PlainOps(Ops):
         values = self.tensor(rows.astype(np.float32))
         if matrix.format == "float16":
             values = _round_to_half(values)
+        elif matrix.format == "int1":
+            values = _round_to_signs(values)
         elif matrix.format.startswith("int"):
             values = _round_weights(values, FORMAT_BITS[matrix.format])
         matrix.data[first_row : first_row + len(rows)] = values
+
+    def pack_blocks(self, matrix: Matrix, blocks: NDArray[np.uint8], first_row: int = 0) -> None:
+        matrix.data[first_row : first_row + len(blocks)] = self.tensor(_decode_blocks(blocks, matrix))
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
         return matrix.data.index_select(tokens)
@@ -123,12 +166,13 @@ class PlainOps(Ops):
         epsilon: float = 0.0,
         residual: Tensor | None = None,
         gated: bool = False,
+        adapter: LowRank | None = None,
     ) -> Tensor:
-        if norm is not None:
-            x = x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * norm
-        if matrix.format.startswith("int"):
-            x = _round_activations(x)
-        out = paddle.matmul(x, matrix.data, transpose_y=True)
+        x = _norm(x, norm, epsilon)
+        rounded = _round_activations(x) if matrix.format.startswith("int") else x
+        out = paddle.matmul(rounded, matrix.data, transpose_y=True)
+        if adapter:
+            out += self.linear(self.linear(x, adapter.down), adapter.up)
         if gated:
             gate, up = out.reshape([x.shape[0], -1, 2, GATE_RUN]).unbind(2)
             return (paddle.nn.functional.silu(gate) * up).flatten(1)
@@ -144,7 +188,14 @@ class PlainOps(Ops):
         return Cache([share(layer) for layer in layers], shape)
 
     def attention(
-        self, qkv: Tensor, frequencies: Tensor, plan: Plan, cache: Cache, layer: int, heads: int
+        self,
+        qkv: Tensor,
+        frequencies: Tensor,
+        plan: Plan,
+        cache: Cache,
+        layer: int,
+        heads: int,
+        window: int = 0,
     ) -> Tensor:
         _, kv_heads, head_dim, block_size, dtype = cache.shape
         rows, tables, extras = (part.numpy() for part in plan)
@@ -165,7 +216,8 @@ class PlainOps(Ops):
         for members in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(sequences)) + 1):
             sees = np.zeros((len(members), tables.shape[1] * block_size), bool)
             for mask, (prefix, start, count) in zip(sees, rows[members, 3:], strict=True):
-                mask[:prefix] = mask[extras[start : start + count]] = True
+                visible = np.concatenate([np.arange(prefix), extras[start : start + count]])
+                mask[visible[-window:] if window else visible] = True
             seen = np.flatnonzero(sees.any(0))  # only these are read: other slots may hold anything
             stored = cache.data[layer].index_select(locate(sequences[members[0]], seen))
             keys, values = stored.transpose([1, 0, 2]).unsqueeze(1).chunk(2)  # [kv_heads, 1, seen, head_dim]
@@ -179,12 +231,15 @@ class PlainOps(Ops):
         return paddle.concat(outputs)
 
     def layers(self, hidden: Tensor, stack: LayerStack, plan: Plan, cache: Cache) -> Tensor:
+        linear = functools.partial(self.linear, epsilon=stack.epsilon)
         for index, layer in enumerate(stack.layers, stack.first_layer):
-            qkv = self.linear(hidden, layer.qkv, norm=layer.attention_norm, epsilon=stack.epsilon)
-            attended = self.attention(qkv, stack.frequencies, plan, cache, index, stack.heads)
-            hidden = self.linear(attended, layer.attention_out, residual=hidden)
-            inner = self.linear(hidden, layer.gate_up, norm=layer.mlp_norm, epsilon=stack.epsilon, gated=True)
-            hidden = self.linear(inner[:, : layer.down.inputs], layer.down, residual=hidden)
+            adapters = layer.adapters or (None,) * 4
+            qkv = linear(hidden, layer.qkv, norm=layer.attention_norm, adapter=adapters[0])
+            qkv = _prepare_heads(qkv, layer, stack, cache.shape)
+            attended = self.attention(qkv, stack.frequencies, plan, cache, index, stack.heads, layer.window)
+            hidden = linear(attended, layer.attention_out, residual=hidden, adapter=adapters[1])
+            inner = linear(hidden, layer.gate_up, norm=layer.mlp_norm, gated=True, adapter=adapters[2])
+            hidden = linear(inner[:, : layer.down.inputs], layer.down, residual=hidden, adapter=adapters[3])
         return hidden
 
     def move_slots(self, cache: Cache, moves: Sequence[tuple[int, int]]) -> None:
