@@ -1,0 +1,157 @@
+"""A GGUF file's metadata and tensors, under the file's own names.
+
+Importing this module needs the `gguf` package, so import it where a GGUF file is met.
+"""
+
+import hashlib
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from predictor.checkpoints.gguf_header import Header, StoredTensor, damaged, read_header
+from predictor.errors import PredictorError
+
+FLOAT_KINDS: dict[str, np.dtype[Any]] = {
+    "F32": np.dtype(np.float32),
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+}
+_PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
+_HASH_WHOLE_BELOW = 8 * 2**20
+_SAMPLE_BYTES = 4096
+
+
+def part_names(name: str) -> list[str]:
+    """Every part of a split file, in order, from the name of any one. Otherwise just the name."""
+    match = _PART_NAME.fullmatch(name)
+    if not match or not 1 <= int(match[2]) <= int(match[3]):
+        return [name]
+    return [f"{match[1]}-{index + 1:05}-of-{match[3]}{match[4]}" for index in range(int(match[3]))]
+
+
+class GgufFile:
+    """One file, or all parts of a split one. Nothing stays open or mapped between calls."""
+
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+        self._parts = _read_parts(self.path)
+        self.metadata: dict[str, Any] = next(iter(self._parts.values())).metadata
+        self._tensors = {name: t for part in self._parts.values() for name, t in part.tensors.items()}
+        self.names = list(self._tensors)
+        counts = [sum(len(part.tensors) for part in self._parts.values())]
+        counts += [self.metadata.get("split.tensors.count", len(self.names))]
+        if counts != [len(self.names)] * 2:
+            raise damaged(self.path, "its parts do not hold each tensor once")
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """In numpy's order: a linear weight is [outputs, inputs]."""
+        return self._find(name).shape
+
+    def kind(self, name: str) -> str:
+        """GGUF's name for how the tensor is stored: F32, BF16, Q8_0, Q4_K and so on."""
+        return self._find(name).kind.name
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        """Rows start:stop of axis 0. Floats keep their type, and blocks are decoded to float32."""
+        tensor = self._find(name)
+        if len(tensor.shape) == 1:  # a block spans several of these rows
+            return _decode(self._read_bytes(tensor, 0, tensor.size)[None], tensor, name)[0, start:stop]
+        blocks = self.read_blocks(name, start, stop)
+        return _decode(blocks, tensor, name).reshape(len(blocks), *tensor.shape[1:])
+
+    def read_blocks(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
+        """The same rows of a matrix as they are stored: [rows, bytes of a row]."""
+        tensor = self._find(name)
+        rows = range(tensor.shape[0])[start:stop]
+        row_bytes = tensor.size // tensor.shape[0]
+        data = self._read_bytes(tensor, rows.start * row_bytes, len(rows) * row_bytes)
+        return data.reshape(len(rows), row_bytes)
+
+    def fingerprint(self) -> str:
+        """Covers small files whole; of large ones, the header and each tensor's start, middle and end."""
+        digest = hashlib.sha256()
+        for path, part in self._parts.items():
+            with path.open("rb") as file:
+                if path.stat().st_size < _HASH_WHOLE_BELOW:
+                    digest.update(file.read())
+                    continue
+                digest.update(file.read(part.size))
+                for tensor in part.tensors.values():
+                    size = min(_SAMPLE_BYTES, tensor.size)
+                    for offset in sorted({0, (tensor.size - size) // 2, tensor.size - size}):
+                        file.seek(tensor.offset + offset)
+                        digest.update(file.read(size))
+        return digest.hexdigest()
+
+    def _find(self, name: str) -> StoredTensor:
+        if name not in self._tensors:
+            raise PredictorError(f"{self.path} has no tensor {name}; download it again")
+        return self._tensors[name]
+
+    @staticmethod
+    def _read_bytes(tensor: StoredTensor, start: int, size: int) -> NDArray[np.uint8]:
+        """Read, not mapped, since mapped pages count as resident."""
+        data = np.empty(size, np.uint8)
+        try:
+            with tensor.path.open("rb") as file:
+                file.seek(tensor.offset + start)
+                if file.readinto(data.data) < size:
+                    raise damaged(tensor.path, "it shrank while it was being read")
+        except OSError as error:
+            raise PredictorError(f"cannot read {tensor.path}: {error.strerror}; check its disk") from error
+        return data
+
+
+def _read_parts(path: Path) -> dict[Path, Header]:
+    given = read_header(path)
+    count = given.metadata.get("split.count", 1)
+    if count in (0, 1):  # merging the parts leaves 0
+        return {path: given}
+    paths = [path.with_name(name) for name in part_names(path.name)]
+    if len(paths) != count:
+        raise PredictorError(
+            f"{path} is one of {count!r:.20} parts, but its name does not say so; "
+            "give the parts their original names, such as model-00001-of-00002.gguf"
+        )
+    parts = {part: given if part == path else read_header(part) for part in paths}
+    for index, (part, header) in enumerate(parts.items()):
+        if (header.metadata.get("split.no"), header.metadata.get("split.count")) != (index, count):
+            raise damaged(part, f"it is not part {index + 1} of {count}")
+    return parts
+
+
+def _decode(blocks: NDArray[np.uint8], tensor: StoredTensor, name: str) -> NDArray[Any]:
+    """[rows, bytes of a row] to [rows, weights of a row]."""
+    from gguf.quants import dequantize  # after gguf_header, which explains a missing package
+
+    kind = tensor.kind.name
+    if kind in FLOAT_KINDS:
+        return blocks.view(FLOAT_KINDS[kind])
+    if not len(blocks):
+        return np.empty((0, math.prod(tensor.shape[1:])), np.float32)
+    if kind == "Q1_0":
+        return _decode_one_bit(blocks)
+    try:
+        with np.errstate(invalid="ignore"):
+            return dequantize(blocks, tensor.kind)
+    except NotImplementedError as error:
+        raise PredictorError(
+            f"{name} in {tensor.path} is stored as {kind}, which the gguf package cannot decode; "
+            "use another quantization of the model, such as Q8_0 or Q4_0"
+        ) from error
+
+
+def _decode_one_bit(rows: NDArray[np.uint8]) -> NDArray[np.float32]:
+    """The package lacks Q1_0: a float16 scale, then 128 signs, lowest bit first, where 1 is plus."""
+    blocks = rows.reshape(-1, 18)
+    scales = blocks[:, :2].copy().view(np.float16).astype(np.float32)
+    is_plus = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").view(np.bool_)
+    return np.where(is_plus, scales, -scales).reshape(len(rows), -1)
