@@ -22,8 +22,8 @@ _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENO
 
 def fetch_model(name: str, check_config: Callable[[dict[str, Any]], object]) -> Path:
     """The hub is asked only for files that the cache neither holds nor knows to be absent."""
-    with _quiet_hub():
-        snapshot = _Snapshot(name)
+    with quiet_hub():
+        snapshot = Snapshot(name)
         check_config(files.read_json(snapshot.require(files.CONFIG)))
         snapshot.require(files.TOKENIZER)
         _fetch_weights(snapshot)
@@ -40,7 +40,7 @@ def fetch_model(name: str, check_config: Callable[[dict[str, Any]], object]) -> 
         return snapshot.folder
 
 
-def _fetch_weights(snapshot: "_Snapshot") -> None:
+def _fetch_weights(snapshot: "Snapshot") -> None:
     if not (snapshot.folder / files.WEIGHTS_INDEX).is_file() and snapshot.fetch(files.WEIGHTS):
         return
     index = snapshot.fetch(files.WEIGHTS_INDEX)
@@ -48,7 +48,7 @@ def _fetch_weights(snapshot: "_Snapshot") -> None:
         snapshot.require(file)
 
 
-def _fetch_settings(snapshot: "_Snapshot") -> None:
+def _fetch_settings(snapshot: "Snapshot") -> None:
     snapshot.fetch(files.TOKENIZER_CONFIG)
     settings = files.read_optional_json(snapshot.folder / files.TOKENIZER_CONFIG)
     snapshot.fetch(files.GENERATION_CONFIG)
@@ -70,7 +70,7 @@ class _HubError(PredictorError):
     file = ""
 
 
-class _Snapshot:
+class Snapshot:
     """One commit of a repository: the first file found fixes which, so versions never mix."""
 
     folder: Path
@@ -164,7 +164,7 @@ def _explain(name: str, file: str, error: BaseException) -> str:
 
 
 @contextmanager
-def _quiet_hub() -> Iterator[None]:
+def quiet_hub() -> Iterator[None]:
     """Hide the library's advice and retry messages. Its download bars stay."""
     hub_logger = huggingface_hub.logging.get_logger()
     level = hub_logger.level
