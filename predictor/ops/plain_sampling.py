@@ -37,15 +37,20 @@ def _ranking(logits: Tensor) -> Tensor:
     return (-logits).argsort(stable=True)[: int((logits > -np.inf).sum())]
 
 
+def _weights(ranked: Tensor, temperature: float) -> Tensor:
+    exponents = (ranked - ranked[0]) / max(temperature, 1e-30)
+    return exponents.exp().masked_fill(exponents < -60, 0)  # as in the kernels, which so avoid denormals
+
+
 def _probabilities(logits: Tensor, ranking: Tensor, row: RowSettings) -> Tensor:
     ranked = logits.index_select(ranking[:1] if row.temperature == 0 else ranking)
-    weights = ((ranked - ranked[0]) / max(row.temperature, 1e-30)).exp()
+    weights = _weights(ranked, row.temperature)
     kept = min(int((weights >= row.min_p).sum()), int(row.top_k) or logits.shape[0])
     if row.top_p < 1:
         mass = weights[:kept].cumsum()
         kept = min(kept, int((mass < row.top_p * mass[-1]).sum()) + 1)
     if row.late_temperature:
-        weights = ((ranked - ranked[0]) / row.late_temperature).exp()
+        weights = _weights(ranked, row.late_temperature)
     return paddle.zeros_like(logits).scatter(ranking[:kept], weights[:kept] / weights[:kept].sum())
 
 
