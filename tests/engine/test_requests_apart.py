@@ -20,9 +20,8 @@ def toy(tmp_path_factory):
 def test_each_request_of_a_batch_has_its_own_verifier(toy):
     each = [{"speculate_verify_strategy": name} for name in ("exact", "top1", "rejection", "topp_window")]
     each.append(each[3] | {"speculate_max_candidate_len": 2})
-    each += [each[3] | {"top_p": 0.45, "speculate_verify_window": window} for window in (1, 3)]
     shared = HOT | {"max_length": 80, "speculate_draft_policy": "fixed"}
-    together = load(toy, "auto", batch_size=7, **shared).generate(["cabbac"] * 7, each, seed=2)
+    together = load(toy, "auto", batch_size=5, **shared).generate(["cabbac"] * 5, each, seed=2)
     alone = [
         load(toy, "auto", own.pop("speculate_verify_strategy"), **shared | own).generate(["cabbac"], seed=2)[
             0
@@ -30,7 +29,13 @@ def test_each_request_of_a_batch_has_its_own_verifier(toy):
         for own in each
     ]
     assert answers(together) == answers(alone)
-    assert len({result.text for result in together}) == 7
+    assert len({result.text for result in together}) == 5
+
+
+def test_each_request_has_its_own_window(toy):
+    predictor = load(toy, Once(b"baa"), "topp_window", batch_size=2, temperature=0, max_length=5)
+    results = predictor.generate(["a", "a"], [{"speculate_verify_window": window} for window in (2, 3)])
+    assert [result.text for result in results] == ["abaaa", "aaaaa"]
 
 
 @pytest.mark.parametrize("name", ["evil.py:Class", "module:Class", "entry_point", Verifier])
