@@ -1,11 +1,75 @@
-"""A model in a GGUF file."""
+"""A model in a GGUF file, on disk or in a hub repository."""
 
+import os
 from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from predictor.checkpoints import files
 from predictor.checkpoints.base import Checkpoint
+from predictor.checkpoints.gguf_vocabulary import GgufVocabulary
+from predictor.errors import PredictorError
 
 
-def open_gguf(name: str, check_config: Callable[[dict[str, Any]], object]) -> Checkpoint:
-    raise files.lacks_file(name, files.WEIGHTS, [name])
+@dataclass(frozen=True)
+class GgufCheckpoint(Checkpoint):
+    vocabulary: GgufVocabulary
+
+    def fingerprint(self) -> str:
+        """The file holds everything, so its neighbours do not count."""
+        return self.weights.fingerprint()
+
+
+def open_gguf(name: str, check_config: Callable[[dict[str, Any]], object]) -> GgufCheckpoint:
+    # These need the gguf package, whose absence is reported before anything is downloaded.
+    from predictor.checkpoints.gguf_config import check_is_model, read_config
+    from predictor.checkpoints.gguf_file import GgufFile
+    from predictor.checkpoints.gguf_weights import GgufWeights
+
+    file = GgufFile(find_gguf(name))
+    architecture = check_is_model(file)
+    config = read_config(file, architecture)
+    try:
+        check_config(config)
+    except PredictorError as error:
+        raise PredictorError(str(error).replace(files.CONFIG, str(file.path))) from error
+    weights = GgufWeights(file, config, architecture)
+    vocabulary = GgufVocabulary(file.path, file.metadata)
+    if len(vocabulary.tokens) > config["vocab_size"]:
+        raise PredictorError(
+            f"{file.path} has {len(vocabulary.tokens)} tokens, but embeds only {config['vocab_size']}; "
+            "convert or download it again"
+        )
+    return GgufCheckpoint(name, file.path.parent, config, vocabulary.end_token_ids, weights, vocabulary)
+
+
+def find_gguf(name: str) -> Path:
+    """A local path, or OWNER/REPOSITORY/FILE on the hub, which is downloaded with all its parts."""
+    path = os.path.expanduser(name)
+    if os.path.lexists(path):
+        return Path(path).absolute()
+    is_local = name.startswith((".", "/", "~")) or "\\" in name or os.path.isdir(os.path.dirname(path))
+    if is_local or name.count("/") < 2 or {"", ".", ".."} & set(name.split("/")):
+        raise PredictorError(
+            f"the file {name!r} does not exist; check the path, or name a file on the hub as "
+            "owner/repository/file.gguf"
+        )
+    owner, repository, file = name.split("/", 2)
+    return _fetch(f"{owner}/{repository}", file)
+
+
+def _fetch(repository: str, file: str) -> Path:
+    from predictor.checkpoints.gguf_file import part_names
+    from predictor.checkpoints.hub import Snapshot, quiet_hub  # a local file need not wait for this
+
+    paths = []
+    with quiet_hub():
+        for part in part_names(file):
+            path = Snapshot(repository).fetch(part)
+            if path is None:
+                raise PredictorError(
+                    f"{repository} has no file {part!r}; check the spelling against the repository's files"
+                )
+            paths.append(path)
+    return paths[0]

@@ -1,0 +1,138 @@
+"""A GGUF model's metadata in the form of a config.json."""
+
+from typing import Any
+
+from predictor.checkpoints.gguf_file import GgufFile
+from predictor.errors import PredictorError
+
+ARCHITECTURES = ("llama", "qwen2", "qwen3")  # Mistral files say llama
+ROTARY_DIVISORS = "rope_freqs.weight"
+
+# Keys follow the architecture's name and a dot. One that is neither read below nor listed here is refused.
+_NEUTRAL_VALUES: dict[str, object] = {
+    "expert_count": 0,
+    "expert_used_count": 0,
+    "nextn_predict_layers": 0,
+    "pooling_type": 0,
+    "attention.causal": True,
+    "attention.max_alibi_bias": 0,
+    "attention.clamp_kqv": 0,
+    "rope.scaling.attn_factor": 1,
+    "tensor_data_layout": "Meta AI original pth",
+}
+_DESCRIPTIVE = ("vocab_size", "rope.scaling.finetuned")
+_ROTATED_WEIGHTS = "prism.hadamard."
+
+
+def check_is_model(file: GgufFile) -> str:
+    """Returns the architecture."""
+    kind, architecture = file.metadata.get("general.type"), file.metadata.get("general.architecture")
+    if kind == "adapter":
+        raise PredictorError(
+            f"{file.path} is an adapter, not a model; give it as lora_path, beside the model that it adapts"
+        )
+    if kind in ("mmproj", "clip-vision") or architecture == "clip":
+        raise PredictorError(
+            f"{file.path} is a projector for images or sound (mmproj); give the language model's own file"
+        )
+    if architecture not in ARCHITECTURES:
+        raise PredictorError(
+            f"{file.path} has the architecture {architecture!r:.60}, which is not supported; "
+            f"use a GGUF file of: {', '.join(ARCHITECTURES)}"
+        )
+    return str(architecture)
+
+
+class _Settings:
+    """The architecture's own keys. Reading one takes it out, so what is left was not understood."""
+
+    def __init__(self, file: GgufFile, architecture: str) -> None:
+        self._path, self._prefix = file.path, f"{architecture}."
+        self._left = {
+            key: value
+            for key, value in file.metadata.items()
+            if key.startswith((self._prefix, _ROTATED_WEIGHTS))
+        }
+
+    def take(self, key: str, default: Any = None) -> Any:
+        return self._left.pop(self._prefix + key, default)
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.take(key, default)
+        if value is None:
+            raise PredictorError(f"{self._path} lacks {self._prefix}{key}; convert or download it again")
+        if type(value) is not int or value < 1:
+            raise self.unsupported(key, value)
+        return value
+
+    def expect(self, key: str, neutral: object) -> None:
+        if (value := self.take(key, neutral)) != neutral:
+            raise self.unsupported(key, value)
+
+    def refuse_the_rest(self) -> None:
+        for key, value in self._left.items():
+            raise self.unsupported(key, value, prefix="")
+
+    def unsupported(self, key: str, value: object, prefix: str | None = None) -> PredictorError:
+        name = (self._prefix if prefix is None else prefix) + key
+        return PredictorError(
+            f"{self._path} sets {name!r:.100} to {value!r:.60}, which is not supported; "
+            "use a model without that setting"
+        )
+
+
+def read_config(file: GgufFile, architecture: str) -> dict[str, Any]:
+    settings = _Settings(file, architecture)
+    for key, neutral in _NEUTRAL_VALUES.items():
+        settings.expect(key, neutral)
+    for key in _DESCRIPTIVE:
+        settings.take(key)
+    hidden_size, heads = settings.size("embedding_length"), settings.size("attention.head_count")
+    head_dim = settings.size("attention.key_length", hidden_size // heads)
+    settings.expect("attention.value_length", head_dim)
+    settings.expect("rope.dimension_count", head_dim)
+    context = settings.size("context_length")
+    config = {
+        "model_type": architecture,
+        "vocab_size": file.shape("token_embd.weight")[0],
+        "hidden_size": hidden_size,
+        "intermediate_size": settings.size("feed_forward_length"),
+        "num_hidden_layers": settings.size("block_count"),
+        "num_attention_heads": heads,
+        "num_key_value_heads": settings.size("attention.head_count_kv", heads),
+        "head_dim": head_dim,
+        "max_position_embeddings": context,
+        "rms_norm_eps": settings.take("attention.layer_norm_rms_epsilon"),
+        "tie_word_embeddings": "output.weight" not in file,
+        "rope_parameters": _rotary(file, settings, head_dim, context),
+    }
+    window = settings.take("attention.sliding_window", 0)
+    if window != 0 and not (type(window) is int and window >= context):
+        if architecture != "llama":  # only some of a Qwen model's layers slide, and the file omits which
+            raise settings.unsupported("attention.sliding_window", window)
+        config |= {"model_type": "mistral", "sliding_window": window}
+    settings.refuse_the_rest()
+    return config
+
+
+def _rotary(file: GgufFile, settings: _Settings, head_dim: int, context: int) -> dict[str, Any]:
+    rotary = {"rope_type": "default", "rope_theta": settings.take("rope.freq_base", 10000.0)}
+    kind = settings.take("rope.scaling.type", "linear")
+    factor = settings.take("rope.scaling.factor", settings.take("rope.scale_linear")) or 1.0
+    original_context = settings.take("rope.scaling.original_context_length") or context
+    if kind not in ("none", "linear", "yarn"):
+        raise settings.unsupported("rope.scaling.type", kind)
+    is_scaled = kind != "none" and factor != 1
+    if ROTARY_DIVISORS in file:
+        if is_scaled:
+            raise settings.unsupported("rope.scaling.factor", factor)
+        if file.shape(ROTARY_DIVISORS) != (head_dim // 2,):
+            raise PredictorError(
+                f"{ROTARY_DIVISORS} in {file.path} does not have {head_dim // 2} values; download it again"
+            )
+        return rotary | {"rope_type": "divisors", "divisors": file.read(ROTARY_DIVISORS).tolist()}
+    if is_scaled:
+        rotary |= {"rope_type": kind, "factor": factor}
+    if is_scaled and kind == "yarn":
+        rotary["original_max_position_embeddings"] = original_context
+    return rotary
