@@ -141,7 +141,7 @@ def _sentencepiece(vocabulary: GgufVocabulary, ids: dict[str, int]) -> Any:
     if unknown not in ids:
         raise vocabulary.malformed("ggml.unknown_token_id")
     backend = _bpe(vocabulary, ids, [merge[3:] for merge in ranked], byte_fallback=True, unk_token=unknown)
-    encoding = [normalizers.Replace(" ", _SPACE)]
+    encoding: list[Any] = [normalizers.Replace(" ", _SPACE)]
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if vocabulary.setting("ggml.add_space_prefix", True):
         encoding.append(normalizers.Prepend(_SPACE))
