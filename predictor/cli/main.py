@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from predictor.cli import bench, check, predict, trace
+from predictor.cli import bench, check, predict, serve, trace
 from predictor.cli.console import Terminated, console_session, say
 from predictor.errors import PredictorError
 from predictor.options import did_you_mean
@@ -14,6 +14,7 @@ from predictor.options import did_you_mean
 # A command takes its flags and returns the exit code. Its module must import nothing heavy at the top.
 COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
     "predict": predict.run,
+    "serve": serve.run,
     "bench": bench.run,
     "check": check.run,
     "trace": trace.run,

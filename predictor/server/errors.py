@@ -1,0 +1,28 @@
+"""A request's failure, in the shape that both OpenAI's and llama.cpp's clients read."""
+
+from typing import Any
+
+_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "unavailable_error",
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, field: str | None = None, kind: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.headers = _HEADERS.get(status)
+        kind = kind or _TYPES.get(status, "invalid_request_error")
+        self.body: dict[str, Any] = {
+            "error": {"code": status, "message": message, "type": kind, "param": field}
+        }
+
+
+def bad_field(field: str, complaint: str, kind: str | None = None) -> ApiError:
+    """`complaint` goes on from the field's name."""
+    return ApiError(400, f"{field} {complaint}", field, kind)

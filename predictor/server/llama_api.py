@@ -1,0 +1,133 @@
+"""llama.cpp's /completion, /tokenize and /detokenize, and its names for the settings."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from predictor.arguments import MAX_TOKENS, GenerationSettings
+from predictor.server.errors import bad_field
+from predictor.server.exchange import SERVING_DEFAULTS, Exchange, Json, timings
+from predictor.server.fields import MOST_TOP_LOGPROBS, Fields, pieces_of
+from predictor.server.messages import Update
+from predictor.server.texts import Texts, refuse_long_text
+
+
+class Completion(Exchange):
+    defaults = SERVING_DEFAULTS | {
+        "temperature": 0.8,
+        "top_k": 40,
+        "top_p": 0.95,
+        "min_p": 0.05,
+        "penalty_window": 64,
+        "temperature_last": True,
+    }
+
+    def read_options(self, fields: Fields) -> None:
+        self.top_logprob_count = fields.integer("n_probs", 0, 0, MOST_TOP_LOGPROBS) or None
+        self._returns_tokens = fields.switch("return_tokens")
+        self._streamed: Counter[int] = Counter()  # tokens, of each choice
+        self._with_new_line: set[int] = set()
+
+    def reply(self, choices: Sequence[Update]) -> Json | list[Json]:
+        replies = []
+        for index, choice in enumerate(choices):
+            replies.append(self._news(index, choice) | self._summary(index, choice))
+            if not self._returns_tokens:
+                replies[-1]["tokens"] = []
+        return replies if len(replies) > 1 else replies[0]
+
+    def events(self, index: int, update: Update) -> Iterator[Json]:
+        yield self._news(index, update)
+        if update.ending:
+            yield self._news(index, update._replace(text="", tokens=[])) | self._summary(index, update)
+
+    def _news(self, index: int, update: Update) -> Json:
+        self._streamed[index] += len(update.tokens)
+        if "\n" in update.text:
+            self._with_new_line.add(index)
+        news = {
+            "index": index,
+            "content": update.text,
+            "tokens": update.tokens,
+            "stop": False,
+            "id_slot": update.slot,
+            "tokens_predicted": self._streamed[index],
+            "tokens_evaluated": len(self.prompts[index // self.choices_each].token_ids),
+        }
+        if self.top_logprob_count and update.tokens:
+            news["completion_probabilities"] = self.token_logprobs(update)
+        return news
+
+    def _summary(self, index: int, update: Update) -> Json:
+        ending, settings, prompt = update.ending, self.settings, self.prompts[index // self.choices_each]
+        assert ending
+        private = {
+            "stop": settings.stop,
+            "logit_bias": [{"token": token, "bias": bias} for token, bias in settings.logit_bias.items()],
+            "stream": self.is_streamed,
+            "n_probs": self.top_logprob_count or 0,
+        }
+        filled_context = ending.cause == "limit" and ending.token_count < settings.max_length
+        return {
+            "stop": True,
+            "model": self.model_name,
+            "generation_settings": parameters(settings) | private,
+            "prompt": self.texts.decode(prompt.token_ids),
+            "has_new_line": index in self._with_new_line,
+            "truncated": prompt.was_cut or filled_context,
+            "stop_type": ending.cause,
+            "stopping_word": ending.stop_string or "",
+            "tokens_cached": len(prompt.token_ids) + ending.token_count - 1,
+            "timings": timings([ending]),
+        }
+
+
+def parameters(settings: GenerationSettings) -> Json:
+    """The settings under llama.cpp's names, without any that hold a client's text."""
+    limit = -1 if settings.max_length == MAX_TOKENS else settings.max_length
+    filters = ["top_k", "top_p", "min_p"]
+    order = [*filters, "temperature"] if settings.temperature_last else ["temperature", *filters]
+    strategy, window = settings.speculate_verify_strategy, settings.penalty_window
+    return {
+        "seed": -1 if settings.seed is None else settings.seed,
+        "temperature": 0.0 if settings.greedy else settings.temperature,
+        "top_k": settings.top_k,
+        "top_p": settings.top_p,
+        "min_p": settings.min_p,
+        "repeat_last_n": -1 if window in (None, MAX_TOKENS) else window,
+        "repeat_penalty": settings.repetition_penalty,
+        "presence_penalty": settings.presence_penalty,
+        "frequency_penalty": settings.frequency_penalty,
+        "max_tokens": limit,
+        "n_predict": limit,
+        "ignore_eos": settings.ignore_eos,
+        "samplers": ["penalties", *order],
+        "speculative.n_max": settings.speculate_max_draft_token_num,
+        "speculative.n_min": settings.speculate_min_draft_token_num,
+        "speculative.p_min": settings.speculate_min_confidence,
+        "speculate_verify_strategy": strategy if isinstance(strategy, str) else None,
+    }
+
+
+def tokenize(fields: Fields, texts: Texts) -> Json:
+    pieces = [] if fields.get("content") is None else pieces_of("content", fields.get("content"))
+    refuse_long_text("content", sum(len(piece) if isinstance(piece, str) else 1 for piece in pieces))
+    tokens = texts.encode("content", pieces, fields.switch("add_special"))
+    if not fields.switch("with_pieces"):
+        return {"tokens": tokens}
+    return {"tokens": [{"id": token, "piece": _piece(texts.spelt_bytes(token))} for token in tokens]}
+
+
+def detokenize(fields: Fields, texts: Texts) -> Json:
+    tokens = [] if fields.get("tokens") is None else fields.get("tokens")
+    if not isinstance(tokens, list) or not set(map(type, tokens)) <= {int}:
+        raise bad_field("tokens", "must be a list of token ids")
+    refuse_long_text("tokens", len(tokens))
+    texts.require_known("tokens", tokens)
+    return {"content": texts.decode(tokens)}
+
+
+def _piece(data: bytes) -> str | list[int]:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return list(data)
