@@ -33,20 +33,59 @@ def rounded(x, format):
     return (levels * (largest / 127)).reshape(len(x), -1)[:, : x.shape[1]]
 
 
+def fitted(inputs, format):
+    return inputs + -inputs % 128 if format == "int1" else inputs
+
+
+def rms_norm(x, weight):
+    return x / np.sqrt(np.mean(x * x, -1, keepdims=True) + np.float32(EPSILON)) * weight
+
+
 def check_pack_and_embed(probe):
-    weights = normal(0, 45, 1100)
     for format in BLOCK_BYTES:
+        weights = normal(0, 45, fitted(1100, format))
         stored = probe.embed(range(45), probe.pack(weights, format))
-        if format.startswith("int"):
+        if format == "int1":
+            scales = np.abs(weights).reshape(45, -1, 128).mean(-1).repeat(128, -1)
+            assert_allclose(stored, np.sign(weights) * scales, rtol=1e-3)
+        elif format.startswith("int"):
             # Even rounding of a normal group leaves an error of about 1.3 / 2^bits.
             assert np.std(stored - weights) < 1.5 / 2 ** int(format[3:]), format
         else:
             assert_array_equal(stored, rounded(weights, format), format)
 
 
+def check_gguf_blocks(probe):
+    rng = np.random.default_rng(11)
+    for format, size, decode in (
+        ("int8", 32, lambda codes: codes.view(np.int8)),
+        ("int4", 16, lambda codes: np.concatenate([codes & 15, codes >> 4], -1) - 8.0),
+        ("int1", 16, lambda codes: np.unpackbits(codes, -1, bitorder="little") * 2.0 - 1),
+    ):
+        scales, codes = normal(12, 37, 3, 1).astype(np.float16), rng.integers(0, 256, (37, 3, size), np.uint8)
+        matrix = probe.pack(np.concatenate([scales.view(np.uint8), codes], -1).reshape(37, -1), format)
+        weights, x = (decode(codes) * scales.astype(float)).reshape(37, -1), normal(13, 2, matrix.inputs)
+        assert_array_equal(probe.embed(range(37), matrix), weights, format)
+        assert_allclose(probe.linear(x, matrix), rounded(x, format) @ weights.T, atol=2e-3, err_msg=format)
+
+
+def check_adapter_and_bias(probe):
+    x, norm, bias = normal(14, 11, 75), 1 + normal(15, 75) / 8, normal(16, 64)
+    down, up = normal(17, 5, 75) / 8, normal(18, 64, 5)
+    matrix = probe.pack(normal(19, 64, 75) / 8, "int4")
+    adapter = probe.pack(down, "float32"), probe.pack(up, "float32")
+    expected = probe.linear(x, matrix, norm) + rms_norm(x, norm) @ down.T @ up.T
+    whole = probe.linear(x, matrix, norm, adapter=adapter, bias=bias)
+    assert_allclose(whole, expected + bias, atol=2e-5)
+    assert_array_equal(probe.linear(x[9:10], matrix, norm, adapter=adapter, bias=bias), whole[9:10])
+    gate, lifted = (part.reshape(11, -1) for part in np.split(expected.reshape(11, 2, 32), 2, -1))
+    gated = probe.linear(x, matrix, norm, gated=True, adapter=adapter)
+    assert_allclose(gated, gate / (1 + np.exp(-gate)) * lifted, atol=2e-4)
+
+
 def check_linear(probe):
     for format in BLOCK_BYTES:
-        for outputs, inputs, rows in ((37, 75, 70), (32, 1100, 18)):
+        for outputs, inputs, rows in ((37, fitted(75, format), 70), (32, fitted(1100, format), 18)):
             matrix = probe.pack(normal(1, outputs, inputs) / np.float32(inputs**0.5), format)
             weights = probe.embed(range(outputs), matrix).astype(np.float64)
             x, residual = normal(2, rows, inputs), normal(3, rows, outputs)
@@ -57,8 +96,7 @@ def check_linear(probe):
                     probe.linear(x[part], matrix, residual=residual[part]), whole[part], format
                 )
         x, norm = 3 * x[:3], 1 + normal(4, inputs) / 8
-        normed = x / np.sqrt(np.mean(x * x, -1, keepdims=True) + np.float32(EPSILON)) * norm
-        gate, up = np.split(rounded(normed, format) @ weights.T, 2, -1)
+        gate, up = np.split(rounded(rms_norm(x, norm), format) @ weights.T, 2, -1)
         gated = probe.linear(x, matrix, norm, gated=True)
         # A last-bit difference in the norm may round an activation the other way.
         assert_allclose(gated, gate / (1 + np.exp(-gate)) * up, atol=5e-3, err_msg=format)
@@ -66,19 +104,22 @@ def check_linear(probe):
         assert np.isnan(probe.linear(x, matrix)).mean(-1).tolist() == [0, 1, 0], format
 
 
-def attend(qkv, frequencies, rows, extras, stored, heads, dtype):
+def attend(qkv, frequencies, rows, extras, stored, heads, dtype, norms=(None, None), window=0):
     """`stored` maps (sequence, slot) to keys and values, and gains these rows."""
     angles = np.array([row[1] for row in rows], np.float32)[:, None, None] * frequencies
+    kv_heads, qkv = (qkv.shape[1] - heads) // 2, qkv.copy()
+    for part, norm in zip((slice(heads), slice(heads, -kv_heads)), norms, strict=True):
+        if norm is not None:
+            qkv[:, part] = rms_norm(qkv[:, part], norm)
     low, high = np.split(qkv, 2, -1)
     cos, sin = np.cos(angles), np.sin(angles)
     rotated = np.concatenate([low * cos - high * sin, high * cos + low * sin], -1)
-    kv_heads = (qkv.shape[1] - heads) // 2
     for index, row in enumerate(rows):
         pair = np.stack([rotated[index, heads:-kv_heads], qkv[index, -kv_heads:]])
         stored[row[0], row[2]] = pair.astype(dtype).astype(np.float64).repeat(heads // kv_heads, 1)
     out = []
     for queries, (sequence, _, _, prefix, start, count) in zip(rotated[:, :heads], rows, strict=True):
-        seen = [*range(prefix), *extras[start : start + count]]
+        seen = [*range(prefix), *extras[start : start + count]][-window:]
         keys, values = np.stack([stored[sequence, slot] for slot in seen], 1)
         weights = np.exp(np.einsum("hd,shd->hs", queries, keys) / qkv.shape[2] ** 0.5)
         out.append(np.einsum("hs,shd->hd", weights / weights.sum(-1, keepdims=True), values))
@@ -88,6 +129,20 @@ def attend(qkv, frequencies, rows, extras, stored, heads, dtype):
 def check_attention(probe):
     for dtype, heads, kv_heads, head_dim in (("float16", 4, 2, 40), ("float32", 1, 1, 144)):
         _check_attention(probe, dtype, heads, kv_heads, head_dim)
+
+
+def check_windows_and_head_norms(probe):
+    """The last row's window starts in its last chunk, at a chunk's edge, or just before one."""
+    cache, tables, stored = probe.new_cache("float32", 17, 1, 1, 16, 8), indices([range(17)]), {}
+    qkv, frequencies, extras = normal(20, 8, 4, 8), np.float32([1, 0.1, 0.01, 0]), [*range(8)] * 33
+    rows = [(0, slot, slot, 1, 0, 37 * slot) for slot in range(8)]
+    norms = tuple(1 + normal(21, 2, 8) / 4)
+    for window in (1, 5, 132, 133, 1000):
+        out = probe.attention(qkv, frequencies, rows, tables, extras, cache, 0, 2, norms, window)
+        expected = attend(qkv, frequencies, rows, extras, stored, 2, "float32", norms, window)
+        assert_allclose(out, expected, atol=2e-5, equal_nan=False)
+        alone = probe.attention(qkv[4:5], frequencies, rows[4:5], tables, extras, cache, 0, 2, norms, window)
+        assert_array_equal(alone, out[4:5])
 
 
 def check_attention_in_turns(probe):

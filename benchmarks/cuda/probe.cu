@@ -58,8 +58,10 @@ PROBE probe_wait() {
   return Try([] { device->Synchronise(); });
 }
 
-PROBE probe_pack(const float* source, int rows, int inputs, const Matrix* weight) {
-  return Try([&] { Pack({source, Format::kFloat32, rows, inputs, *weight, 0}, *device); });
+PROBE probe_pack(const void* source, int is_gguf, int rows, int inputs, const Matrix* weight) {
+  return Try([&] {
+    Pack({source, is_gguf ? weight->format : Format::kFloat32, rows, inputs, *weight, 0}, *device);
+  });
 }
 
 PROBE probe_embed(const int32_t* tokens, int rows, int inputs, const Matrix* weight, float* out) {
@@ -75,19 +77,32 @@ PROBE probe_read_memory(const uint32_t* words, size_t count, uint32_t* out) {
 }
 
 PROBE probe_linear(const float* x, int rows, int inputs, const float* norm, float epsilon,
-                   const Matrix* weight, const float* residual, int gated, float* out, int outputs) {
+                   const Matrix* weight, const float* residual, int gated, float* out, int outputs,
+                   const Matrix* down, const Matrix* up, const float* bias) {
   return Try([&] {
-    Linear({x, rows, inputs, norm, epsilon, *weight, residual, gated != 0, out, outputs}, *device);
+    const LowRank adapter = down ? LowRank{*down, *up} : LowRank{};
+    Linear({x, rows, inputs, norm, epsilon, *weight, residual, gated != 0, out, outputs, adapter, bias},
+           *device);
   });
 }
 
 PROBE probe_attention(const float* qkv, const float* frequencies, const Row* rows, int row_count,
                       const int32_t* tables, int sequences, int table_width, const int32_t* extras,
-                      int extra_count, const Cache* cache, int layer, int heads, int head_dim, float* out) {
+                      int extra_count, const Cache* cache, int layer, int heads, int head_dim, float* out,
+                      const float* query_norm, const float* key_norm, float epsilon, int window) {
   return Try([&] {
     const auto staged =
         StagePlan({rows, row_count, tables, table_width, extras}, sequences, extra_count, *device);
-    Attention({qkv, frequencies, staged, *cache, layer, heads, head_dim, out}, *device);
+    Attention({qkv,
+               frequencies,
+               staged,
+               *cache,
+               layer,
+               heads,
+               head_dim,
+               out,
+               {query_norm, key_norm, epsilon, window}},
+              *device);
   });
 }
 

@@ -7,12 +7,24 @@ from ctypes import c_bool, c_int, c_size_t, c_void_p
 import numpy as np
 
 # In the order of Format in custom_ops/common/weight_layout.h, with the bytes of 32 x 32 weights.
-BLOCK_BYTES = {"float32": 4096, "bfloat16": 2048, "float16": 2048, "int8": 1088, "int6": 832, "int4": 576}
+BLOCK_BYTES = {
+    "float32": 4096,
+    "bfloat16": 2048,
+    "float16": 2048,
+    "int8": 1088,
+    "int6": 832,
+    "int4": 576,
+    "int1": 144,
+}
 EPSILON = 1e-5
 
 
 class Matrix(ctypes.Structure):
-    _fields_ = (("data", c_void_p), ("format", c_int), ("panels", c_int), ("blocks", c_int))
+    _fields_ = (
+        ("data", c_void_p),
+        *((name, c_int) for name in ("format", "panels", "blocks")),
+        ("is_compact", c_bool),
+    )
 
 
 class Cache(ctypes.Structure):
@@ -76,11 +88,15 @@ class Probe:
         return copy
 
     def pack(self, weights, format):
-        panels, blocks = (-(-size // 32) for size in weights.shape)
+        """From float32, or from the bytes of GGUF blocks."""
+        is_gguf, shape = weights.dtype == np.uint8, weights.shape
+        if is_gguf:
+            shape = len(weights), shape[1] * 32 * 32 // BLOCK_BYTES[format]
+        panels, blocks = (-(-size // 32) for size in shape)
         memory = DeviceArray(self, (panels, blocks, BLOCK_BYTES[format]), np.uint8)
         matrix = Matrix(memory.pointer, list(BLOCK_BYTES).index(format), panels, blocks)
-        matrix.memory, (matrix.outputs, matrix.inputs) = memory, weights.shape
-        self.call("pack", weights, *weights.shape, matrix)
+        matrix.memory, (matrix.outputs, matrix.inputs) = memory, shape
+        self.call("pack", weights, is_gguf, *shape, matrix)
         return matrix
 
     def embed(self, tokens, matrix):
@@ -88,10 +104,12 @@ class Probe:
         self.call("embed", indices(tokens), *out.shape, matrix, out)
         return out.numpy()
 
-    def linear(self, x, matrix, norm=None, residual=None, gated=False):
+    def linear(self, x, matrix, norm=None, residual=None, gated=False, adapter=(None, None), bias=None):
         out = DeviceArray(self, (len(x), matrix.outputs // (1 + gated)))
-        x, norm, residual = map(self.upload, (x, norm, residual))
-        self.call("linear", x, *x.shape, norm, EPSILON, matrix, residual, gated, out, out.shape[1])
+        x, norm, residual, bias = map(self.upload, (x, norm, residual, bias))
+        self.call(
+            "linear", x, *x.shape, norm, EPSILON, matrix, residual, gated, out, out.shape[1], *adapter, bias
+        )
         return out.numpy()
 
     def new_cache(self, dtype, blocks, layers, kv_heads, block_size, head_dim):
@@ -102,12 +120,15 @@ class Probe:
         cache.memory = memory
         return cache
 
-    def attention(self, qkv, frequencies, rows, tables, extras, cache, layer, heads):
+    def attention(
+        self, qkv, frequencies, rows, tables, extras, cache, layer, heads, norms=(None, None), window=0
+    ):
         head_dim = 2 * len(frequencies)
         out = DeviceArray(self, (len(rows), heads, head_dim))
         plan = indices(rows), len(rows), indices(tables), *tables.shape, indices(extras), len(extras)
         inputs = self.upload(qkv), self.upload(frequencies)
-        self.call("attention", *inputs, *plan, cache, layer, heads, head_dim, out)
+        variant = *map(self.upload, norms), EPSILON, window
+        self.call("attention", *inputs, *plan, cache, layer, heads, head_dim, out, *variant)
         return out.numpy()
 
     def sample(self, logits, settings, tokens, biases, top_count, asked_width):

@@ -33,7 +33,9 @@ def our_rates(probe, format, weights, repeats):
     size = sum(matrix.memory.bytes for matrix in matrices)
     for rows in ROWS:
         calls = [
-            probe.bind("linear", x, rows, m.inputs, None, EPSILON, m, None, False, out, m.outputs)
+            probe.bind(
+                "linear", x, rows, m.inputs, None, EPSILON, m, None, False, out, m.outputs, None, None, None
+            )
             for m in matrices
         ]
         yield size / seconds(calls, probe.bind("wait"), repeats) / 1e9

@@ -10,8 +10,6 @@
 
 namespace predictor::bindings {
 
-constexpr int kTensorsPerLayer = 6;
-
 // [blocks, layers, KV heads, pages in a block, keys and values of a page, padded head size]
 inline Cache AsCache(const Tensor& tensor) {
   const bool is_half = tensor.dtype() == DataType::FLOAT16;
@@ -57,21 +55,54 @@ inline int HeadSize(const Tensor& frequencies, int heads, const Cache& cache) {
   return head_dim;
 }
 
-inline std::vector<Layer> AsLayers(const std::vector<Tensor>& weights, const Cache& cache, int first_layer,
-                                   int size, int intermediate_size, int heads, int head_dim) {
-  const int count = static_cast<int>(weights.size()) / kTensorsPerLayer;
-  Require(weights.size() % kTensorsPerLayer == 0, "weights", "must hold six tensors a layer");
+inline int AsWindow(int window) {
+  Require(window >= 0, "window", "must not be negative");
+  return window;
+}
+
+// For each layer, `weights` holds its six tensors and then its optional ones. The bits of its `parts` say
+// which those are, from the lowest: the bias, the query norm, the key norm, and each matrix's adapter (two
+// tensors).
+inline std::vector<Layer> AsLayers(const std::vector<Tensor>& weights, const std::vector<int>& parts,
+                                   const std::vector<int>& windows, const Cache& cache, int first_layer,
+                                   int size, int intermediate_size, int heads, int head_dim, float epsilon) {
+  const int count = static_cast<int>(parts.size()), qkv_size = (heads + 2 * cache.kv_heads) * head_dim;
+  Require(windows.size() == parts.size(), "windows", "must have one entry a layer");
   Require(first_layer >= 0 && first_layer <= cache.layers - count, "first_layer", "is not in the cache");
+  auto unread = weights.begin();
+  auto next = [&]() -> const Tensor& {
+    Require(unread != weights.end(), "weights", "holds too few tensors");
+    return *unread++;
+  };
   std::vector<Layer> layers;
   layers.reserve(count);
-  for (auto six = weights.begin(); six != weights.end(); six += kTensorsPerLayer) {
-    layers.push_back({Floats(six[0], "attention_norm", {size}),
-                      AsMatrix(six[1], "qkv", (heads + 2 * cache.kv_heads) * head_dim, size),
-                      AsMatrix(six[2], "attention_out", size, heads * head_dim),
-                      Floats(six[3], "mlp_norm", {size}),
-                      AsMatrix(six[4], "gate_up", 2 * static_cast<int64_t>(intermediate_size), size),
-                      AsMatrix(six[5], "down", size, intermediate_size)});
+  for (int index = 0; index < count; ++index) {
+    Layer layer{Floats(next(), "attention_norm", {size}),
+                AsMatrix(next(), "qkv", qkv_size, size),
+                AsMatrix(next(), "attention_out", size, heads * head_dim),
+                Floats(next(), "mlp_norm", {size}),
+                AsMatrix(next(), "gate_up", 2 * static_cast<int64_t>(intermediate_size), size),
+                AsMatrix(next(), "down", size, intermediate_size)};
+    int bit = 0;
+    auto has_next = [&] { return (parts[index] >> bit++ & 1) != 0; };
+    auto floats = [&](const char* name, int length) {
+      return has_next() ? Floats(next(), name, {length}) : nullptr;
+    };
+    auto adapter = [&](const Matrix& base) {
+      if (!has_next()) return LowRank{};
+      const Tensor& down = next();
+      return AsLowRank(down, next(), base);
+    };
+    layer.qkv_bias = floats("qkv_bias", qkv_size);
+    layer.variant = {floats("query_norm", head_dim), floats("key_norm", head_dim), epsilon,
+                     AsWindow(windows[index])};
+    layer.qkv_adapter = adapter(layer.qkv);
+    layer.attention_out_adapter = adapter(layer.attention_out);
+    layer.gate_up_adapter = adapter(layer.gate_up);
+    layer.down_adapter = adapter(layer.down);
+    layers.push_back(layer);
   }
+  Require(unread == weights.end(), "weights", "holds too many tensors");
   return layers;
 }
 

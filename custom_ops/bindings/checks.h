@@ -7,6 +7,7 @@
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/api/include/api.h"
 
+#include "common/layer.h"
 #include "common/weight_layout.h"
 
 namespace predictor::bindings {
@@ -77,9 +78,12 @@ inline Matrix AsMatrix(const Tensor& tensor, const char* name, int64_t outputs, 
   uint8_t* data = Data<uint8_t>(tensor, name, tensor.dtype(), {panels, CeilDiv(inputs, kGroup), kAnySize});
   Matrix matrix{data, Format::kInt8, Size(tensor, 0), Size(tensor, 1)};
   if (tensor.dtype() == DataType::UINT8) {
-    for (Format format : {Format::kInt8, Format::kInt6, Format::kInt4}) {
+    for (Format format : {Format::kInt8, Format::kInt6, Format::kInt4, Format::kInt1}) {
+      if (Size(tensor, 2) != BlockBytes(format)) continue;
+      Require(format != Format::kInt1 || inputs % (Span(format) * kGroup) == 0, name,
+              "is int1, and needs a multiple of 128 inputs");
       matrix.format = format;
-      if (Size(tensor, 2) == BlockBytes(format)) return matrix;
+      return matrix;
     }
     if (Size(tensor, 2) == kCompactBytes + kSpillBytes && tensor.is_cpu()) {
       return {data, Format::kBfloat16, matrix.panels, matrix.blocks, true};
@@ -89,6 +93,17 @@ inline Matrix AsMatrix(const Tensor& tensor, const char* name, int64_t outputs, 
     return matrix;
   }
   PD_THROW(name, " is not a packed matrix");
+}
+
+inline LowRank AsLowRank(const Tensor& down, const Tensor& up, const Matrix& base) {
+  LowRank adapter{};
+  adapter.down = AsMatrix(down, "the adapter's down", kAnySize, static_cast<int64_t>(base.blocks) * kGroup);
+  Require(adapter.down.panels <= kLongestAxis / kPanel, "the adapter's down", "has too many rows");
+  adapter.up =
+      AsMatrix(up, "the adapter's up", static_cast<int64_t>(base.panels) * kPanel, adapter.PaddedRank());
+  Require(!IsInteger(adapter.down.format) && !IsInteger(adapter.up.format), "an adapter",
+          "must be in float formats");
+  return adapter;
 }
 
 inline Tensor Empty(std::vector<int64_t> shape, DataType type = DataType::FLOAT32) {

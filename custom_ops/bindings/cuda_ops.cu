@@ -33,8 +33,8 @@ Tensor EmptyOnHost(std::vector<int64_t> shape, DataType type) {
   return paddle::experimental::empty(shape, type, phi::CPUPlace());
 }
 
-void Pack(Tensor& packed, const Tensor& source, int first_row) {
-  const auto job = AsPackJob<cuda::PackJob>(packed, source, first_row);
+void Pack(Tensor& packed, const Tensor& source, int inputs, int first_row) {
+  const auto job = AsPackJob<cuda::PackJob>(packed, source, inputs, first_row);
   cuda::Pack(job, Gpu::Take(packed).device);
 }
 
@@ -55,8 +55,12 @@ std::vector<Tensor> TakeRows(const Tensor& x, const Tensor& rows) {
 }
 
 std::vector<Tensor> Linear(const Tensor& x, const Tensor& packed, const paddle::optional<Tensor>& norm,
-                           const paddle::optional<Tensor>& residual, int outputs, float epsilon, bool gated) {
-  auto job = AsLinearJob<cuda::LinearJob>(x, packed, norm, residual, outputs, epsilon, gated);
+                           const paddle::optional<Tensor>& residual,
+                           const paddle::optional<Tensor>& adapter_down,
+                           const paddle::optional<Tensor>& adapter_up, int outputs, float epsilon,
+                           bool gated) {
+  auto job = AsLinearJob<cuda::LinearJob>(x, packed, norm, residual, adapter_down, adapter_up, outputs,
+                                          epsilon, gated);
   Tensor out = Empty({job.rows, outputs});
   job.out = out.data<float>();
   job.residual = residual ? residual->data<float>() : nullptr;
@@ -67,17 +71,18 @@ std::vector<Tensor> Linear(const Tensor& x, const Tensor& packed, const paddle::
 
 std::vector<Tensor> Attention(const Tensor& qkv, const Tensor& frequencies, const Tensor& rows,
                               const Tensor& tables, const Tensor& extras, Tensor& storage, int layer,
-                              int heads) {
+                              int heads, int window) {
   const Cache cache = AsCache(storage);
   const int head_dim = HeadSize(frequencies, heads, cache);
   const float* values = Floats(qkv, "qkv", {kAnySize, (heads + 2 * cache.kv_heads) * head_dim});
   const Plan plan = AsPlan(rows, tables, extras, cache, Size(qkv, 0));
   Require(layer >= 0 && layer < cache.layers, "layer", "is not in the cache");
+  const AttentionVariant variant{nullptr, nullptr, 0, AsWindow(window)};
   Tensor out = Empty({plan.row_count, heads * head_dim});
   const Gpu gpu = Gpu::Take(qkv);
   const auto staged = cuda::StagePlan(plan, Size(tables, 0), Size(extras, 0), gpu.device);
   cuda::Attention(
-      {values, frequencies.data<float>(), staged, cache, layer, heads, head_dim, out.data<float>()},
+      {values, frequencies.data<float>(), staged, cache, layer, heads, head_dim, out.data<float>(), variant},
       gpu.device);
   return {out};
 }
@@ -85,12 +90,14 @@ std::vector<Tensor> Attention(const Tensor& qkv, const Tensor& frequencies, cons
 std::vector<Tensor> Layers(const Tensor& hidden, const std::vector<Tensor>& weights,
                            const Tensor& frequencies, const Tensor& rows, const Tensor& tables,
                            const Tensor& extras, Tensor& storage, int first_layer, int heads,
-                           int intermediate_size, float epsilon) {
+                           int intermediate_size, float epsilon, const std::vector<int>& parts,
+                           const std::vector<int>& windows) {
   const float* input = Floats(hidden, "hidden", {kAnySize, kAnySize});
   const Cache cache = AsCache(storage);
   const int size = Size(hidden, 1), head_dim = HeadSize(frequencies, heads, cache);
   const Plan plan = AsPlan(rows, tables, extras, cache, Size(hidden, 0));
-  auto layers = AsLayers(weights, cache, first_layer, size, intermediate_size, heads, head_dim);
+  auto layers = AsLayers(weights, parts, windows, cache, first_layer, size, intermediate_size, heads,
+                         head_dim, epsilon);
   Tensor out = Empty({plan.row_count, size});
   const Gpu gpu = Gpu::Take(hidden);
   gpu.device.Copy(out.data<float>(), input, out.numel() * sizeof(float));
@@ -131,7 +138,7 @@ std::vector<Tensor> ReadMemory(const Tensor& buffer) {
 PD_BUILD_OP(predictor_cuda_pack)
     .Inputs({"packed", "source"})
     .Outputs({"written"})
-    .Attrs({"first_row: int"})
+    .Attrs({"inputs: int", "first_row: int"})
     .SetInplaceMap({{"packed", "written"}})
     .SetKernelFn(GUARDED_KERNEL(Pack));
 
@@ -147,7 +154,8 @@ PD_BUILD_OP(predictor_cuda_take_rows)
     .SetKernelFn(GUARDED_KERNEL(TakeRows));
 
 PD_BUILD_OP(predictor_cuda_linear)
-    .Inputs({"x", "packed", paddle::Optional("norm"), paddle::Optional("residual")})
+    .Inputs({"x", "packed", paddle::Optional("norm"), paddle::Optional("residual"),
+             paddle::Optional("adapter_down"), paddle::Optional("adapter_up")})
     .Outputs({"out"})
     .Attrs({"outputs: int", "epsilon: float", "gated: bool"})
     .SetKernelFn(GUARDED_KERNEL(Linear));
@@ -155,14 +163,15 @@ PD_BUILD_OP(predictor_cuda_linear)
 PD_BUILD_OP(predictor_cuda_attention)
     .Inputs({"qkv", "frequencies", "rows", "tables", "extras", "cache"})
     .Outputs({"out", "written"})
-    .Attrs({"layer: int", "heads: int"})
+    .Attrs({"layer: int", "heads: int", "window: int"})
     .SetInplaceMap({{"cache", "written"}})
     .SetKernelFn(GUARDED_KERNEL(Attention));
 
 PD_BUILD_OP(predictor_cuda_layers)
     .Inputs({"hidden", paddle::Vec("weights"), "frequencies", "rows", "tables", "extras", "cache"})
     .Outputs({"out", "written"})
-    .Attrs({"first_layer: int", "heads: int", "intermediate_size: int", "epsilon: float"})
+    .Attrs({"first_layer: int", "heads: int", "intermediate_size: int", "epsilon: float",
+            "parts: std::vector<int>", "windows: std::vector<int>"})
     .SetInplaceMap({{"cache", "written"}})
     .SetKernelFn(GUARDED_KERNEL(Layers));
 

@@ -3,12 +3,13 @@
 
 #include "bindings/matrix_checks.h"
 #include "bindings/on_cpu.h"
+#include "cpu/decoder.h"
 
 namespace predictor::bindings {
 namespace {
 
-void Pack(Tensor& packed, const Tensor& source, int first_row, int isa, int threads) {
-  const auto job = AsPackJob<cpu::PackJob>(packed, source, first_row);
+void Pack(Tensor& packed, const Tensor& source, int inputs, int first_row, int isa, int threads) {
+  const auto job = AsPackJob<cpu::PackJob>(packed, source, inputs, first_row);
   Cpu cpu = Cpu::Take(isa, threads);
   cpu.kernels.pack(job, cpu.team);
 }
@@ -24,15 +25,18 @@ std::vector<Tensor> Embed(const Tensor& tokens, const Tensor& packed, int output
 }
 
 std::vector<Tensor> Linear(const Tensor& x, const Tensor& packed, const paddle::optional<Tensor>& norm,
-                           const paddle::optional<Tensor>& residual, int outputs, float epsilon, bool gated,
+                           const paddle::optional<Tensor>& residual,
+                           const paddle::optional<Tensor>& adapter_down,
+                           const paddle::optional<Tensor>& adapter_up, int outputs, float epsilon, bool gated,
                            int isa, int threads) {
-  auto job = AsLinearJob<cpu::LinearJob>(x, packed, norm, residual, outputs, epsilon, gated);
+  auto job = AsLinearJob<cpu::LinearJob>(x, packed, norm, residual, adapter_down, adapter_up, outputs,
+                                         epsilon, gated);
   Tensor out = Empty({job.rows, outputs});
   job.out = out.data<float>();
   job.finish = gated ? cpu::LinearJob::kGated : residual ? cpu::LinearJob::kAdd : cpu::LinearJob::kStore;
   if (residual) std::memcpy(job.out, residual->data<float>(), out.numel() * sizeof(float));
   Cpu cpu = Cpu::Take(isa, threads);
-  cpu.kernels.linear(job, cpu.team);
+  cpu::AdaptedLinear(job, cpu.kernels, cpu.team);
   return {out};
 }
 
@@ -42,7 +46,7 @@ std::vector<Tensor> Linear(const Tensor& x, const Tensor& packed, const paddle::
 PD_BUILD_OP(predictor_pack)
     .Inputs({"packed", "source"})
     .Outputs({"filled"})
-    .Attrs({"first_row: int", "isa: int", "threads: int"})
+    .Attrs({"inputs: int", "first_row: int", "isa: int", "threads: int"})
     .SetInplaceMap({{"packed", "filled"}})
     .SetKernelFn(GUARDED_KERNEL(Pack));
 
@@ -53,7 +57,8 @@ PD_BUILD_OP(predictor_embed)
     .SetKernelFn(GUARDED_KERNEL(Embed));
 
 PD_BUILD_OP(predictor_linear)
-    .Inputs({"x", "packed", paddle::Optional("norm"), paddle::Optional("residual")})
+    .Inputs({"x", "packed", paddle::Optional("norm"), paddle::Optional("residual"),
+             paddle::Optional("adapter_down"), paddle::Optional("adapter_up")})
     .Outputs({"out"})
     .Attrs({"outputs: int", "epsilon: float", "gated: bool", "isa: int", "threads: int"})
     .SetKernelFn(GUARDED_KERNEL(Linear));

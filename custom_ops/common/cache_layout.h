@@ -37,6 +37,10 @@ struct Row {
   int32_t sequence, position, slot, prefix, extra_start, extra_count;
 
   PREDICTOR_ANYWHERE int Length() const { return prefix + extra_count; }
+  // The first logical position that a sliding window shows. A window of 0 shows all.
+  PREDICTOR_ANYWHERE int First(int window) const {
+    return window && window < Length() ? Length() - window : 0;
+  }
 };
 
 struct Plan {

@@ -12,7 +12,9 @@
 //   int8   step s is quad s
 //   int4   step s holds quad 2s in its low nibbles and quad 2s+1 in its high ones
 //   int6   steps 3s..3s+2 hold quads 4s..4s+2 in their low 6 bits; their top 2 bits make up quad 4s+3
-// The groups are those of GGUF's Q8_0 and Q4_0, whose values fit unchanged.
+//   int1   one step, with quad q in bit q of its bytes. A bit stands for the code 0 or 2: -scale or +scale
+// In int1 a "span" of 4 blocks shares its scales, which come first; in other formats a span is one block.
+// The groups are those of GGUF's Q8_0, Q4_0 and Q1_0, whose values fit unchanged.
 //
 // On the CPU a bfloat16 matrix may be compact: the very same values in 12.1 bits each, which makes a pass a
 // quarter quicker. A weight's high byte is its sign and most of its exponent, so few different ones occur in
@@ -27,7 +29,7 @@
 
 namespace predictor {
 
-enum class Format { kFloat32, kBfloat16, kFloat16, kInt8, kInt6, kInt4 };
+enum class Format { kFloat32, kBfloat16, kFloat16, kInt8, kInt6, kInt4, kInt1 };
 
 constexpr int kPanel = 32;
 constexpr int kGroup = 32;
@@ -39,11 +41,22 @@ constexpr bool IsInteger(Format format) { return format >= Format::kInt8; }
 constexpr int Bits(Format format) {
   if (format == Format::kFloat32) return 32;
   if (!IsInteger(format)) return 16;
-  return format == Format::kInt8 ? 8 : format == Format::kInt6 ? 6 : 4;
+  return format == Format::kInt8 ? 8 : format == Format::kInt6 ? 6 : format == Format::kInt4 ? 4 : 1;
 }
 
+constexpr int Span(Format format) { return format == Format::kInt1 ? 4 : 1; }
+
 constexpr int BlockBytes(Format format) {
-  return kPanel * kGroup * Bits(format) / 8 + (IsInteger(format) ? kScaleBytes : 0);
+  return kPanel * kGroup * Bits(format) / 8 + (IsInteger(format) ? kScaleBytes / Span(format) : 0);
+}
+
+// Where a block's scales and its weights start in a panel that is not compact.
+constexpr size_t ScalesAt(Format format, int block) {
+  return static_cast<size_t>(block - block % Span(format)) * BlockBytes(format);
+}
+
+constexpr size_t WeightsAt(Format format, int block) {
+  return ScalesAt(format, block) + (IsInteger(format) ? kScaleBytes : 0) + block % Span(format) * kStepBytes;
 }
 
 template <typename T>

@@ -41,6 +41,22 @@ std::vector<float> Rotations(const Plan& plan, const float* frequencies, int hea
   return rotations;
 }
 
+void AdaptedLinear(LinearJob job, const Kernels& kernels, Team& team) {
+  if (const LowRank& adapter = job.adapter; adapter.IsPresent()) {
+    const int rank = adapter.PaddedRank(), outputs = adapter.PaddedOutputs();
+    static thread_local Scratch scratch;
+    float* narrow = scratch.Get<float>(static_cast<size_t>(job.rows) * (rank + outputs));
+    float* addend = narrow + static_cast<size_t>(job.rows) * rank;
+    kernels.linear(
+        {job.x, job.rows, job.inputs, job.norm, job.epsilon, adapter.down, LinearJob::kStore, narrow, rank},
+        team);
+    kernels.linear({narrow, job.rows, rank, nullptr, 0, adapter.up, LinearJob::kStore, addend, outputs},
+                   team);
+    job.addend = addend;
+  }
+  kernels.linear(job, team);
+}
+
 void RunLayers(const DecoderJob& job, const Kernels& kernels, Team& team) {
   const int rows = job.plan.row_count, hidden = job.hidden_size, inner = job.intermediate_size;
   const int attended_size = job.heads * job.head_dim;
@@ -50,20 +66,20 @@ void RunLayers(const DecoderJob& job, const Kernels& kernels, Team& team) {
   float* attended = attended_scratch.Get<float>(static_cast<size_t>(rows) * attended_size);
   const std::vector<float> rotations = Rotations(job.plan, job.frequencies, job.head_dim);
 
+  auto linear = [&](const LinearJob& product) { AdaptedLinear(product, kernels, team); };
   int index = job.first_layer;
   for (const Layer& layer : job.layers) {
-    kernels.linear({job.hidden, rows, hidden, layer.attention_norm, job.epsilon, layer.qkv, LinearJob::kStore,
-                    wide, qkv_size},
-                   team);
-    kernels.attention(
-        {wide, rotations.data(), job.plan, job.cache, index++, job.heads, job.head_dim, attended}, team);
-    kernels.linear(
-        {attended, rows, attended_size, nullptr, 0, layer.attention_out, LinearJob::kAdd, job.hidden, hidden},
-        team);
-    kernels.linear({job.hidden, rows, hidden, layer.mlp_norm, job.epsilon, layer.gate_up, LinearJob::kGated,
-                    wide, inner},
-                   team);
-    kernels.linear({wide, rows, inner, nullptr, 0, layer.down, LinearJob::kAdd, job.hidden, hidden}, team);
+    linear({job.hidden, rows, hidden, layer.attention_norm, job.epsilon, layer.qkv, LinearJob::kStore, wide,
+            qkv_size, layer.qkv_adapter, layer.qkv_bias});
+    kernels.attention({wide, rotations.data(), job.plan, job.cache, index++, job.heads, job.head_dim,
+                       attended, layer.variant},
+                      team);
+    linear({attended, rows, attended_size, nullptr, 0, layer.attention_out, LinearJob::kAdd, job.hidden,
+            hidden, layer.attention_out_adapter});
+    linear({job.hidden, rows, hidden, layer.mlp_norm, job.epsilon, layer.gate_up, LinearJob::kGated, wide,
+            inner, layer.gate_up_adapter});
+    linear(
+        {wide, rows, inner, nullptr, 0, layer.down, LinearJob::kAdd, job.hidden, hidden, layer.down_adapter});
   }
 }
 

@@ -1,4 +1,5 @@
-// Steps that are the same for every instruction set: a run of decoder layers, and moving cached tokens.
+// Steps that are the same for every instruction set: adapters, a run of decoder layers, and moving cached
+// tokens.
 #pragma once
 
 #include <vector>
@@ -21,6 +22,9 @@ struct DecoderJob {
 
 // [rows][cos, sin][head_dim / 2]
 std::vector<float> Rotations(const Plan& plan, const float* frequencies, int head_dim);
+
+// The matrix product, with the job's adapter if it has one.
+void AdaptedLinear(LinearJob job, const Kernels& kernels, Team& team);
 
 void RunLayers(const DecoderJob& job, const Kernels& kernels, Team& team);
 

@@ -5,13 +5,14 @@
 #include <vector>
 
 #include "common/cache_layout.h"
+#include "common/layer.h"
 #include "common/sampling.h"
 #include "common/weight_layout.h"
 #include "cpu/team.h"
 
 namespace predictor::cpu {
 
-// out = finish(rms_norm(x) @ weight^T)
+// out = finish(rms_norm(x) @ weight^T + addend) + bias
 struct LinearJob {
   enum Finish {
     kStore,
@@ -27,6 +28,9 @@ struct LinearJob {
   Finish finish;
   float* out;  // [rows][outputs]
   int outputs;
+  LowRank adapter{};              // AdaptedLinear turns it into `addend`; the kernels don't read it
+  const float* bias = nullptr;    // [outputs]
+  const float* addend = nullptr;  // [rows][weight.panels][kPanel]
 };
 
 // Rotates queries and keys, stores keys and values in the cache, and attends.
@@ -37,11 +41,12 @@ struct AttentionJob {
   Cache cache;
   int layer, heads, head_dim;
   float* out;  // [rows][heads][head_dim]
+  AttentionVariant variant;
 };
 
 // Converts plain rows into the panels of `weight`, starting at `first_panel`.
 struct PackJob {
-  const void* source;  // [rows][inputs]
+  const void* source;  // [rows][inputs], or rows of GGUF blocks if the format is an integer one
   Format source_format;
   int rows, inputs;
   Matrix weight;

@@ -3,6 +3,7 @@
 // Pages are those of common/cache_layout.h, but keys are [head size / 8][16 tokens][8], for wide loads.
 // A row's logical positions are cut into chunks of a fixed size, which are merged in order by an online
 // softmax. So a result depends neither on the other rows nor on which slots hold the row's ancestors.
+// A sliding window leaves the chunks where they are: those before it are skipped, and its first is cut short.
 #include "cuda/kernels.h"
 #include "cuda/numbers.h"
 
@@ -58,11 +59,21 @@ __global__ void __launch_bounds__(kChunk) RotateKernel(Pass pass) {
   const int head = blockIdx.y, half = job.head_dim / 2;
   const float* from =
       job.qkv + (static_cast<size_t>(blockIdx.x) * (job.heads + 2 * cache.kv_heads) + head) * job.head_dim;
+  const float* norm = head < job.heads ? job.variant.query_norm : job.variant.key_norm;
+  float factor = 1;
+  if (norm) {
+    float squares = 0;
+    for (int dim = threadIdx.x; dim < job.head_dim; dim += kChunk)
+      squares = fmaf(from[dim], from[dim], squares);
+    factor = 1 / sqrtf(AcrossBlock<kChunk>(squares, Add{}) / job.head_dim + job.variant.epsilon);
+  }
+  auto normed = [&](int dim) { return norm ? from[dim] * factor * norm[dim] : from[dim]; };
   for (int dim = threadIdx.x; dim < cache.padded_dim; dim += kChunk) {
     float rotated = 0;
     if (dim < job.head_dim) {
       const float angle = static_cast<float>(row.position) * job.frequencies[dim % half];
-      rotated = from[dim] * cosf(angle) + (dim < half ? -from[dim + half] : from[dim - half]) * sinf(angle);
+      rotated =
+          normed(dim) * cosf(angle) + (dim < half ? -normed(dim + half) : normed(dim - half)) * sinf(angle);
     }
     if (head < job.heads) {
       pass.Query(blockIdx.x, head)[dim] = rotated / sqrtf(static_cast<float>(job.head_dim));
@@ -75,7 +86,8 @@ __global__ void __launch_bounds__(kChunk) RotateKernel(Pass pass) {
   }
 }
 
-// A thread scores one position, then adds one piece of some positions' values. Grid: [rows][heads][chunks].
+// A thread scores one position, then adds one piece of some positions' values. Grid: [rows][heads][chunks
+// from the row's first].
 template <typename T>
 __global__ void __launch_bounds__(kChunk) AttendKernel(Pass pass) {
   __shared__ float weights[kChunk], sums[kChunk * kPiece];
@@ -83,8 +95,9 @@ __global__ void __launch_bounds__(kChunk) AttendKernel(Pass pass) {
   const AttentionJob& job = pass.job;
   const Plan& plan = job.staged.plan;
   const Row row = plan.rows[pass.first_row + blockIdx.x];
-  const int thread = threadIdx.x, first = blockIdx.z * kChunk, dims = job.cache.padded_dim;
-  const int count = min(kChunk, row.Length() - first);
+  const int thread = threadIdx.x, dims = job.cache.padded_dim, start = row.First(job.variant.window);
+  const int edge = (start / kChunk + blockIdx.z) * kChunk, first = blockIdx.z ? edge : start;
+  const int count = min(edge + kChunk, row.Length()) - first;
   if (count <= 0) return;
 
   float score = -INFINITY, eight[kPiece];
@@ -133,7 +146,9 @@ __global__ void __launch_bounds__(kChunk) AttendKernel(Pass pass) {
 __global__ void __launch_bounds__(kChunk) MergeKernel(Pass pass) {
   const AttentionJob& job = pass.job;
   const size_t row = pass.first_row + blockIdx.x;
-  const int chunks = (job.staged.plan.rows[row].Length() + kChunk - 1) / kChunk, dims = job.cache.padded_dim;
+  const Row own = job.staged.plan.rows[row];
+  const int chunks = CeilDiv(own.Length(), kChunk) - own.First(job.variant.window) / kChunk;
+  const int dims = job.cache.padded_dim;
   for (int dim = threadIdx.x; dim < job.head_dim; dim += kChunk) {
     float largest = -INFINITY, total = 0, sum = 0;
     for (int chunk = 0; chunk < chunks; ++chunk) {
@@ -166,7 +181,9 @@ __global__ void __launch_bounds__(kChunk) MoveKernel(MoveJob job) {
 
 template <typename T>
 void AttentionIn(const AttentionJob& job, Device& device) {
-  const int rows = job.staged.plan.row_count, chunks = CeilDiv(job.staged.longest_row, kChunk);
+  const int rows = job.staged.plan.row_count, window = job.variant.window;
+  int chunks = CeilDiv(job.staged.longest_row, kChunk);
+  if (window) chunks = std::min(chunks, window / kChunk + 2);
   const size_t row_floats = static_cast<size_t>(job.heads) * chunks * (job.cache.padded_dim + kPartialTail);
   // Rows go in turns, so that scratch memory does not grow with rows times context.
   const int turn =

@@ -61,15 +61,20 @@ void RunLayers(const DecoderJob& job, Device& device) {
   float* hidden = job.hidden;
   int index = job.first_layer;
   for (const Layer& layer : job.layers) {
-    Linear({hidden, rows, size, layer.attention_norm, job.epsilon, layer.qkv, nullptr, false, wide, qkv_size},
+    Linear({hidden, rows, size, layer.attention_norm, job.epsilon, layer.qkv, nullptr, false, wide, qkv_size,
+            layer.qkv_adapter, layer.qkv_bias},
            device);
-    Attention({wide, job.frequencies, job.staged, job.cache, index++, job.heads, job.head_dim, attended},
+    Attention({wide, job.frequencies, job.staged, job.cache, index++, job.heads, job.head_dim, attended,
+               layer.variant},
               device);
-    Linear({attended, rows, attended_size, nullptr, 0, layer.attention_out, hidden, false, hidden, size},
+    Linear({attended, rows, attended_size, nullptr, 0, layer.attention_out, hidden, false, hidden, size,
+            layer.attention_out_adapter},
            device);
-    Linear({hidden, rows, size, layer.mlp_norm, job.epsilon, layer.gate_up, nullptr, true, wide, inner},
+    Linear({hidden, rows, size, layer.mlp_norm, job.epsilon, layer.gate_up, nullptr, true, wide, inner,
+            layer.gate_up_adapter},
            device);
-    Linear({wide, rows, inner, nullptr, 0, layer.down, hidden, false, hidden, size}, device);
+    Linear({wide, rows, inner, nullptr, 0, layer.down, hidden, false, hidden, size, layer.down_adapter},
+           device);
   }
 }
 

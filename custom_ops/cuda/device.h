@@ -28,7 +28,18 @@ struct HostSpan {
   size_t PaddedBytes() const { return RoundUp(count * sizeof(T), 16); }
 };
 
-enum class Scratch { kActivations, kQueries, kPartials, kWide, kAttended, kScores, kMarks, kResult, kStaged };
+enum class Scratch {
+  kActivations,
+  kAdapter,
+  kQueries,
+  kPartials,
+  kWide,
+  kAttended,
+  kScores,
+  kMarks,
+  kResult,
+  kStaged
+};
 
 // Not thread-safe. It lives as long as the process: at exit the runtime may be gone before a destructor runs.
 class Device {

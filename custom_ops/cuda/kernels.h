@@ -12,7 +12,7 @@
 
 namespace predictor::cuda {
 
-// out = rms_norm(x) @ weight^T, then + residual, or silu(gate) * up
+// out = rms_norm(x) @ weight^T + the adapter's product, then + bias and residual, or silu(gate) * up
 struct LinearJob {
   const float* x;  // [rows][inputs]
   int rows, inputs;
@@ -23,12 +23,14 @@ struct LinearJob {
   bool gated;             // each panel is 16 gate outputs and their 16 up outputs
   float* out;             // [rows][outputs]
   int outputs;
+  LowRank adapter{};
+  const float* bias = nullptr;  // [outputs]
 };
 void Linear(const LinearJob& job, Device& device);
 
 // Converts plain rows into the panels of `weight`, starting at `first_panel`.
 struct PackJob {
-  const void* source;  // host, [rows][inputs]
+  const void* source;  // host, [rows][inputs], or rows of GGUF blocks if the format is an integer one
   Format source_format;
   int rows, inputs;
   Matrix weight;
@@ -71,6 +73,7 @@ struct AttentionJob {
   Cache cache;
   int layer, heads, head_dim;
   float* out;  // [rows][heads][head_dim]
+  AttentionVariant variant;
 };
 void Attention(const AttentionJob& job, Device& device);
 

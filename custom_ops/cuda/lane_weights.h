@@ -5,9 +5,9 @@
 // its four "lines". The tensor cores number a lane's inputs otherwise, but a sum doesn't mind, as long as the
 // activations are dealt in the same way. A block is [vector][lane][words], so each load of a warp is one run.
 //
-// An integer block starts with float16 scales, [g][line]. A "quad" is four signed levels, each in the top
+// An integer span starts with float16 scales, [g][line]. A "quad" is four signed levels, each in the top
 // bits of a byte. int4 has a second quad in the low nibbles; int6 spreads every fourth over the three before
-// it.
+// it. int1 has quad q in bit q of its bytes, where 1 is the level 1 and 0 is -1.
 #pragma once
 
 #include <type_traits>
@@ -24,35 +24,35 @@ template <Format kFormat>
 struct LaneWeights {
   static constexpr int kBits = Bits(kFormat);
   static constexpr bool kIsInteger = IsInteger(kFormat);
-  static constexpr int kVectorWords = kBits == 6 ? 2 : 4;
+  static constexpr int kVectorWords = kBits == 1 ? 1 : kBits == 6 ? 2 : 4;
 
   uint32_t words[kBits];
   uint32_t scales[2];
 
   static __device__ __forceinline__ int WordOffset(int lane, int word) {
-    return (kIsInteger ? kScaleBytes : 0) +
-           4 * ((word / kVectorWords * kLanes + lane) * kVectorWords + word % kVectorWords);
+    return 4 * ((word / kVectorWords * kLanes + lane) * kVectorWords + word % kVectorWords);
   }
 
-  __device__ __forceinline__ void Load(const uint8_t* block, int lane) {
-    if constexpr (kIsInteger) LoadWords<2>(scales, block + lane / 4 * 8);
+  __device__ __forceinline__ void Load(const uint8_t* panel, int block, int lane) {
+    if constexpr (kIsInteger) LoadWords<2>(scales, panel + ScalesAt(kFormat, block) + lane / 4 * 8);
 #pragma unroll
     for (int word = 0; word < kBits; word += kVectorWords) {
-      LoadWords<kVectorWords>(words + word, block + WordOffset(lane, word));
+      LoadWords<kVectorWords>(words + word, panel + WeightsAt(kFormat, block) + WordOffset(lane, word));
     }
   }
 
-  __device__ __forceinline__ void Store(uint8_t* block, int lane) const {
-    if (kIsInteger && lane % 4 == 0)
-      reinterpret_cast<uint2*>(block)[lane / 4] = make_uint2(scales[0], scales[1]);
+  __device__ __forceinline__ void Store(uint8_t* panel, int block, int lane) const {
+    if (kIsInteger && lane % 4 == 0 && block % Span(kFormat) == 0)
+      reinterpret_cast<uint2*>(panel + ScalesAt(kFormat, block))[lane / 4] = make_uint2(scales[0], scales[1]);
 #pragma unroll
     for (int word = 0; word < kBits; ++word)
-      *reinterpret_cast<uint32_t*>(block + WordOffset(lane, word)) = words[word];
+      *reinterpret_cast<uint32_t*>(panel + WeightsAt(kFormat, block) + WordOffset(lane, word)) = words[word];
   }
 
   // What a quad's byte is multiplied by.
   __device__ __forceinline__ float Scale(int line) const {
-    return FromHalf(scales[line / 2] >> (line % 2 * 16)) * (static_cast<float>(1 << kBits) / 256);
+    return FromHalf(scales[line / 2] >> (line % 2 * 16)) *
+           (kBits == 1 ? 1 : static_cast<float>(1 << kBits) / 256);
   }
 
   // Line i has quads 2i and 2i + 1.
@@ -61,6 +61,8 @@ struct LaneWeights {
       return words[quad];
     } else if constexpr (kBits == 4) {
       return words[quad / 2] << (quad % 2 * 4) & 0xf0f0f0f0;
+    } else if constexpr (kBits == 1) {
+      return ~((words[0] >> quad & 0x01010101) * 0xfe);
     } else {
       const int first = quad / 4 * 3;
       if (quad % 4 < 3) return words[first + quad % 4] & 0xfcfcfcfc;
@@ -72,9 +74,12 @@ struct LaneWeights {
   // Onto words that start as zeros.
   __device__ __forceinline__ void SetLevel(int line, int input, int level) {
     const int quad = 2 * line + input / 4;
-    const uint32_t bits = (static_cast<uint32_t>(level) << (8 - kBits) & 0xff) << (input % 4 * 8);
+    const uint32_t byte = kBits == 1 ? level > 0 : static_cast<uint32_t>(level) << (8 - kBits) & 0xff;
+    const uint32_t bits = byte << (input % 4 * 8);
     if constexpr (kBits == 8) {
       words[quad] |= bits;
+    } else if constexpr (kBits == 1) {
+      words[0] |= bits << quad;
     } else if constexpr (kBits == 4) {
       words[quad / 2] |= bits >> (quad % 2 * 4);
     } else if (quad % 4 < 3) {
@@ -119,6 +124,8 @@ void WithFormat(Format format, const Use& use) {
       return use(std::integral_constant<Format, Format::kInt6>{});
     case Format::kInt4:
       return use(std::integral_constant<Format, Format::kInt4>{});
+    case Format::kInt1:
+      return use(std::integral_constant<Format, Format::kInt1>{});
   }
 }
 

@@ -20,8 +20,9 @@ constexpr int kGroupWords = IsInteger(kFormat) ? 8 : Bits(kFormat);
 struct Product {
   LinearJob job;
   int padded_rows;
-  uint32_t* groups;  // the activations, in the weights' type or int8: [block][padded row][kGroupWords]
-  float* scales;     // of int8 groups: [block][padded row]
+  uint32_t* groups;     // the activations, in the weights' type or int8: [block][padded row][kGroupWords]
+  float* scales;        // of int8 groups: [block][padded row]
+  const float* addend;  // the adapter's product, [rows][panels][kPanel]; or null
 };
 
 // Normalises and rounds a row; a thread takes 4 inputs. Grid: [padded rows][runs of inputs].
@@ -159,8 +160,9 @@ struct Tile<Format::kFloat32> {
   }
 };
 
-__device__ __forceinline__ void Finish(const LinearJob& job, const TileSums* of_warp, int first_row,
+__device__ __forceinline__ void Finish(const Product& product, const TileSums* of_warp, int first_row,
                                        int panel) {
+  const LinearJob& job = product.job;
   const int row = threadIdx.x / kPanel, column = threadIdx.x % kPanel;
   const int width = job.gated ? kPanel / 2 : kPanel, output = panel * width + column;
   if (first_row + row >= job.rows || column >= width || output >= job.outputs) return;
@@ -168,10 +170,12 @@ __device__ __forceinline__ void Finish(const LinearJob& job, const TileSums* of_
     float sum = 0;
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp) sum += of_warp[warp][row][at];
-    return sum;
+    const size_t run = static_cast<size_t>(first_row + row) * job.weight.panels + panel;
+    return product.addend ? sum + product.addend[run * kPanel + at] : sum;
   };
   float value = total(column);
   if (job.gated) value = value / (1 + expf(Clamp(-value, -80.0f, 80.0f))) * total(column + width);
+  if (job.bias) value += job.bias[output];
   const size_t index = static_cast<size_t>(first_row + row) * job.outputs + output;
   job.out[index] = job.residual ? value + job.residual[index] : value;
 }
@@ -187,7 +191,7 @@ __device__ __forceinline__ void AddBlocks(const Product& product, int first, int
   LaneWeights<kFormat> weights[kCount];
 #pragma unroll
   for (int step = 0; step < kCount; ++step) {
-    weights[step].Load(panel + static_cast<size_t>(first + step * kWarps) * BlockBytes(kFormat), lane);
+    weights[step].Load(panel, first + step * kWarps, lane);
   }
 #pragma unroll
   for (int step = 0; step < kCount; ++step) {
@@ -220,7 +224,7 @@ __global__ void __launch_bounds__(kThreads, kTiles > 2 || kFormat == Format::kFl
     if (first_row + tile * kTileRows >= product.padded_rows) break;
     tiles[tile].Write(of_warp[warp], lane);
     __syncthreads();  // every warp's sums are written
-    Finish(product.job, of_warp, first_row + tile * kTileRows, blockIdx.y);
+    Finish(product, of_warp, first_row + tile * kTileRows, blockIdx.y);
     __syncthreads();  // and read
   }
 }
@@ -232,12 +236,12 @@ void Multiply(const Product& product, Device& device) {
 }
 
 template <Format kFormat>
-void LinearIn(const LinearJob& job, Device& device) {
+void LinearIn(const LinearJob& job, const float* addend, Device& device) {
   const int padded_rows = RoundUp(job.rows, kTileRows);
   const size_t groups = static_cast<size_t>(padded_rows) * job.weight.blocks,
                words = groups * kGroupWords<kFormat>;
   uint32_t* scratch = device.Get<uint32_t>(Scratch::kActivations, words + (IsInteger(kFormat) ? groups : 0));
-  const Product product{job, padded_rows, scratch, reinterpret_cast<float*>(scratch + words)};
+  const Product product{job, padded_rows, scratch, reinterpret_cast<float*>(scratch + words), addend};
   const dim3 grid(padded_rows, CeilDiv(job.weight.blocks * kGroup, 4 * kThreads));
   device.Launch("the norm", PrepareKernel<kFormat>, grid, kThreads, product);
   if (job.rows <= kTileRows) return Multiply<kFormat, 1>(product, device);
@@ -248,7 +252,16 @@ void LinearIn(const LinearJob& job, Device& device) {
 }  // namespace
 
 void Linear(const LinearJob& job, Device& device) {
-  WithFormat(job.weight.format, [&](auto format) { LinearIn<decltype(format)::value>(job, device); });
+  float* addend = nullptr;
+  if (const LowRank& adapter = job.adapter; adapter.IsPresent()) {
+    const int rank = adapter.PaddedRank(), outputs = adapter.PaddedOutputs();
+    float* narrow = device.Get<float>(Scratch::kAdapter, static_cast<size_t>(job.rows) * (rank + outputs));
+    addend = narrow + static_cast<size_t>(job.rows) * rank;
+    Linear({job.x, job.rows, job.inputs, job.norm, job.epsilon, adapter.down, nullptr, false, narrow, rank},
+           device);
+    Linear({narrow, job.rows, rank, nullptr, 0, adapter.up, nullptr, false, addend, outputs}, device);
+  }
+  WithFormat(job.weight.format, [&](auto format) { LinearIn<decltype(format)::value>(job, addend, device); });
 }
 
 }  // namespace predictor::cuda

@@ -34,12 +34,14 @@ __device__ __forceinline__ uint32_t ToBfloat16(float value) {
   return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-// `from` is aligned to the whole load: 2 or 4 words.
+// `from` is aligned to the whole load: 1, 2 or 4 words.
 template <int kCount>
 __device__ __forceinline__ void LoadWords(uint32_t* to, const void* from) {
   if constexpr (kCount == 4) {
     const uint4 words = *static_cast<const uint4*>(from);
     to[0] = words.x, to[1] = words.y, to[2] = words.z, to[3] = words.w;
+  } else if constexpr (kCount == 1) {
+    to[0] = *static_cast<const uint32_t*>(from);
   } else {
     const uint2 words = *static_cast<const uint2*>(from);
     to[0] = words.x, to[1] = words.y;

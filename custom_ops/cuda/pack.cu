@@ -1,4 +1,5 @@
 // Plain rows to packed blocks, quantizing on the way, and back.
+#include "common/gguf_blocks.h"
 #include "cuda/kernels.h"
 #include "cuda/lane_weights.h"
 
@@ -46,6 +47,15 @@ __device__ float ChooseScale(const float* weights, float half) {
   return best_scale;
 }
 
+// int1's scale: over the span that holds `block`.
+__device__ float MeanMagnitude(const PackJob& job, int row, int block) {
+  constexpr int kInputs = Span(Format::kInt1) * kGroup;
+  float sum = 0;
+  for (int i = 0; i < kInputs; ++i)
+    sum += fabsf(ReadSource(job, row, block * kGroup / kInputs * kInputs + i));
+  return sum / kInputs;
+}
+
 // One warp a block of weights. Grid: [blocks][panels].
 template <Format kFormat>
 __global__ void PackKernel(PackJob job) {
@@ -60,7 +70,8 @@ __global__ void PackKernel(PackJob job) {
   if constexpr (Weights::kIsInteger) {
     __shared__ uint32_t scales[kPanel];
     constexpr float kHalf = 1 << (Weights::kBits - 1);
-    scales[lane] = ToHalf(ChooseScale(values[lane], kHalf));
+    scales[lane] = ToHalf(kFormat == Format::kInt1 ? MeanMagnitude(job, panel * kPanel + lane, block)
+                                                   : ChooseScale(values[lane], kHalf));
     __syncthreads();
 #pragma unroll
     for (int line = 0; line < kLines; ++line) {
@@ -69,8 +80,10 @@ __global__ void PackKernel(PackJob job) {
       const float inverse = Reciprocal(FromHalf(scales[output]));
 #pragma unroll
       for (int i = 0; i < kLaneInputs; ++i) {
+        const float value = values[output][lane % 4 * kLaneInputs + i];
+        const int sign = value >= 0 ? 1 : -1;
         weights.SetLevel(line, i,
-                         __float2int_rn(Level(values[output][lane % 4 * kLaneInputs + i] * inverse, kHalf)));
+                         kFormat == Format::kInt1 ? sign : __float2int_rn(Level(value * inverse, kHalf)));
       }
     }
   } else {
@@ -84,8 +97,28 @@ __global__ void PackKernel(PackJob job) {
       }
     }
   }
-  weights.Store(job.weight.Panel(job.first_panel + panel) + static_cast<size_t>(block) * BlockBytes(kFormat),
-                lane);
+  weights.Store(job.weight.Panel(job.first_panel + panel), block, lane);
+}
+
+// One warp a block of weights, whose scales and levels only change places. Grid: [blocks][panels].
+template <Format kFormat>
+__global__ void PackGgufKernel(PackJob job) {
+  const int lane = threadIdx.x, block = blockIdx.x, panel = blockIdx.y;
+  LaneWeights<kFormat> weights{};
+#pragma unroll
+  for (int line = 0; line < kLines; ++line) {
+    const int row = panel * kPanel + lane / 4 + 8 * line;
+    if (row >= job.rows) continue;
+    const GgufGroup<kFormat> group(
+        static_cast<const uint8_t*>(job.source) + row * GgufRowBytes(kFormat, job.inputs), block);
+    weights.scales[line / 2] |= static_cast<uint32_t>(group.Scale()) << (line % 2 * 16);
+#pragma unroll
+    for (int i = 0; i < kLaneInputs; ++i) {
+      const int code = group.Quad(lane % 4 * 2 + i / 4) >> (i % 4 * 8) & 0xff;
+      weights.SetLevel(line, i, code - (1 << (Bits(kFormat) - 1)));
+    }
+  }
+  weights.Store(job.weight.Panel(job.first_panel + panel), block, lane);
 }
 
 // A thread reads one lane's share of a block. Grid: [rows].
@@ -96,8 +129,7 @@ __global__ void EmbedKernel(EmbedJob job) {
   float* out = job.out + static_cast<size_t>(blockIdx.x) * job.inputs;
   for (int first = threadIdx.x * kLaneInputs; first < job.inputs; first += kEmbedThreads * kLaneInputs) {
     LaneWeights<kFormat> weights;
-    weights.Load(panel + static_cast<size_t>(first / kGroup) * BlockBytes(kFormat),
-                 token % 8 * 4 + first % kGroup / kLaneInputs);
+    weights.Load(panel, first / kGroup, token % 8 * 4 + first % kGroup / kLaneInputs);
 #pragma unroll
     for (int line = 0; line < kLines; ++line) {
 #pragma unroll
@@ -111,11 +143,17 @@ __global__ void EmbedKernel(EmbedJob job) {
 }  // namespace
 
 void Pack(PackJob job, Device& device) {
-  const size_t bytes = static_cast<size_t>(job.rows) * job.inputs * Bits(job.source_format) / 8;
+  const bool is_gguf = IsInteger(job.source_format);
+  const size_t bytes = job.rows * (is_gguf ? GgufRowBytes(job.source_format, job.inputs)
+                                           : static_cast<size_t>(job.inputs) * Bits(job.source_format) / 8);
   job.source = std::get<0>(device.Stage(HostSpan<uint8_t>{static_cast<const uint8_t*>(job.source), bytes}));
   WithFormat(job.weight.format, [&](auto format) {
-    device.Launch("pack", PackKernel<decltype(format)::value>,
-                  dim3(job.weight.blocks, CeilDiv(job.rows, kPanel)), kLanes, job);
+    constexpr Format kFormat = decltype(format)::value;
+    const dim3 grid(job.weight.blocks, CeilDiv(job.rows, kPanel));
+    if constexpr (HasGgufBlocks(kFormat)) {
+      if (is_gguf) return device.Launch("pack", PackGgufKernel<kFormat>, grid, kLanes, job);
+    }
+    device.Launch("pack", PackKernel<kFormat>, grid, kLanes, job);
   });
 }
 

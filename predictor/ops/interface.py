@@ -51,6 +51,11 @@ class LowRank(NamedTuple):
     down: Matrix  # [rank, inputs]
     up: Matrix  # [outputs, rank], with its rows in W's order
 
+    def tensors_beside(self, base: Matrix) -> tuple[Tensor, Tensor]:
+        if (self.down.inputs, *self.up.shape[1:]) != (base.inputs, base.outputs, self.down.outputs):
+            raise ValueError(f"an adapter of {self.down.shape} and {self.up.shape} does not fit {base.shape}")
+        return self.down.data, self.up.data
+
 
 class Layer(NamedTuple):
     attention_norm: Tensor
@@ -78,8 +83,19 @@ class LayerStack:
     epsilon: float
 
     @cached_property
-    def tensors(self) -> list[Tensor]:
-        return [part.data if isinstance(part, Matrix) else part for own in self.layers for part in own[:6]]
+    def operands(self) -> tuple[list[Tensor], list[int], list[int]]:
+        """The weights, parts and windows that AsLayers in custom_ops/bindings/cache_checks.h reads."""
+        weights, parts = [], []
+        for layer in self.layers:
+            weights += [part.data if isinstance(part, Matrix) else part for part in layer[:6]]
+            vectors = (layer.qkv_bias, layer.query_norm, layer.key_norm)
+            weights += [vector for vector in vectors if vector is not None]
+            adapters = layer.adapters or (None,) * 4
+            bases = (layer.qkv, layer.attention_out, layer.gate_up, layer.down)
+            for adapter, base in zip(adapters, bases, strict=True):
+                weights += adapter.tensors_beside(base) if adapter else ()
+            parts.append(sum((part is not None) << bit for bit, part in enumerate((*vectors, *adapters))))
+        return weights, parts, [min(layer.window, 2**31 - 1) for layer in self.layers]
 
 
 class CacheShape(NamedTuple):

@@ -13,6 +13,7 @@ from predictor.ops.interface import (
     FORMAT_BITS,
     GROUP,
     PANEL,
+    SIGN_GROUP,
     Cache,
     CacheShape,
     LayerStack,
@@ -70,9 +71,9 @@ class NativeOps(Ops):
         return shape.format == "bfloat16" and self.device == "cpu" and self.name != "portable"
 
     def matrix_bytes(self, shape: MatrixShape) -> int:
-        block = PANEL * GROUP * FORMAT_BITS[shape.format] // 8 + (
-            0 if shape.format in FLOAT_STORAGE else 2 * PANEL
-        )
+        block = PANEL * GROUP * FORMAT_BITS[shape.format] // 8
+        if shape.format not in FLOAT_STORAGE:  # float16 scales
+            block += 2 * PANEL * GROUP // (SIGN_GROUP if shape.format == "int1" else GROUP)
         return math.prod(self._tiling(shape)) * (COMPACT_BYTES if self._is_compact(shape) else block)
 
     def new_matrices(self, shapes: Sequence[MatrixShape]) -> list[Matrix]:
@@ -95,10 +96,11 @@ class NativeOps(Ops):
 
     def pack(self, matrix: Matrix, rows: NDArray[Any], first_row: int = 0) -> None:
         source = share(np.ascontiguousarray(rows.view(FLOAT_STORAGE[rows.dtype.name])))
-        self._call("pack", matrix.data, source, first_row)
+        self._call("pack", matrix.data, source, matrix.inputs, first_row)
 
     def pack_blocks(self, matrix: Matrix, blocks: NDArray[np.uint8], first_row: int = 0) -> None:
-        raise NotImplementedError("only the plain ops store GGUF blocks")
+        source = share(np.ascontiguousarray(blocks).view(np.uint8))
+        self._call("pack", matrix.data, source, matrix.inputs, first_row)
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
         return self._call("embed", tokens, matrix.data, matrix.outputs, matrix.inputs)[0]
@@ -114,10 +116,9 @@ class NativeOps(Ops):
         gated: bool = False,
         adapter: LowRank | None = None,
     ) -> Tensor:
-        if adapter:
-            raise NotImplementedError("only the plain ops have adapters")
+        beside = adapter.tensors_beside(matrix) if adapter else (None, None)
         outputs = matrix.outputs // 2 if gated else matrix.outputs
-        return self._call("linear", x, matrix.data, norm, residual, outputs, epsilon, gated)[0]
+        return self._call("linear", x, matrix.data, norm, residual, *beside, outputs, epsilon, gated)[0]
 
     @staticmethod
     def _block_shape(shape: CacheShape) -> tuple[int, ...]:
@@ -141,18 +142,13 @@ class NativeOps(Ops):
         heads: int,
         window: int = 0,
     ) -> Tensor:
-        if window:
-            raise NotImplementedError("only the plain ops have windows")
-        return self._call("attention", qkv, frequencies, *plan, cache.data, layer, heads)[0]
+        return self._call("attention", qkv, frequencies, *plan, cache.data, layer, heads, window)[0]
 
     def layers(self, hidden: Tensor, stack: LayerStack, plan: Plan, cache: Cache) -> Tensor:
-        if any(part is not None and not isinstance(part, int) for own in stack.layers for part in own[6:]):
-            raise NotImplementedError("only the plain ops have biases, head norms and adapters")
-        if any(own.window for own in stack.layers):
-            raise NotImplementedError("only the plain ops have windows")
-        inputs = (hidden, stack.tensors, stack.frequencies, *plan, cache.data)
+        weights, parts, windows = stack.operands
+        inputs = (hidden, weights, stack.frequencies, *plan, cache.data)
         sizes = (stack.first_layer, stack.heads, stack.layers[0].down.inputs)
-        return self._call("layers", *inputs, *sizes, stack.epsilon)[0]
+        return self._call("layers", *inputs, *sizes, stack.epsilon, parts, windows)[0]
 
     def move_slots(self, cache: Cache, moves: Sequence[tuple[int, int]]) -> None:
         self._call("move_slots", cache.data, share(np.array(moves, np.int32)))

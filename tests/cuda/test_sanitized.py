@@ -31,8 +31,11 @@ def test_kernels_match_their_references(objects, tmp_path, is_reversed):
     assert result.returncode == 0, result.stderr
     assert result.stdout.split()[1::2] == [
         "pack_and_embed",
+        "gguf_blocks",
+        "adapter_and_bias",
         "linear",
         "attention",
+        "windows_and_head_norms",
         "attention_in_turns",
         "sample",
         "rows_and_staging",
@@ -63,16 +66,17 @@ def test_the_speed_report_runs(emulated_library, tmp_path):
     library = link(kernels | compile_all([PROOF / "probe.cu"], tmp_path, []), tmp_path / "probe.so", [])
     script = (
         "import sys, probe, speed; sys.modules['torch'] = None\n"
-        f"speed.report_speed(probe.Probe({str(library)!r}), [(32, 32)], 64, 1)"
+        f"speed.report_speed(probe.Probe({str(library)!r}), [(32, 128)], 64, 1)"
     )
     lines = run([sys.executable, "-c", script], cwd=PROOF).splitlines()
-    assert [line.split()[0] for line in lines[2:8]] == [
+    assert [line.split()[0] for line in lines[2:9]] == [
         "float32",
         "bfloat16",
         "float16",
         "int8",
         "int6",
         "int4",
+        "int1",
     ]
-    assert all(len(line.split()) == 8 for line in lines[2:8])
+    assert all(len(line.split()) == 8 for line in lines[2:9])
     assert "H100 target" in lines[-1]

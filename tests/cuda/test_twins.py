@@ -5,11 +5,22 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from predictor.ops.interface import FORMAT_BITS, CacheShape, MatrixShape
+from predictor.ops.interface import FORMAT_BITS, GGUF_BLOCKS, CacheShape, LayerStack, MatrixShape
 from predictor.ops.plain import PlainOps
 from predictor.ops.row_settings import RowSettings
 from predictor.state.batch import Feed, flatten
 from predictor.state.draft import Draft
+from tests.ops.operands import (
+    fitted,
+    from_blocks,
+    linear,
+    low_rank,
+    normal,
+    packed,
+    random_blocks,
+    unpacked,
+    varied_layers,
+)
 
 pytestmark = pytest.mark.cuda
 
@@ -20,19 +31,18 @@ def both(request, ops, controls):
     return lambda work: [work(own) for own in (ops, PlainOps(1))]
 
 
-def normal(seed, *shape):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
-
-
 @pytest.mark.parametrize("format", FORMAT_BITS)
 def test_matrix_ops(both, format):
-    weights = normal(0, 96, 75) / 8
+    inputs = fitted(75, format)
+    weights = normal(0, 96, inputs) / 8
 
     def work(ops):
-        (matrix,) = ops.new_matrices([MatrixShape(format, 96, 75)])
+        (matrix,) = ops.new_matrices([MatrixShape(format, 96, inputs)])
         for first, dtype in ((0, np.float32), (32, np.float16), (64, ml_dtypes.bfloat16)):
             ops.pack(matrix, weights[first : first + 32].astype(dtype), first)
-        x, norm, residual = map(ops.tensor, (normal(1, 11, 75), 1 + normal(2, 75) / 8, normal(3, 11, 96)))
+        x, norm, residual = map(
+            ops.tensor, (normal(1, 11, inputs), 1 + normal(2, inputs) / 8, normal(3, 11, 96))
+        )
         results = (
             ops.embed(ops.tensor(np.arange(96, dtype=np.int32)), matrix),
             ops.linear(x, matrix, residual=residual),
@@ -41,9 +51,34 @@ def test_matrix_ops(both, format):
         return [result.numpy() for result in results]
 
     # The twin does not round activations to 16 bits, and may break a near tie between two scales otherwise.
-    tolerance = {"float32": 1e-5, "float16": 3e-3, "int6": 1e-4, "int4": 1e-4}.get(format, 3e-2)
+    tolerance = {"float32": 1e-5, "float16": 3e-3, "int6": 1e-4, "int4": 1e-4, "int1": 1e-4}.get(format, 3e-2)
     for ours, twin in zip(*both(work), strict=True):
         assert_allclose(ours, twin, atol=tolerance)
+
+
+@pytest.mark.parametrize("format", GGUF_BLOCKS)
+def test_gguf_blocks(both, format):
+    blocks = random_blocks(0, format, 70, 256)
+    assert_array_equal(*both(lambda ops: unpacked(ops, from_blocks(ops, blocks, format, 256))))
+
+
+def test_an_adapter(both):
+    def work(ops):
+        matrix = packed(ops, normal(0, 45, 75) / 8, "int4")
+        return linear(ops, normal(1, 3, 75), matrix, adapter=low_rank(ops, matrix, 3))
+
+    assert_allclose(*both(work), atol=1e-4)
+
+
+def test_varied_layers_over_a_tree(both):
+    def work(ops):
+        layers = varied_layers(ops, ["float32"] * 4, 40, 48, 4, 2, 8)
+        stack = LayerStack(layers, 0, 4, ops.tensor(np.float32([1, 0.3, 0.1, 0])), 1e-2)
+        plan = flatten([Feed([0] * 11, 0, [0], Draft([1, 2, 3], [-1, -1, 1]))], ops).plan
+        cache = ops.new_cache(CacheShape(2, 2, 8, 16, "float32"), 1)
+        return ops.layers(ops.tensor(normal(9, 14, 40)), stack, plan, cache).numpy()
+
+    assert_allclose(*both(work), atol=5e-5, equal_nan=False)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

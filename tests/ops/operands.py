@@ -2,7 +2,15 @@
 
 import numpy as np
 
-from predictor.ops.interface import FORMAT_BITS, MatrixShape
+from predictor.ops.interface import (
+    FORMAT_BITS,
+    GGUF_BLOCKS,
+    SIGN_GROUP,
+    Layer,
+    LowRank,
+    MatrixShape,
+    round_up,
+)
 from predictor.ops.row_settings import RowSettings
 
 FORMATS = list(FORMAT_BITS)
@@ -13,10 +21,58 @@ def normal(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)
 
 
+def fitted(inputs, format):
+    """The fewest inputs, from this many up, that the format can have."""
+    return round_up(inputs, SIGN_GROUP) if format == "int1" else inputs
+
+
 def packed(ops, weights, format):
     (matrix,) = ops.new_matrices([MatrixShape(format, *weights.shape)])
     ops.pack(matrix, weights)
     return matrix
+
+
+def random_blocks(seed, format, outputs, inputs):
+    """GGUF blocks with every code, and with scales of both signs, zero and subnormal ones among them."""
+    weights, size = GGUF_BLOCKS[format]
+    blocks = np.random.default_rng(seed).integers(0, 256, (outputs, inputs // weights, size), np.uint8)
+    scales = (normal(seed, outputs, inputs // weights, 1) / 64).astype("<f2")
+    scales[1:2], scales[2:3] = 0, 1e-6
+    blocks[..., :2] = scales.view(np.uint8)
+    return blocks.reshape(outputs, -1)
+
+
+def from_blocks(ops, blocks, format, inputs):
+    (matrix,) = ops.new_matrices([MatrixShape(format, len(blocks), inputs)])
+    for start in reversed(range(0, len(blocks), 64)):
+        ops.pack_blocks(matrix, blocks[start : start + 64], start)
+    return matrix
+
+
+def low_rank(ops, base, rank, format="float32"):
+    down, up = normal(rank, rank, base.inputs) / base.inputs**0.5, normal(rank + 1, base.outputs, rank)
+    return LowRank(packed(ops, down, format), packed(ops, up / (4 * rank) ** 0.5, format))
+
+
+def varied_layers(ops, formats, hidden, inner, heads, kv_heads, head_dim):
+    """Two layers that have every optional part between them, and differ in each."""
+    qkv_size = (heads + 2 * kv_heads) * head_dim
+    shapes = [(qkv_size, hidden), (hidden, heads * head_dim), (2 * inner, hidden), (hidden, inner)]
+    qkv, out, gate_up, down = (
+        packed(ops, normal(seed, *shape) / shape[1] ** 0.5, format)
+        for seed, (shape, format) in enumerate(zip(shapes, formats, strict=True))
+    )
+    norm, query_norm, key_norm, bias = (
+        ops.tensor(1 + normal(seed, size) / 4)
+        for seed, size in enumerate((hidden, head_dim, head_dim, qkv_size))
+    )
+    layer = Layer(norm, qkv, out, norm, gate_up, down)
+    first = low_rank(ops, qkv, 1), None, low_rank(ops, gate_up, 40), None
+    second = None, low_rank(ops, out, 8), None, low_rank(ops, down, 33)
+    return [
+        layer._replace(qkv_bias=bias, key_norm=key_norm, adapters=first),
+        layer._replace(query_norm=query_norm, window=9, adapters=second),
+    ]
 
 
 def unpacked(ops, matrix):

@@ -7,19 +7,36 @@ from predictor.state.batch import Feed, flatten
 from predictor.state.draft import NO_DRAFT, Draft
 from predictor.state.kv_cache import KVCache
 from tests.internals import fill_with_nan
-from tests.ops.operands import FORMATS, assert_same_bits, normal, packed, rounds_to_bfloat16
+from tests.ops.operands import (
+    FORMATS,
+    assert_same_bits,
+    low_rank,
+    normal,
+    packed,
+    rounds_to_bfloat16,
+    varied_layers,
+)
 
 # heads, KV heads, head size, block size
 LAYOUTS = [(3, 3, 8, 16), (6, 2, 24, 48), (9, 3, 64, 64), (7, 1, 128, 32), (2, 1, 2, 16), (2, 2, 80, 256)]
 LONGEST = 340
-each_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-each_cache_type = pytest.mark.parametrize("dtype", ["float16", "float32"])
+# Windows that end among a tree's nodes, within a chunk, and beyond one.
+WINDOWS = [1, 3, 50, 128, 130, 200]
+each_setting = pytest.mark.parametrize(
+    ("layout", "dtype", "window"),
+    [
+        *((layout, dtype, 0) for layout in LAYOUTS for dtype in ("float16", "float32")),
+        *zip(LAYOUTS, ["float16", "float32"] * 3, WINDOWS, strict=True),
+    ],
+    ids=str,
+)
 
 
 class Bench:
     """Two sequences on shuffled blocks of a cache full of NaN. A token picks a fixed random input row."""
 
-    def __init__(self, ops, layout, dtype):
+    def __init__(self, ops, layout, dtype, window=0):
+        self.window = window
         self.ops, (self.heads, kv_heads, head_dim, block_size) = ops, layout
         width = -(-LONGEST // block_size)
         self.cache = KVCache(ops, CacheShape(2, kv_heads, head_dim, block_size, dtype), 2 * width)
@@ -36,8 +53,8 @@ class Bench:
         return self.attend(self.inputs[batch.tokens.numpy()], batch.plan)
 
     def attend(self, qkv, plan, layer=1):
-        qkv = self.ops.tensor(qkv)
-        return self.ops.attention(qkv, self.frequencies, plan, self.cache.storage, layer, self.heads).numpy()
+        operands = self.ops.tensor(qkv), self.frequencies, plan, self.cache.storage
+        return self.ops.attention(*operands, layer, self.heads, self.window).numpy()
 
 
 def random_tree(seed, size=24):
@@ -46,9 +63,8 @@ def random_tree(seed, size=24):
     return Draft(rng.integers(LONGEST, 2 * LONGEST, size), parents)
 
 
-@each_layout
-@each_cache_type
-def test_attention_agrees_with_the_twin(ops, twin, layout, dtype):
+@each_setting
+def test_attention_agrees_with_the_twin(ops, twin, layout, dtype, window):
     def story(bench):
         tree = random_tree(0)
         yield bench.run(bench.feed(range(123)), bench.feed(range(200, 210), sequence=1))
@@ -56,18 +72,17 @@ def test_attention_agrees_with_the_twin(ops, twin, layout, dtype):
         bench.cache.keep_path(bench.tables[0], 124, tree.paths[-1])
         yield bench.run(bench.feed(range(140), 124 + len(tree.paths[-1])))
 
-    benches = Bench(ops, layout, dtype), Bench(twin, layout, dtype)
+    benches = Bench(ops, layout, dtype, window), Bench(twin, layout, dtype, window)
     for ours, theirs in zip(*map(story, benches), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-3 if dtype == "float16" else 2e-5, equal_nan=False)
 
 
-@each_layout
-@each_cache_type
-def test_chunks_batch_mates_and_threads_change_no_bit(ops, kernels, layout, dtype):
-    bench = Bench(ops, layout, dtype)
+@each_setting
+def test_chunks_batch_mates_and_threads_change_no_bit(ops, kernels, layout, dtype, window):
+    bench = Bench(ops, layout, dtype, window)
     whole = bench.run(bench.feed(range(325)))
     for threads in (1, 3):
-        bench, start = Bench(load_ops(threads, kernels), layout, dtype), 0
+        bench, start = Bench(load_ops(threads, kernels), layout, dtype, window), 0
         for count in range(1, 26):
             mates = [bench.feed(range(400, 400 + count % 3), sequence=1)] if count % 3 else []
             out = bench.run(*mates, bench.feed(range(start, start + count), start))
@@ -75,11 +90,10 @@ def test_chunks_batch_mates_and_threads_change_no_bit(ops, kernels, layout, dtyp
             start += count
 
 
-@each_layout
-@each_cache_type
-def test_a_tree_node_equals_its_path_run_as_plain_steps(ops, layout, dtype):
+@each_setting
+def test_a_tree_node_equals_its_path_run_as_plain_steps(ops, layout, dtype, window):
     for length in (1, 13, 60, 122, 127, 128, 251):
-        bench, tree = Bench(ops, layout, dtype), random_tree(length)
+        bench, tree = Bench(ops, layout, dtype, window), random_tree(length)
         prompts = [
             bench.feed(range(length), draft=draft, sequence=i) for i, draft in enumerate([tree, NO_DRAFT])
         ]
@@ -91,6 +105,24 @@ def test_a_tree_node_equals_its_path_run_as_plain_steps(ops, layout, dtype):
         bench.cache.keep_path(bench.tables[0], length, path)
         moved, plain = bench.run(*(bench.feed([5], length + len(path), sequence=i) for i in (0, 1)))
         assert_same_bits(moved, plain)
+
+
+def test_a_window_counts_the_row_itself(ops, twin):
+    """With equal keys, a row's result is the mean of the values that it sees."""
+    qkv = np.zeros((140, 4, 2), np.float32)
+    qkv[:, 3] = np.arange(140)[:, None]
+    for each in (ops, twin):
+        bench = Bench(each, LAYOUTS[4], "float32", window=5)
+        out = bench.attend(qkv.reshape(140, -1), flatten([bench.feed(range(140))], each).plan)
+        np.testing.assert_allclose(
+            out[:, 0], [np.mean(range(max(0, i - 4), i + 1)) for i in range(140)], 1e-5, 1e-6
+        )
+
+
+def test_chunks_before_a_window_are_never_read(ops):
+    full, late = (Bench(ops, LAYOUTS[1], "float16", window=20) for _ in range(2))
+    expected = full.run(full.feed(range(300)))
+    assert_same_bits(late.run(late.feed(range(128, 300), 128))[19:], expected[147:])
 
 
 def test_rows_of_a_block_may_see_each_other(ops, twin):
@@ -112,20 +144,63 @@ def run_layers(ops, format, counts):
         norms = [ops.tensor(1 + row / 9) for row in normal(seed, 2, hidden)]
         return Layer(norms[0], qkv, out, norms[1], gate_up, down)
 
-    stack = LayerStack([layer(0), layer(1)], 0, bench.heads, bench.frequencies, 1e-5)
-    x, outs = normal(9, sum(counts), hidden), []
+    return run_stack(bench, [layer(0), layer(1)], counts)
+
+
+def run_stack(bench, layers, counts):
+    ops, stack = bench.ops, LayerStack(layers, 0, bench.heads, bench.frequencies, 1e-5)
+    x, outs = normal(9, sum(counts), layers[0].qkv.inputs), []
     for rows in np.split(np.arange(len(x)), np.cumsum(counts)[:-1]):
         plan = flatten([bench.feed(rows, rows[0])], ops).plan
         outs.append(ops.layers(ops.tensor(x[rows]), stack, plan, bench.cache.storage).numpy())
     return np.concatenate(outs)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [format for format in FORMATS if format != "int1"])
 def test_layers_agree_with_the_twin_and_across_passes(ops, kernels, twin, format):
     whole, theirs = run_layers(ops, format, [153]), run_layers(twin, format, [153])
     tolerance = 0.02 if "int" in format else 0.005 if rounds_to_bfloat16(ops, format) else 1e-5
     assert np.linalg.norm(whole - theirs) < np.linalg.norm(theirs) * tolerance
     assert_same_bits(run_layers(load_ops(2, kernels), format, range(1, 18)), whole)
+
+
+@pytest.mark.parametrize(
+    ("formats", "sizes", "layout", "tolerance"),
+    [
+        (["float32"] * 4, (40, 48), LAYOUTS[1], 1e-5),
+        (["int1"] * 4, (128, 256), (2, 1, 64, 16), 0.02),
+        (["int4", "float16", "int1", "int8"], (128, 48), LAYOUTS[0], 0.02),
+    ],
+    ids=["float32", "int1", "mixed"],
+)
+def test_varied_layers_agree_with_the_twin_and_across_passes(
+    ops, kernels, twin, formats, sizes, layout, tolerance
+):
+    def run(each, counts):
+        return run_stack(
+            Bench(each, layout, "float32"), varied_layers(each, formats, *sizes, *layout[:3]), counts
+        )
+
+    whole, theirs = run(ops, [153]), run(twin, [153])
+    assert np.linalg.norm(whole - theirs) < np.linalg.norm(theirs) * tolerance
+    assert_same_bits(run(load_ops(2, kernels), range(1, 18)), whole)
+
+
+BAD_PARTS = {
+    "qkv_bias has the wrong shape": lambda ops, layer: {"qkv_bias": layer.key_norm},
+    "query_norm has the wrong shape": lambda ops, layer: {"query_norm": layer.qkv_bias},
+    "key_norm has the wrong dtype": lambda ops, layer: {"key_norm": ops.tensor(np.ones(24))},
+    "window must not be negative": lambda ops, layer: {"window": -1},
+    "does not fit": lambda ops, layer: {"adapters": (low_rank(ops, layer.down, 2), None, None, None)},
+}
+
+
+@pytest.mark.parametrize("message", BAD_PARTS)
+def test_a_bad_part_of_a_layer_raises(message):
+    bench = Bench(load_ops(1), LAYOUTS[1], "float16")
+    layer = varied_layers(bench.ops, ["float32"] * 4, 40, 48, *LAYOUTS[1][:3])[0]
+    with pytest.raises((ValueError, OSError), match=message):
+        run_stack(bench, [layer._replace(**BAD_PARTS[message](bench.ops, layer))], [1])
 
 
 @pytest.mark.parametrize(

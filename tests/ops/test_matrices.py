@@ -4,7 +4,16 @@ import pytest
 
 from predictor.ops.interface import FORMAT_BITS, MatrixShape
 from predictor.ops.loading import load_ops
-from tests.ops.operands import FORMATS, assert_same_bits, linear, normal, packed, rounds_to_bfloat16, unpacked
+from tests.ops.operands import (
+    FORMATS,
+    assert_same_bits,
+    fitted,
+    linear,
+    normal,
+    packed,
+    rounds_to_bfloat16,
+    unpacked,
+)
 
 SHAPES = [(1, 1), (31, 33), (64, 64), (97, 250), (160, 1100)]
 
@@ -12,8 +21,8 @@ SHAPES = [(1, 1), (31, 33), (64, 64), (97, 250), (160, 1100)]
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("source", [np.float32, np.float16, ml_dtypes.bfloat16])
 def test_packing_rounds_like_the_twin(ops, twin, format, source):
-    for shape in SHAPES[:4]:
-        weights = normal(0, *shape).astype(source)
+    for outputs, inputs in SHAPES[:4]:
+        weights = normal(0, outputs, fitted(inputs, format)).astype(source)
         weights[1:2] = 0
         ours, theirs = (unpacked(each, packed(each, weights, format)) for each in (ops, twin))
         if format.startswith("int"):  # two scales may be almost equally good, so compare how good
@@ -26,8 +35,8 @@ def test_packing_rounds_like_the_twin(ops, twin, format, source):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_packing_in_slabs_equals_packing_at_once(ops, format):
-    weights = normal(1, 101, 70)
-    (matrix,) = ops.new_matrices([MatrixShape(format, 101, 70)])
+    weights = normal(1, 101, fitted(70, format))
+    (matrix,) = ops.new_matrices([MatrixShape(format, *weights.shape)])
     for start in (64, 0):
         ops.pack(matrix, weights[start : start + 64], start)
     assert_same_bits(unpacked(ops, matrix), unpacked(ops, packed(ops, weights, format)))
@@ -74,7 +83,7 @@ def variants(rows, outputs, inputs):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_linear_agrees_with_the_twin(ops, twin, format):
-    for outputs, inputs in SHAPES:
+    for outputs, inputs in [(outputs, fitted(inputs, format)) for outputs, inputs in SHAPES]:
         matrix = packed(ops, normal(2, outputs, inputs) / inputs**0.5, format)
         same = packed(twin, unpacked(ops, matrix), "float32")._replace(format=format)
         for rows in (1, 7, 37):
@@ -91,7 +100,7 @@ def test_linear_agrees_with_the_twin(ops, twin, format):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_row_of_linear_is_the_same_bits_in_any_pass(ops, kernels, format):
-    for outputs, inputs in [(75, 70), (224, 1100)]:
+    for outputs, inputs in [(75, fitted(70, format)), (224, fitted(1100, format))]:
         matrix, x = packed(ops, normal(2, outputs, inputs), format), normal(3, 301, inputs)
         for options in variants(len(x), outputs, inputs):
             whole = linear(ops, x, matrix, **options)
@@ -103,7 +112,8 @@ def test_a_row_of_linear_is_the_same_bits_in_any_pass(ops, kernels, format):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_damaged_row_does_not_reach_its_batch_mates(ops, format):
-    matrix, x = packed(ops, normal(2, 40, 45), format), normal(3, 5, 45)
+    inputs = fitted(45, format)
+    matrix, x = packed(ops, normal(2, 40, inputs), format), normal(3, 5, inputs)
     clean = linear(ops, x, matrix)
     x[2] = np.nan
     assert_same_bits(linear(ops, x, matrix)[[0, 1, 3, 4]], clean[[0, 1, 3, 4]])
@@ -134,6 +144,8 @@ BAD_CALLS = {
     "index out of range": lambda ops, m: ops.embed(ops.tensor(np.array([-1], np.int32)), m),
     "tokens has the wrong dtype": lambda ops, m: ops.embed(ops.tensor(np.array([1], np.int64)), m),
     "must start a panel": lambda ops, m: ops.pack(m, normal(0, 2, 64), 3),
+    "source has the wrong shape": lambda ops, m: ops.pack(m, normal(0, 2, 63)),
+    "multiple of 128 inputs": lambda ops, m: packed(ops, normal(0, 2, 96), "int1"),
     "too many rows": lambda ops, m: ops.pack(m, normal(0, 33, 64), 32),
 }
 

@@ -42,8 +42,9 @@ PREDICTOR_INLINE Words LookUp(Words table, Words indices) {
 
 PREDICTOR_INLINE Ints AddPairs(__m256i pairs) { return Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))); }
 
-// maddubs saturates at 16 bits. A whole group of 4-bit products stays under that (8 * 2 * 15 * 127), so it
-// is summed there. 8-bit codes would not, so they are centred and their sign is moved to the activation.
+// maddubs saturates at 16 bits. A whole group of 4-bit or 1-bit products stays under that (8 * 2 * 15 * 127),
+// so it is summed there. 8-bit codes would not, so they are centred and their sign is moved to the
+// activation.
 template <int kBits>
 PREDICTOR_INLINE Ints DotBegin(int32_t bias) {
   return Splat<Ints>(kBits == 6 ? bias : 0);
@@ -57,12 +58,12 @@ PREDICTOR_INLINE Ints Dot(Ints sums, Words codes, Words x) {
            AddPairs(_mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(__m256i(x), centred)));
   }
   const __m256i pairs = _mm256_maddubs_epi16(__m256i(codes), __m256i(x));
-  return kBits == 4 ? Ints(_mm256_add_epi16(__m256i(sums), pairs)) : sums + AddPairs(pairs);
+  return kBits <= 4 ? Ints(_mm256_add_epi16(__m256i(sums), pairs)) : sums + AddPairs(pairs);
 }
 
 template <int kBits>
 PREDICTOR_INLINE Ints DotEnd(Ints sums, int32_t bias) {
-  return kBits == 4 ? AddPairs(__m256i(sums)) + bias : sums;
+  return kBits <= 4 ? AddPairs(__m256i(sums)) + bias : sums;
 }
 
 #include "cpu/kernels/all.h"

@@ -24,6 +24,7 @@
 #pragma GCC diagnostic pop
 #endif
 
+#include "common/gguf_blocks.h"
 #include "cpu/kernels.h"
 #include "cpu/ranking.h"
 #include "cpu/scratch.h"

@@ -51,19 +51,21 @@ using GroupFor = std::conditional_t<
     IsInteger(kFormat), Int8Group,
     std::conditional_t<kFormat == Format::kBfloat16 && kHasBf16Dot, Bf16Group, FloatGroup>>;
 
+// What an RMS norm multiplies these values by, before its weights.
+PREDICTOR_INLINE float NormFactor(const float* x, int count, float epsilon) {
+  Floats squares{};
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats values = LoadUpTo(x + i, count - i);
+    squares = MulAdd(values, values, squares);
+  }
+  return 1 / std::sqrt(FoldSum(squares) / count + epsilon);
+}
+
 // Normalises a row if the job asks for it, and writes block b of it to groups[b * stride].
 template <typename Group>
 void PrepareRow(const LinearJob& job, int row, Group* groups, int stride) {
   const float* x = job.x + static_cast<size_t>(row) * job.inputs;
-  float factor = 1;
-  if (job.norm) {
-    Floats squares{};
-    for (int i = 0; i < job.inputs; i += kLanes) {
-      const Floats values = LoadUpTo(x + i, job.inputs - i);
-      squares = MulAdd(values, values, squares);
-    }
-    factor = 1 / std::sqrt(FoldSum(squares) / job.inputs + job.epsilon);
-  }
+  const float factor = job.norm ? NormFactor(x, job.inputs, job.epsilon) : 1;
   for (int block = 0; block < job.weight.blocks; ++block) {
     Floats values[kGroupVectors];
     PREDICTOR_UNROLL

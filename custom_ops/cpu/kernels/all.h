@@ -8,6 +8,7 @@
 #include "cpu/kernels/linear_tile.h"
 
 #include "cpu/kernels/attention_chunk.h"
+#include "cpu/kernels/pack_gguf.h"
 
 #include "cpu/kernels/attention.h"
 #include "cpu/kernels/linear.h"

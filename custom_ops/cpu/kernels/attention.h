@@ -5,8 +5,11 @@ constexpr int kTileQueries = 96;
 
 // Consecutive rows of one sequence.
 struct RowTile {
-  int first_row, rows, chunks;
+  int first_row, rows;
+  int first_chunk, end_chunk;  // those that any of the rows sees
   size_t first_partial;
+
+  int Chunks() const { return end_chunk - first_chunk; }
 };
 
 // Rotates element i with element i + head_dim / 2, as Hugging Face's checkpoints expect.
@@ -18,6 +21,18 @@ PREDICTOR_INLINE void Rotate(const float* from, const float* rotation, int head_
     StoreUpTo(to + i, (low * cos - high * sin) * scale, half - i);
     StoreUpTo(to + half + i, (high * cos + low * sin) * scale, half - i);
   }
+}
+
+// Returns `head` if there is no norm, and otherwise its normed copy in `to`.
+PREDICTOR_INLINE const float* Normed(const float* head, const float* norm, int head_dim, float epsilon,
+                                     float* to) {
+  if (!norm) return head;
+  const float factor = NormFactor(head, head_dim, epsilon);
+  for (int i = 0; i < head_dim; i += kLanes) {
+    StoreUpTo(to + i, LoadUpTo(head + i, head_dim - i) * factor * LoadUpTo(norm + i, head_dim - i),
+              head_dim - i);
+  }
+  return to;
 }
 
 PREDICTOR_INLINE void StoreCached(float* to, Floats values) { Store(to, values); }
@@ -50,7 +65,7 @@ class AttentionPass {
         static thread_local Scratch own_partials;
         const RowTile& tile = Tile(unit);
         float* partials = own_partials.Get<float>(PartialsSize(tile));
-        for (int chunk = 0; chunk < tile.chunks; ++chunk) Attend(unit, chunk, partials);
+        for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk) Attend(unit, chunk, partials);
         Merge(tile, Head(unit), partials);
       });
     }
@@ -58,8 +73,8 @@ class AttentionPass {
     float* all = all_partials.Get<float>(head_partials_ * kv_heads_);
     auto partials = [&](int unit) { return all + Head(unit) * head_partials_ + Tile(unit).first_partial; };
     team_.ForEach(units * most_chunks_, [&](int task) {
-      const int unit = task / most_chunks_, chunk = task % most_chunks_;
-      if (chunk < Tile(unit).chunks) Attend(unit, chunk, partials(unit));
+      const int unit = task / most_chunks_, chunk = Tile(unit).first_chunk + task % most_chunks_;
+      if (chunk < Tile(unit).end_chunk) Attend(unit, chunk, partials(unit));
     });
     team_.ForEach(units, [&](int unit) { Merge(Tile(unit), Head(unit), partials(unit)); });
   }
@@ -70,7 +85,7 @@ class AttentionPass {
 
   // A tile's partials are [chunk][query].
   size_t PartialsSize(const RowTile& tile) const {
-    return static_cast<size_t>(tile.chunks) * tile.rows * group_ * partial_size_;
+    return static_cast<size_t>(tile.Chunks()) * tile.rows * group_ * partial_size_;
   }
 
   size_t QueryOffset(const RowTile& tile, int head, int query) const {
@@ -82,20 +97,24 @@ class AttentionPass {
     return {job_.cache, job_.plan.Table(job_.plan.rows[Tile(unit).first_row]), job_.layer, Head(unit)};
   }
 
+  int FirstChunk(const Row& row) const { return row.First(job_.variant.window) / kChunk; }
+
   void PlanTiles() {
     const int most_rows = std::max(1, kTileQueries / group_);
     const Row* rows = job_.plan.rows;
     for (int r = 0; r < job_.plan.row_count; ++r) {
       if (r == 0 || rows[r].sequence != rows[r - 1].sequence || tiles_.back().rows == most_rows) {
-        tiles_.push_back({r, 0, 0, 0});
+        tiles_.push_back({r, 0, FirstChunk(rows[r]), 0, 0});
       }
-      ++tiles_.back().rows;
-      tiles_.back().chunks = std::max(tiles_.back().chunks, CeilDiv(rows[r].Length(), kChunk));
+      RowTile& tile = tiles_.back();
+      ++tile.rows;
+      tile.first_chunk = std::min(tile.first_chunk, FirstChunk(rows[r]));
+      tile.end_chunk = std::max(tile.end_chunk, CeilDiv(rows[r].Length(), kChunk));
     }
     for (RowTile& tile : tiles_) {
       tile.first_partial = head_partials_;
       head_partials_ += PartialsSize(tile);
-      most_chunks_ = std::max(most_chunks_, tile.chunks);
+      most_chunks_ = std::max(most_chunks_, tile.Chunks());
     }
   }
 
@@ -107,12 +126,17 @@ class AttentionPass {
       const Row& row = job_.plan.rows[index];
       const float* qkv = job_.qkv + index * (job_.heads + 2 * kv_heads_) * head_dim;
       const float* rotation = job_.rotation + index * head_dim;
+      auto rotate = [&](int which, const float* norm, float factor, float* to) {
+        float normed[kLargestHead];
+        Rotate(Normed(qkv + which * head_dim, norm, head_dim, job_.variant.epsilon, normed), rotation,
+               head_dim, factor, to);
+      };
       for (int g = 0; g < group_; ++g) {
         float* query = queries_ + QueryOffset(tile, head, r * group_ + g);
-        Rotate(qkv + (head * group_ + g) * head_dim, rotation, head_dim, scale, query);
+        rotate(head * group_ + g, job_.variant.query_norm, scale, query);
       }
       float key[kLargestHead];
-      Rotate(qkv + (job_.heads + head) * head_dim, rotation, head_dim, 1, key);
+      rotate(job_.heads + head, job_.variant.key_norm, 1, key);
       const float* value = qkv + (job_.heads + kv_heads_ + head) * head_dim;
       T* page = job_.cache.Page<T>(job_.plan.Table(row), job_.layer, head, row.slot);
       const int token = row.slot % kPageTokens;
@@ -136,14 +160,15 @@ class AttentionPass {
     const int first = chunk * kChunk;
     const T *pages[kChunkPages], *next_pages[kChunkPages];
     head.Pages(first, prefix, pages);
-    if (chunk + 1 == tile.chunks && head.head + 1 < kv_heads_) {
-      HeadCache<T>{job_.cache, head.table, job_.layer, head.head + 1}.Pages(0, prefix, next_pages);
+    if (chunk + 1 == tile.end_chunk && head.head + 1 < kv_heads_) {
+      HeadCache<T>{job_.cache, head.table, job_.layer, head.head + 1}.Pages(tile.first_chunk * kChunk, prefix,
+                                                                            next_pages);
     } else {
       head.Pages(first + kChunk, prefix, next_pages);
     }
 
     const EvenRuns runs(tile.rows * group_, kMostQueries);
-    partials += static_cast<size_t>(chunk) * runs.total * partial_size_;
+    partials += static_cast<size_t>(chunk - tile.first_chunk) * runs.total * partial_size_;
     for (int run = 0; run < runs.count; ++run) {
       Query queries[kMostQueries];
       const int start = runs.Start(run), count = runs.Length(run);
@@ -161,8 +186,9 @@ class AttentionPass {
     const int queries = tile.rows * group_, dims = job_.cache.padded_dim;
     const size_t stride = static_cast<size_t>(queries) * partial_size_;
     for (int q = 0; q < queries; ++q) {
-      float* first = partials + q * partial_size_;
-      float* end = first + CeilDiv(job_.plan.rows[tile.first_row + q / group_].Length(), kChunk) * stride;
+      const Row& row = job_.plan.rows[tile.first_row + q / group_];
+      float* first = partials + q * partial_size_ + (FirstChunk(row) - tile.first_chunk) * stride;
+      float* end = first + (CeilDiv(row.Length(), kChunk) - FirstChunk(row)) * stride;
       float max = -kInfinity, total = 0;
       for (float* partial = first; partial != end; partial += stride)
         max = std::max(max, partial[dims + kPartialMax]);

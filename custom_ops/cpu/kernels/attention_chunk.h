@@ -2,7 +2,8 @@
 //
 // A query's result must not depend on its tile mates, or on where a tree node is stored. So chunks have a
 // fixed size, a score is summed in its own lane, scores are put in logical order before the softmax, and
-// values are added in logical order.
+// values are added in logical order. A sliding window leaves the chunks where they are: those before it are
+// skipped, and in its first one the keys before it get a weight of 0.
 constexpr int kChunk = 128;
 constexpr int kChunkPages = kChunk / kPageTokens;
 constexpr int kAttentionVectors = kAccumulators >= 24 ? 4 : 2;
@@ -155,7 +156,8 @@ void ScoreExtras(const AttentionJob& job, const HeadCache<T>& head, const Query*
   }
 }
 
-// Writes each query's partial for the chunk that starts at `first`; one that ends before it gets no use.
+// Writes each query's partial for the chunk that starts at `first`; that of a query which sees none of it
+// gets no use.
 template <int kQueries, typename T>
 void AttendChunk(const AttentionJob& job, const HeadCache<T>& head, const Query* queries, int first,
                  const T* const* pages, const T* const* next_pages) {
@@ -169,9 +171,15 @@ void AttendChunk(const AttentionJob& job, const HeadCache<T>& head, const Query*
   alignas(64) float scores[kQueries][kChunk];
   ScoreKeys<kQueries>(queries, pages, widest, job.cache, job.head_dim, scores);
   if (shared < kChunk) ScoreExtras<kQueries>(job, head, queries, first, scores);
+  int ends[kQueries];
   for (int q = 0; q < kQueries; ++q) {
-    const int count = std::min(queries[q].row->Length() - first, kChunk);
-    if (count > 0) Exponentiate(scores[q], count, queries[q].partial + dims);
+    const Row& row = *queries[q].row;
+    const int count = std::min(row.Length() - first, kChunk);
+    const int hidden = std::max(row.First(job.variant.window) - first, 0);
+    ends[q] = hidden < count ? first + count : first;
+    if (hidden >= count) continue;
+    std::fill_n(scores[q], hidden, -kInfinity);
+    Exponentiate(scores[q], count, queries[q].partial + dims);
   }
 
   int dim = 0;
@@ -184,8 +192,7 @@ void AttendChunk(const AttentionJob& job, const HeadCache<T>& head, const Query*
   // The keys that only some queries see continue the same sums, one query at a time.
   for (int q = 0; q < kQueries; ++q) {
     const Row& row = *queries[q].row;
-    const int end = std::min(row.Length(), first + kChunk);
-    for (int position = first + shared; position < end; ++position) {
+    for (int position = first + shared; position < ends[q]; ++position) {
       const int extra = position - row.prefix;
       const T* value = head.Value(extra < 0 ? position : job.plan.extras[row.extra_start + extra]);
       const Floats weight = Splat<Floats>(scores[q][position - first]);

@@ -16,7 +16,12 @@ constexpr int TileVectors(int rows) {
   return vectors;
 }
 
-PREDICTOR_INLINE void FinishRow(const LinearJob& job, int row, int panel, const float* sums) {
+PREDICTOR_INLINE void FinishRow(const LinearJob& job, int row, int panel, float* sums) {
+  if (job.addend) {
+    const float* addend = job.addend + (static_cast<size_t>(row) * job.weight.panels + panel) * kPanel;
+    for (int i = 0; i < kPanel; i += kLanes)
+      Store(sums + i, Load<Floats>(sums + i) + Load<Floats>(addend + i));
+  }
   const int width = job.finish == LinearJob::kGated ? kPanel / 2 : kPanel;
   const int count = std::min(width, job.outputs - panel * width);
   float* out = job.out + static_cast<size_t>(row) * job.outputs + panel * width;
@@ -24,6 +29,7 @@ PREDICTOR_INLINE void FinishRow(const LinearJob& job, int row, int panel, const 
     Floats values = Load<Floats>(sums + i);
     if (job.finish == LinearJob::kGated) values = Silu(values) * Load<Floats>(sums + width + i);
     if (job.finish == LinearJob::kAdd) values += LoadUpTo(out + i, count - i);
+    if (job.bias) values += LoadUpTo(job.bias + panel * width + i, count - i);
     StoreUpTo(out + i, values, count - i);
   }
 }

@@ -86,11 +86,12 @@ PREDICTOR_INLINE void AddBlock(Floats (&sums)[kRows][kVectors], const uint8_t* b
   }
 }
 
+// Adds one of the blocks of an integer span.
 template <Format kFormat, int kRows, int kVectors>
-PREDICTOR_INLINE void AddBlock(Floats (&sums)[kRows][kVectors], const uint8_t* block, int first_output,
-                               const Int8Group* x, Prefetcher& ahead) {
+PREDICTOR_INLINE void AddCodes(Floats (&sums)[kRows][kVectors], const uint8_t* span, int block,
+                               int first_output, const Int8Group* x, Prefetcher& ahead) {
   constexpr int kBits = Bits(kFormat);
-  const uint8_t* steps = block + kScaleBytes + first_output * 4;
+  const uint8_t* steps = span + kScaleBytes + block * kStepBytes + first_output * 4;
   Ints dots[kRows][kVectors];
   PREDICTOR_UNROLL
   for (int r = 0; r < kRows; ++r) {
@@ -110,10 +111,10 @@ PREDICTOR_INLINE void AddBlock(Floats (&sums)[kRows][kVectors], const uint8_t* b
       for (int v = 0; v < kVectors; ++v) dots[r][v] = Dot<kBits>(dots[r][v], codes[v], four);
     }
   }
-  ahead.Lines(kScaleBytes / 64);
+  if (block == 0) ahead.Lines(kScaleBytes / 64);
   PREDICTOR_UNROLL
   for (int v = 0; v < kVectors; ++v) {
-    const Floats scales = LoadHalves(block + (first_output + v * kLanes) * 2);
+    const Floats scales = LoadHalves(span + (first_output + v * kLanes) * 2);
     PREDICTOR_UNROLL
     for (int r = 0; r < kRows; ++r) {
       sums[r][v] = MulAdd(ToFloats(DotEnd<kBits>(dots[r][v], x[r].bias)), scales * x[r].scale, sums[r][v]);
@@ -127,9 +128,10 @@ __attribute__((noinline)) void MultiplyTile(const uint8_t* block, const uint8_t*
                                             int first_output, const GroupFor<kFormat>* x,
                                             Prefetcher& prefetcher, float* out) {
   if constexpr (kVectors == kPanelVectors) first_output = 0;  // known, so that offsets fold
+  constexpr int kSpan = Span(kFormat);
   Floats sums[kRows][kVectors] = {};
   Prefetcher ahead = prefetcher;
-  for (const auto* end = x + static_cast<size_t>(blocks) * kRows; x != end; x += kRows) {
+  for (const auto* end = x + static_cast<size_t>(blocks) * kRows; x != end; x += kSpan * kRows) {
     if constexpr (kIsCompact) {
       // A spill lies far off, so it is asked for as soon as its block's first bytes have arrived.
       constexpr int kLead = 3;
@@ -144,10 +146,15 @@ __attribute__((noinline)) void MultiplyTile(const uint8_t* block, const uint8_t*
       spill += kSpillBytes;
     } else if constexpr (kFormat == Format::kBfloat16) {
       AddBf16Block(sums, PlainBlock{block}, first_output, x, ahead);
+    } else if constexpr (IsInteger(kFormat)) {
+#pragma GCC unroll 1
+      for (int part = 0; part < kSpan; ++part) {
+        AddCodes<kFormat>(sums, block, part, first_output, x + part * kRows, ahead);
+      }
     } else {
       AddBlock<kFormat>(sums, block, first_output, x, ahead);
     }
-    block += kIsCompact ? kCompactBytes : BlockBytes(kFormat);
+    block += kIsCompact ? kCompactBytes : kSpan * BlockBytes(kFormat);
   }
   prefetcher = ahead;
   PREDICTOR_UNROLL

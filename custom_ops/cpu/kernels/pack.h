@@ -86,7 +86,33 @@ void WriteOutputs(const Floats* weights, uint8_t* block, int output) {
   }
 }
 
-// The inverse of WriteOutputs, for one input.
+// A weight keeps its sign, and a span's scale is its mean magnitude.
+void PackSigns(const PackJob& job, int panel) {
+  constexpr Format kFormat = Format::kInt1;
+  uint8_t* to = job.weight.Panel(job.first_panel + panel);
+  for (int first = 0; first < job.weight.blocks; first += Span(kFormat)) {
+    Floats magnitudes[kPanelVectors] = {};
+    for (int block = first; block < first + Span(kFormat); ++block) {
+      alignas(64) BlockValues values;
+      ReadSourceBlock(job, panel, block, values);
+      for (int v = 0; v < kPanelVectors; ++v) {
+        Words quads[kQuads] = {};
+        for (int i = 0; i < kGroup; ++i) {
+          const Floats weights = Load<Floats>(values[i] + v * kLanes);
+          magnitudes[v] += Abs(weights);
+          quads[i / 4] |= Words(weights >= 0) & 2U << (i % 4 * 8);
+        }
+        StoreQuads<1>(to + WeightsAt(kFormat, block) + v * sizeof(Words), quads);
+      }
+    }
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const Floats mean = magnitudes[v] * (1.0f / (Span(kFormat) * kGroup));
+      StoreHalves(to + ScalesAt(kFormat, first) + v * kLanes * 2, Clamp(mean, 0, kLargestHalf));
+    }
+  }
+}
+
+// The weights of one vector of outputs, for one input of a span.
 template <Format kFormat>
 PREDICTOR_INLINE Floats ReadOutputs(const uint8_t* block, int output, int input) {
   if constexpr (IsInteger(kFormat)) {
@@ -103,8 +129,10 @@ PREDICTOR_INLINE Floats ReadOutputs(const uint8_t* block, int output, int input)
 }
 
 void Pack(const PackJob& job, Team& team) {
+  if (IsInteger(job.source_format)) return PackGguf(job, team);
   const Matrix& weight = job.weight;
   team.ForEach(CeilDiv(job.rows, kPanel), [&](int panel) {
+    if (weight.format == Format::kInt1) return PackSigns(job, panel);
     uint8_t* to = weight.Panel(job.first_panel + panel);
     for (int block = 0; block < weight.blocks; ++block, to += weight.BlockStride()) {
       alignas(64) BlockValues values;
@@ -114,7 +142,9 @@ void Pack(const PackJob& job, Team& team) {
         Floats weights[kGroup];
         for (int i = 0; i < kGroup; ++i) weights[i] = Load<Floats>(values[i] + output);
         WithFormat(weight.format, [&](auto format) {
-          WriteOutputs<decltype(format)::value>(weights, weight.is_compact ? plain : to, output);
+          constexpr Format kFormat = decltype(format)::value;
+          if constexpr (kFormat != Format::kInt1)
+            WriteOutputs<kFormat>(weights, weight.is_compact ? plain : to, output);
         });
       }
       if (weight.is_compact) Compact(plain, to, weight.Spill(job.first_panel + panel, block));
@@ -127,12 +157,13 @@ void Embed(const EmbedJob& job, Team& team) {
   team.ForEach(job.rows, [&](int row) {
     const int token = job.tokens[row], panel = token / kPanel, lane = token % kLanes;
     float* out = job.out + static_cast<size_t>(row) * job.inputs;
-    for (int block = 0; block < weight.blocks; ++block, out += kGroup) {
+    const int span = Span(weight.format);
+    for (int block = 0; block < weight.blocks; block += span, out += span * kGroup) {
       const uint8_t* from = weight.Panel(panel) + static_cast<size_t>(block) * weight.BlockStride();
       alignas(64) uint8_t plain[kPlainBytes];
       if (weight.is_compact) Expand(std::exchange(from, plain), weight.Spill(panel, block), plain);
       WithFormat(weight.format, [&](auto format) {
-        for (int i = 0; i < std::min(kGroup, job.inputs - block * kGroup); ++i) {
+        for (int i = 0; i < std::min(span * kGroup, job.inputs - block * kGroup); ++i) {
           out[i] = ReadOutputs<decltype(format)::value>(from, token % kPanel - lane, i)[lane];
         }
       });

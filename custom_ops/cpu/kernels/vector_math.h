@@ -97,7 +97,7 @@ PREDICTOR_INLINE void WithCount(int count, const Visit& visit) {
 template <Format kFirst = Format::kFloat32, typename Visit>
 PREDICTOR_INLINE void WithFormat(Format format, const Visit& visit) {
   if (format == kFirst) return visit(std::integral_constant<Format, kFirst>());
-  if constexpr (kFirst != Format::kInt4) WithFormat<Format(static_cast<int>(kFirst) + 1)>(format, visit);
+  if constexpr (kFirst != Format::kInt1) WithFormat<Format(static_cast<int>(kFirst) + 1)>(format, visit);
 }
 
 // `total` items cut into the fewest runs of at most `most`, with lengths as equal as can be.
