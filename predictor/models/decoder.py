@@ -1,11 +1,11 @@
 """The decoder: a flat batch and a paged cache in, hidden states and logits out."""
 
 from predictor.checkpoints.base import Checkpoint
-from predictor.errors import PredictorError
+from predictor.models.adapters import open_fitting_adapter
 from predictor.models.base import AdapterChoice
 from predictor.models.config import parse_config
 from predictor.models.weights import load_weights
-from predictor.ops.interface import Cache, CacheShape, LayerStack, Matrix, Ops, Tensor
+from predictor.ops.interface import Cache, CacheShape, LayerStack, Ops, Tensor
 from predictor.state.batch import FlatBatch
 
 
@@ -20,36 +20,36 @@ class Decoder:
         quant_type: str = "",
         adapter: AdapterChoice | None = None,
     ) -> None:
-        if adapter:
-            raise PredictorError("lora_path is not supported; merge the adapter into the model first")
-        self.adapter_fingerprint: str | None = None
         self.bit_exact = ops.bit_exact
         self.config = config = parse_config(checkpoint.config)
         self.ops = ops
-        self.dtype = dtype or checkpoint.weights.dtype("model.layers.0.mlp.down_proj.weight")
-        self.storage = quant_type or self.dtype
-        self.weights = load_weights(checkpoint, config, ops, self.storage)
+        lora = open_fitting_adapter(adapter, config) if adapter else None
+        self.adapter_fingerprint = lora.fingerprint() if lora else None
+        self.weights = load_weights(checkpoint, config, ops, quant_type or dtype, lora)
+        self.dtype = dtype or self.weights.description
+        self.storage = self.weights.description + (" with a LoRA adapter" if lora else "")
         frequencies = ops.tensor(config.rotary_frequencies())
         self._stack = LayerStack(self.weights.layers, 0, config.num_heads, frequencies, config.norm_eps)
 
     @property
     def bytes_per_pass(self) -> int:
         """The weights that one pass reads."""
-        parts = [self.weights.output, *(part for layer in self.weights.layers for part in layer)]
-        return sum(self.ops.matrix_bytes(part.shape) for part in parts if isinstance(part, Matrix))
+        return sum(self.ops.matrix_bytes(matrix.shape) for matrix in self.weights.matrices_per_pass())
 
     def cache_shape(self, block_size: int) -> CacheShape:
-        # float16 keeps three more bits than bfloat16, and keys and values don't need the range.
-        dtype = "float32" if self.storage == "float32" else "float16"
-        config = self.config
+        config, dtype = self.config, self.weights.working_type
         return CacheShape(config.num_layers, config.num_kv_heads, config.head_dim, block_size, dtype)
 
     def forward(self, batch: FlatBatch, cache: Cache) -> Tensor:
         """[rows, hidden_size], before the final norm."""
         hidden = self.ops.embed(batch.tokens, self.weights.embedding)
+        if adapter := self.weights.embedding_adapter:
+            hidden = self.ops.linear(self.ops.embed(batch.tokens, adapter.down), adapter.up, residual=hidden)
         return self.ops.layers(hidden, self._stack, batch.plan, cache)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocab_size]"""
-        weights = self.weights
-        return self.ops.linear(hidden, weights.output, norm=weights.final_norm, epsilon=self.config.norm_eps)
+        weights, epsilon = self.weights, self.config.norm_eps
+        return self.ops.linear(
+            hidden, weights.output, norm=weights.final_norm, epsilon=epsilon, adapter=weights.output_adapter
+        )

@@ -124,7 +124,7 @@ def _yarn_magnitude(settings: Settings) -> float:
 
 def _ntk(plain: Floats, settings: Settings) -> Floats:
     """PaddleNLP's: a larger base, which slows the last pair by the whole factor and the first not at all."""
-    return np.asarray(plain / positive(settings, "factor") ** np.linspace(0, 1, len(plain)))
+    return np.asarray(plain / np.geomspace(1, positive(settings, "factor"), len(plain)), np.float32)
 
 
 def _divisors(plain: Floats, settings: Settings) -> Floats:

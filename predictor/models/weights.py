@@ -1,22 +1,23 @@
-"""Streams a checkpoint's tensors into packed matrices, a few megabytes at a time."""
+"""A checkpoint's weights and an adapter's: checked against the config, and only then loaded."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from predictor.checkpoints.base import Checkpoint
+from predictor.checkpoints.lora import EMBEDDING, OUTPUT, Adapter
 from predictor.errors import PredictorError
+from predictor.models import layout, storage
+from predictor.models.adapters import load_low_ranks, low_rank_shapes
 from predictor.models.config import ModelConfig
-from predictor.ops.interface import GATE_RUN, PANEL, Layer, Matrix, MatrixShape, Ops, Tensor, round_up
+from predictor.models.matrices import Part, Source, check_memory, load_matrices
+from predictor.ops.interface import Layer, LowRank, Matrix, Ops, Tensor
 
-SLAB_WEIGHTS = 2 << 20
-EMBEDDING = "model.embed_tokens.weight"
-OUTPUT = "lm_head.weight"
-
-# The format of the layers, then of the output layer and embedding, whose errors reach the logits directly.
-QUANTIZED_FORMATS = {"weight_only_int8": ("int8", "int8"), "weight_only_int4": ("int4", "int6")}
+logger = logging.getLogger("predictor")
 
 
 class Weights(NamedTuple):
@@ -24,109 +25,128 @@ class Weights(NamedTuple):
     layers: list[Layer]
     final_norm: Tensor
     output: Matrix
+    embedding_adapter: LowRank | None  # its `down` is a table like the embedding: [vocab_size, rank]
+    output_adapter: LowRank | None
+    description: str  # such as "bfloat16" or "Q4_0 + Q6_K as int8"
+    working_type: str  # of the cache and of adapters
+
+    def matrices_per_pass(self) -> list[Matrix]:
+        adapters = [self.output_adapter, *(one for layer in self.layers for one in layer.adapters or ())]
+        matrices = [part for layer in self.layers for part in layer if isinstance(part, Matrix)]
+        return [*matrices, self.output, *(half for adapter in adapters for half in adapter or ())]
 
 
-class Source(NamedTuple):
-    """The checkpoint's tensors behind one matrix, with their row counts: stacked, or interleaved if gated."""
+def load_weights(
+    checkpoint: Checkpoint, config: ModelConfig, ops: Ops, asked: str | None, adapter: Adapter | None = None
+) -> Weights:
+    """`asked` is a dtype or a quant_type. Without one, weights keep their stored values where they can."""
+    parts = _find_parts(checkpoint, config, adapter)
+    sources, asked = _choose_sources(config, parts, asked)
+    # float16 keeps three more bits than bfloat16, and keys, values and adapters don't need the range.
+    working_type = "float32" if all(source.format == "float32" for source in sources) else "float16"
+    beside = low_rank_shapes(adapter, config, working_type) if adapter else []
+    check_memory(checkpoint.name, [*(source.shape for source in sources), *beside], ops)
+    low_ranks = load_low_ranks(adapter, config, working_type, ops) if adapter else {}
+    if not asked:
+        _report_conversions(checkpoint.name, sources, ops)
+    matrices = load_matrices(sources, ops)
 
-    parts: dict[str, int]
-    inputs: int
-    format: str
-    gated: bool = False
+    def vector(names: Iterable[str], scale: float = 1.0) -> Tensor:
+        pieces = [parts[name].tensors.read(parts[name].name).astype(np.float32) for name in names]
+        return ops.tensor(np.concatenate(pieces) * np.float32(scale))
 
-    @property
-    def shape(self) -> MatrixShape:
-        rows = [round_up(count, GATE_RUN) if self.gated else count for count in self.parts.values()]
-        return MatrixShape(self.format, sum(rows), self.inputs)
-
-
-def _layer_sources(config: ModelConfig, index: int, format: str) -> list[Source]:
-    attention, mlp = (
-        f"model.layers.{index}.self_attn.{{}}_proj.weight",
-        f"model.layers.{index}.mlp.{{}}_proj.weight",
-    )
-    hidden, inner = config.hidden_size, config.intermediate_size
-    queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-    qkv = {attention.format("q"): queries, attention.format("k"): keys, attention.format("v"): keys}
-    return [
-        Source(qkv, hidden, format),
-        Source({attention.format("o"): hidden}, queries, format),
-        Source({mlp.format("gate"): inner, mlp.format("up"): inner}, hidden, format, gated=True),
-        Source({mlp.format("down"): hidden}, inner, format),
-    ]
-
-
-def _check_shape(checkpoint: Checkpoint, name: str, expected: tuple[int, ...]) -> None:
-    found = checkpoint.weights.shape(name)
-    if found != expected:
-        raise PredictorError(
-            f"{name} in {checkpoint.name} has shape {list(found)}, but config.json implies {list(expected)}; "
-            "use the config.json that came with these weights"
-        )
-
-
-def _read_rows(checkpoint: Checkpoint, source: Source, start: int, stop: int) -> NDArray[Any]:
-    """Rows start:stop of the joined matrix."""
-    pieces, first = [], 0
-    for name, count in source.parts.items():
-        low, high = (start // 2, stop // 2) if source.gated else (max(start - first, 0), stop - first)
-        if low < min(high, count):
-            pieces.append(checkpoint.weights.read(name, low, min(high, count)))
-        first += count
-    if len({piece.dtype for piece in pieces}) > 1:
-        pieces = [piece.astype(np.float32) for piece in pieces]
-    if not source.gated:
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-    if missing := -len(pieces[0]) % GATE_RUN:
-        pieces = [np.pad(piece, ((0, missing), (0, 0))) for piece in pieces]
-    runs = [piece.reshape(-1, GATE_RUN * source.inputs) for piece in pieces]
-    return np.concatenate(runs, axis=1).reshape(-1, source.inputs)
-
-
-def _load_matrices(checkpoint: Checkpoint, sources: Sequence[Source], ops: Ops) -> list[Matrix]:
-    for source in sources:
-        for name, count in source.parts.items():
-            _check_shape(checkpoint, name, (count, source.inputs))
-    needed, free = sum(ops.matrix_bytes(source.shape) for source in sources), ops.free_memory()
-    if needed > free:
-        raise PredictorError(
-            f"{checkpoint.name} needs {needed / 1e9:.2f} GB for its weights, but {free / 1e9:.2f} GB "
-            "is free; use a smaller model, or quant_type weight_only_int8 or weight_only_int4"
-        )
-    matrices = ops.new_matrices([source.shape for source in sources])
-    for source, matrix in zip(sources, matrices, strict=True):
-        step = round_up(max(SLAB_WEIGHTS // source.inputs, 1), PANEL)
-        for start in range(0, matrix.outputs, step):
-            ops.pack(matrix, _read_rows(checkpoint, source, start, start + step), start)
-    return matrices
-
-
-def load_weights(checkpoint: Checkpoint, config: ModelConfig, ops: Ops, storage: str) -> Weights:
-    """`storage` is a float type's name or a quant_type."""
-    layer_format, vocabulary_format = QUANTIZED_FORMATS.get(storage, (storage, storage))
-
-    def norm(name: str) -> Tensor:
-        _check_shape(checkpoint, name, (config.hidden_size,))
-        return ops.tensor(checkpoint.weights.read(name).astype(np.float32))
-
-    norms = [
-        (
-            norm(f"model.layers.{i}.input_layernorm.weight"),
-            norm(f"model.layers.{i}.post_attention_layernorm.weight"),
-        )
-        for i in range(config.num_layers)
-    ]
-    sources = [s for index in range(config.num_layers) for s in _layer_sources(config, index, layer_format)]
-    if config.tied_embeddings:  # stored once, under either name
-        tables = [
-            OUTPUT if OUTPUT in checkpoint.weights and EMBEDDING not in checkpoint.weights else EMBEDDING
-        ]
-    else:
-        tables = [OUTPUT, EMBEDDING]
-    sources += [Source({name: config.vocab_size}, config.hidden_size, vocabulary_format) for name in tables]
-    matrices = _load_matrices(checkpoint, sources, ops)
     layers = []
-    for index, (attention_norm, mlp_norm) in enumerate(norms):
-        qkv, attention_out, gate_up, down = matrices[4 * index : 4 * index + 4]
-        layers.append(Layer(attention_norm, qkv, attention_out, mlp_norm, gate_up, down))
-    return Weights(matrices[-1], layers, norm("model.norm.weight"), matrices[-len(tables)])
+    for index, window in enumerate(config.windows):
+        vectors = {
+            field: vector(names, config.rotary.score_scale if field == "query_norm" else 1.0)
+            for field, names in layout.layer_vectors(config, index).items()
+        }
+        qkv, out, gate_up, down = matrices[4 * index : 4 * index + 4]
+        own = [low_ranks.get(next(iter(joined.modules))) for joined in layout.layer_matrices(config, index)]
+        adapters = (own[0], own[1], own[2], own[3]) if any(own) else None
+        layers.append(
+            Layer(
+                qkv=qkv,
+                attention_out=out,
+                gate_up=gate_up,
+                down=down,
+                window=window,
+                adapters=adapters,
+                **vectors,
+            )
+        )
+    return Weights(
+        embedding=matrices[-1],
+        layers=layers,
+        final_norm=vector([layout.FINAL_NORM]),
+        output=matrices[4 * config.num_layers],
+        embedding_adapter=low_ranks.get(EMBEDDING),
+        output_adapter=low_ranks.get(OUTPUT),
+        description=asked or _describe(sources),
+        working_type=working_type,
+    )
+
+
+def _find_parts(checkpoint: Checkpoint, config: ModelConfig, adapter: Adapter | None) -> dict[str, Part]:
+    """Where each tensor is read from."""
+    tensors, shapes = checkpoint.weights, layout.tensor_shapes(config)
+    parts = {name: Part(tensors, name) for name in shapes}
+    if config.tied_embeddings:  # stored once, under either name
+        embedding, output = f"{EMBEDDING}.weight", f"{OUTPUT}.weight"
+        stored = output if output in tensors and embedding not in tensors else embedding
+        parts[embedding] = parts[output] = parts[stored]
+    for name, part in parts.items():
+        if part.shape != shapes[name]:
+            raise PredictorError(
+                f"{part.name} in {checkpoint.name} has shape {list(part.shape)}, but config.json implies "
+                f"{list(shapes[name])}; use the config.json that came with these weights"
+            )
+    return parts | {name: Part(*place) for name, place in (adapter.replacements if adapter else {}).items()}
+
+
+def _choose_sources(
+    config: ModelConfig, parts: dict[str, Part], asked: str | None
+) -> tuple[list[Source], str | None]:
+    """The matrices to load, and what is left of `asked`: nothing, if the layers are stored that way."""
+    matrices = layout.all_matrices(config)
+    if parts[f"{EMBEDDING}.weight"] == parts[f"{OUTPUT}.weight"]:
+        matrices.pop()
+    stored = [{module: parts[f"{module}.weight"] for module in joined.modules} for joined in matrices]
+    kinds = [[part.kind for part in own.values()] for own in stored]
+    in_layers = 4 * config.num_layers
+    if asked and storage.is_already(asked, (kind for own in kinds[:in_layers] for kind in own)):
+        asked = None
+    formats = [storage.choose_format(own, asked, index >= in_layers) for index, own in enumerate(kinds)]
+    return list(map(Source, matrices, stored, formats)), asked
+
+
+def _describe(sources: Sequence[Source]) -> str:
+    """Each way that weights are held, the commonest first."""
+    counts: Counter[str] = Counter()
+    for source in sources:
+        for part in source.parts.values():
+            label = part.kind if storage.has_kernel(part.kind) else f"{part.kind} as {source.format}"
+            counts[label] += math.prod(part.shape)
+    return " + ".join(label for label, _ in counts.most_common())
+
+
+def _report_conversions(name: str, sources: Sequence[Source], ops: Ops) -> None:
+    changes, stored, held = set(), 0, 0.0
+    for source in sources:
+        for part in source.parts.values():
+            if not storage.has_kernel(part.kind):
+                changes.add(f"{part.kind} to {source.format}")
+                stored += part.shape[0] * part.tensors.read_blocks(part.name, 0, 1).size
+                held += ops.matrix_bytes(source.shape) * part.shape[0] / source.shape.outputs
+    if changes:
+        logger.warning(
+            "%s: converting %s, for lack of a kernel; they take %s in memory, against %s in the file",
+            name,
+            ", ".join(sorted(changes)),
+            _size(held),
+            _size(stored),
+        )
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"

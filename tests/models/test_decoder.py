@@ -7,7 +7,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 from predictor import PredictorError, Verdict, Verifier
-from predictor.models import weights
+from predictor.models import matrices
 from tests.reference import load_reference, reference_logits, reference_logprobs
 from tests.scripted import PROMPTS, Once, answers, load
 from tests.tiny_model import write_tiny_model
@@ -28,7 +28,7 @@ GREEDY = {"temperature": 0, "min_length": 0, "ignore_eos": True}
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_greedy_answers_equal_those_of_transformers(tmp_path, monkeypatch, variant, kernels):
     monkeypatch.setenv("PREDICTOR_KERNELS", kernels)
-    monkeypatch.setattr(weights, "SLAB_WEIGHTS", 1)  # so that every matrix loads in several slabs
+    monkeypatch.setattr(matrices, "SLAB_WEIGHTS", 1)  # so that every matrix loads in several slabs
     model, prompts = write_tiny_model(tmp_path, **VARIANTS[variant]), PROMPTS[1:3]
     reference = load_reference(model)
     results = load(model, dtype="float32", batch_size=2, **GREEDY).generate(prompts)

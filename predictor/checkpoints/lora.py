@@ -1,0 +1,108 @@
+"""What every kind of LoRA adapter offers, whichever files it came from."""
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from predictor.checkpoints.base import TensorSource
+from predictor.errors import PredictorError
+
+EMBEDDING = "model.embed_tokens"
+OUTPUT = "lm_head"
+
+
+class Base(NamedTuple):
+    """What a reader must know of the model under the adapter."""
+
+    model_type: str
+    architecture: str
+    gguf_architecture: str
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    tied_embeddings: bool
+
+
+class Factor(NamedTuple):
+    """One half of an update, which stays in its file until it is read."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], NDArray[Any]]
+
+    def transposed(self) -> "Factor":
+        return Factor(self.shape[::-1], lambda: self.read().T)
+
+
+class Update(NamedTuple):
+    """Adds `scale * up @ down` to a weight in transformers' layout."""
+
+    down: Factor  # [rank, inputs]
+    up: Factor  # [outputs, rank]
+    scale: float = 1.0
+
+    @property
+    def rank(self) -> int:
+        return self.down.shape[0]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.up.shape[0], self.down.shape[1]
+
+
+@dataclass
+class Adapter:
+    name: str
+    files: Sequence[Path]
+    trained_on: object = None  # as its author named the base. Names of copies differ, so it proves nothing.
+    covers_every_layer: bool = False  # by its own account
+    updates: dict[str, Update] = field(default_factory=dict)  # by transformers' name for the module
+    # Whole tensors that stand in for the base's, each as its source and its name there.
+    replacements: dict[str, tuple[TensorSource, str]] = field(default_factory=dict)
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for path in self.files:
+            with path.open("rb") as file:
+                while piece := file.read(2**20):
+                    digest.update(piece)
+        return digest.hexdigest()
+
+    def pair(self, module: str, halves: Mapping[str, Factor]) -> Update:
+        """A module's halves, which a reader found under "down" and "up", checked against each other."""
+        if len(halves) < 2:
+            raise self.damaged(f"it has only one of the two matrices of {module:.80}")
+        down, up = halves["down"], halves["up"]
+        if (len(down.shape), len(up.shape)) != (2, 2) or not 0 < down.shape[0] == up.shape[1]:
+            raise self.damaged(f"the matrices of {module:.80} are {list(down.shape)} and {list(up.shape)}")
+        return Update(down, up)
+
+    def scaled(self, module: str, update: Update, rank: object, alpha: object, rslora: object) -> Update:
+        """The update with the scale that the adapter's settings give it."""
+        if rank != update.rank:
+            raise self.damaged(f"{module:.80} has rank {update.rank}, but its settings say {rank!r:.20}")
+        if isinstance(alpha, bool) or not isinstance(alpha, int | float) or not abs(alpha) < 1e9:
+            raise self.damaged(f"its alpha is {alpha!r:.20}")
+        if rslora not in (None, False, True):
+            raise self.damaged(f"its rslora setting is {rslora!r:.20}")
+        return update._replace(scale=alpha / (math.sqrt(update.rank) if rslora else update.rank))
+
+    def damaged(self, fault: str) -> PredictorError:
+        return PredictorError(f"the adapter {self.name} is damaged: {fault}; download or save it again")
+
+    def other_maths(self, what: str, value: object = None) -> PredictorError:
+        setting = what if value in (None, True) else f"{what} {value!r:.40}"
+        return PredictorError(
+            f"the adapter {self.name} has {setting:.120}, which is not supported; "
+            "use a plain LoRA adapter, or merge this one into its base and load that"
+        )
+
+    def misfit(self, fault: str) -> PredictorError:
+        named = f", which it names {self.trained_on!r:.100}" if self.trained_on else ""
+        return PredictorError(
+            f"the adapter {self.name} is for another base: {fault}; use the model it was trained on{named}"
+        )

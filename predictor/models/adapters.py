@@ -1,0 +1,95 @@
+"""A LoRA adapter, checked against its base and packed to run beside the base's matrices.
+
+Nothing is merged: rounding the sum to 16 bits or fewer would lose much of a small update.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from predictor.checkpoints.lora import EMBEDDING, Adapter, Base, Factor
+from predictor.checkpoints.lora_files import open_adapter
+from predictor.errors import PredictorError
+from predictor.models import layout
+from predictor.models.base import AdapterChoice
+from predictor.models.config import ModelConfig
+from predictor.models.matrices import Joined
+from predictor.ops.interface import LowRank, MatrixShape, Ops
+
+_LARGEST_HALF = 65504
+
+
+def open_fitting_adapter(choice: AdapterChoice, config: ModelConfig) -> Adapter:
+    """Reads no tensor. The updates' scales include the user's."""
+    family = config.family
+    names = (family.model_type, family.architecture, family.gguf_architecture)
+    base = Base(*names, config.num_heads, config.num_kv_heads, config.head_dim, config.tied_embeddings)
+    adapter = open_adapter(choice.path, base)
+    shapes = {name: tensors.shape(key) for name, (tensors, key) in adapter.replacements.items()}
+    changes = {f"{module}.weight": update.shape for module, update in adapter.updates.items()}
+    expected = layout.tensor_shapes(config)
+    for name, shape in (*changes.items(), *shapes.items()):
+        if name not in expected:
+            raise adapter.misfit(f"it changes {name:.80}, which the model does not have")
+        if shape != expected[name]:
+            raise adapter.misfit(f"its {name} is {list(shape)}, and the model's is {list(expected[name])}")
+    layers = {module.split(".")[2] for module in adapter.updates if module.startswith("model.layers.")}
+    if adapter.covers_every_layer and 0 < len(layers) < config.num_layers:
+        raise adapter.misfit(f"it has {len(layers)} layers, and the model has {config.num_layers}")
+    scaled = {module: one._replace(scale=one.scale * choice.scale) for module, one in adapter.updates.items()}
+    return replace(adapter, updates=scaled)
+
+
+def low_rank_shapes(adapter: Adapter, config: ModelConfig, format: str) -> list[MatrixShape]:
+    """Of `down` and then `up`, for each matrix that the adapter changes."""
+    shapes = []
+    for joined in layout.all_matrices(config):
+        if rank := sum(down.shape[0] for down in _downs(adapter, joined)):
+            down, up = (rank, joined.inputs), (joined.outputs, rank)
+            if EMBEDDING in joined.modules:
+                down, up = up, down[::-1]
+            shapes += [MatrixShape(format, *down), MatrixShape(format, *up)]
+    return shapes
+
+
+def load_low_ranks(adapter: Adapter, config: ModelConfig, format: str, ops: Ops) -> dict[str, LowRank]:
+    """By the first module of each matrix that the adapter changes."""
+    matrices, low_ranks = iter(ops.new_matrices(low_rank_shapes(adapter, config, format))), {}
+    for joined in layout.all_matrices(config):
+        if not _downs(adapter, joined):
+            continue
+        first = next(iter(joined.modules))
+        down, up = _join(adapter, joined)
+        if first == EMBEDDING:  # a token picks a row of `up`, which `down` then widens
+            down, up = up, down.T
+        low_ranks[first] = LowRank(next(matrices), next(matrices))
+        for matrix, values in zip(low_ranks[first], (down, up), strict=True):
+            if not (np.abs(values) <= _LARGEST_HALF).all():
+                raise PredictorError(
+                    f"the adapter {adapter.name} has NaN or huge values for {first}; "
+                    "download it again, or take an earlier checkpoint of its training"
+                )
+            ops.pack(matrix, values)
+    return low_ranks
+
+
+def _downs(adapter: Adapter, joined: Joined) -> list[Factor]:
+    """The modules of an adapter that was trained on a fused matrix share one."""
+    return list(dict.fromkeys(adapter.updates[m].down for m in joined.modules if m in adapter.updates))
+
+
+def _join(adapter: Adapter, joined: Joined) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """The modules' `down`s stacked, and a block-diagonal `up` that carries their scales."""
+    columns, rank = {}, 0
+    for down in _downs(adapter, joined):
+        columns[down] = slice(rank, rank := rank + down.shape[0])
+
+    def read_up(module: str, start: int, stop: int) -> NDArray[np.float32]:
+        rows = np.zeros((stop - start, rank), np.float32)
+        if update := adapter.updates.get(module):
+            rows[:, columns[update.down]] = update.up.read()[start:stop].astype(np.float32) * update.scale
+        return rows
+
+    downs = np.concatenate([down.read().astype(np.float32) for down in columns])
+    return downs, joined.rows(read_up, 0, joined.outputs)
