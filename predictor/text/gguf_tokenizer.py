@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from predictor.checkpoints import files
 from predictor.checkpoints.gguf_vocabulary import CONTROL, UNKNOWN, UNUSED, USER_DEFINED, GgufVocabulary
 from predictor.errors import PredictorError
 from predictor.text.chat_template import ChatTemplate, load_template
@@ -32,6 +31,7 @@ _LLAMA3 = r"\p{N}{1,3}|" + _WORDS
 # llama.cpp tells the case of ASCII letters only.
 _UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
 _TEKKEN = _LEAD + f"{_UPPER}*{_LOWER}+|" + _LEAD + _UPPER + r"+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
+_ASIAN = "[\u0800-\u9fa5\uac00-\ud7ff&&\\S]+"
 
 # By tokenizer.ggml.pre.
 _WORD_RULES = {
@@ -44,9 +44,7 @@ _WORD_RULES = {
         "smaug-bpe dbrx": _WordRule((_LLAMA3,)),
         "qwen2 deepseek-r1-qwen": _WordRule((r"\p{N}|" + _WORDS,)),
         "tekken": _WordRule((_TEKKEN,), True, True),
-        "deepseek-coder": _WordRule(
-            (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
-        ),
+        "deepseek-coder": _WordRule((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}")),
     }.items()
     for name in names.split()
 }
@@ -112,10 +110,9 @@ def _word_rule(vocabulary: GgufVocabulary) -> _WordRule:
 
 def _byte_level(vocabulary: GgufVocabulary, ids: dict[str, int], rule: _WordRule) -> Any:
     # Of a repeated merge, llama.cpp keeps the first and the library the last.
-    merges = [tuple(merge.split(" ", 1)) for merge in dict.fromkeys(vocabulary.texts("merges"))]
-    if not all(len(pair) == 2 and pair[0] + pair[1] in ids for pair in merges):
-        raise vocabulary.malformed("ggml.merges")
-    backend = _bpe(vocabulary, ids, merges, ignore_merges=rule.prefers_whole_words)
+    pairs = (merge.partition(" ")[::2] for merge in dict.fromkeys(vocabulary.texts("merges")))
+    merges = [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
+    backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rule.prefers_whole_words))
     cuts = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in rule.patterns]
     spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*cuts, spelling])
@@ -140,7 +137,8 @@ def _sentencepiece(vocabulary: GgufVocabulary, ids: dict[str, int]) -> Any:
     unknown = vocabulary.tokens[vocabulary.token_for("unknown") or 0]
     if unknown not in ids:
         raise vocabulary.malformed("ggml.unknown_token_id")
-    backend = _bpe(vocabulary, ids, [merge[3:] for merge in ranked], byte_fallback=True, unk_token=unknown)
+    merges = [merge[3:] for merge in ranked]
+    backend = tokenizers.Tokenizer(models.BPE(ids, merges, byte_fallback=True, unk_token=unknown))
     encoding: list[Any] = [normalizers.Replace(" ", _SPACE)]
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if vocabulary.setting("ggml.add_space_prefix", True):
@@ -148,15 +146,6 @@ def _sentencepiece(vocabulary: GgufVocabulary, ids: dict[str, int]) -> Any:
         decoding.append(decoders.Strip(" ", 1, 0))
     backend.normalizer, backend.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
     return backend
-
-
-def _bpe(vocabulary: GgufVocabulary, ids: dict[str, int], merges: list[Any], **options: Any) -> Any:
-    try:
-        return tokenizers.Tokenizer(models.BPE(ids, merges, **options))
-    except Exception as error:  # the library raises nothing narrower
-        raise PredictorError(
-            f"the tokenizer in {vocabulary.path} is damaged ({files.one_line(error)}); download it again"
-        ) from error
 
 
 def _frame(vocabulary: GgufVocabulary, adds_start: bool) -> Any:
