@@ -8,10 +8,18 @@ from typing import Any
 
 import numpy as np
 
+# In these formats every engine loads the same file. In the others, we load the checkpoint itself.
+SHARED_FILE_FORMATS = ("Q8_0", "Q4_0", "Q1_0")
+KINDS = {"bf16": "bf16", "int8": "Q8_0", "int4": "Q4_0"} | {kind: kind for kind in SHARED_FILE_FORMATS}
+
+
+def gguf_path(gguf_folder: str | Path, model: str, kind: str) -> Path:
+    return Path(gguf_folder) / f"{model}-{kind}.gguf"
+
 
 def gguf_file(folder: str, gguf_folder: str, model: str, kind: str) -> str:
-    """MODEL-KIND.gguf, written if it isn't there. `kind` is bf16, f16, Q8_0 or Q4_0."""
-    path = Path(gguf_folder) / f"{model}-{kind}.gguf"
+    """MODEL-KIND.gguf, written if it isn't there. `kind` is bf16, f16, Q8_0, Q4_0 or Q1_0."""
+    path = gguf_path(gguf_folder, model, kind)
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         if kind.startswith("Q"):
@@ -41,6 +49,8 @@ def _convert(folder: Path, target: str, kind: str) -> None:
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
     _describe_model(writer, config)
     _describe_tokenizer(writer, json.loads((folder / "tokenizer.json").read_bytes()), config)
+    if template := json.loads((folder / "tokenizer_config.json").read_bytes()).get("chat_template"):
+        writer.add_chat_template(template)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     half_head = config["hidden_size"] // config["num_attention_heads"] // 2
     for shard in sorted(folder.glob("*.safetensors")):
