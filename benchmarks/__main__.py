@@ -12,6 +12,7 @@ from pathlib import Path
 
 from benchmarks import decoding, footprint, kernels
 from benchmarks.arena import Arena
+from benchmarks.engines.gguf_files import SHARED_FILE_FORMATS
 from benchmarks.report import Report
 from benchmarks.worker import NotRunError
 from predictor.cli.console import console_session
@@ -48,7 +49,8 @@ def _parser() -> argparse.ArgumentParser:
     add, names = parser.add_argument, list(MEASUREMENTS)
     add("--measure", nargs="+", choices=names, default=names, help="what to measure")
     add("--models", nargs="+", default=["360M"], help="135M, 360M, 1.7B, or a folder or hub name")
-    add("--formats", nargs="+", choices=FORMATS, default=FORMATS, help="how the weights are stored")
+    formats = [*FORMATS, *SHARED_FILE_FORMATS]
+    add("--formats", nargs="+", choices=formats, default=FORMATS, help="a Q kind is one GGUF file for all")
     add("--peers", nargs="*", choices=PEERS, default=PEERS, help="none, if the flag stands alone")
     add("--methods", nargs="*", default=["auto"], help="ours, each as METHOD,option=value,...")
     add("--lookup", nargs="*", type=count, default=[2, 4, 10], help="the peers' prompt-lookup lengths")

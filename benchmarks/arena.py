@@ -8,7 +8,9 @@ from pathlib import Path
 from sys import executable
 from typing import Any
 
+from benchmarks.engines.gguf_files import SHARED_FILE_FORMATS, gguf_path
 from benchmarks.report import Report
+from benchmarks.targets import OWN_FORMAT
 from benchmarks.worker import NotRunError, Worker
 from benchmarks.workloads import prose, useless_model
 from predictor.checkpoints.checkpoint import open_checkpoint
@@ -62,18 +64,32 @@ class Arena(contextlib.ExitStack):
     def __init__(self, options: argparse.Namespace, model: str, format: str, report: Report) -> None:
         super().__init__()
         self.options, self.format, self.report = options, format, report
+        self.target_format = OWN_FORMAT.get(format, format)
         self.model = Path(model).name
         self.checkpoint = open_checkpoint(MODELS.get(model, model), parse_config)
+        self._gguf_folder = (options.gguf_folder or options.cache_folder).absolute()
         self.tuned: dict[str, dict[str, Any]] = {}  # each peer's fastest settings for decoding
         self._workers: dict[str, Worker | NotRunError] = {}
 
+    def shared_file(self, format: str) -> str | None:
+        """The GGUF file that we load, if the format has one. llama.cpp writes a missing one as it starts."""
+        if format not in SHARED_FILE_FORMATS:
+            return None
+        path = gguf_path(self._gguf_folder, self.model, format)
+        if not path.exists():
+            try:
+                self.worker(LLAMA_CPP)
+            except NotRunError as error:
+                raise NotRunError(f"{path} is missing, and llama.cpp did not write it: {error}") from error
+        return str(path)
+
     def new_worker(self, engine: str, format: str) -> Worker:
         setup = {
-            "folder": str(self.checkpoint.folder),
+            "folder": (engine == OURS and self.shared_file(format)) or str(self.checkpoint.folder),
             "model": self.model,
             "format": format,
             "threads": self.options.threads,
-            "gguf": str((self.options.gguf_folder or self.options.cache_folder).absolute()),
+            "gguf": str(self._gguf_folder),
             "cache": str(self.options.cache_folder.absolute()),
             "end_tokens": sorted(self.checkpoint.end_token_ids),
         }

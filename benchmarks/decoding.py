@@ -104,7 +104,7 @@ def measure_workload(arena: Arena, workload: str) -> None:
             notes.append(f"flash attention {side.options['flash_attention']}")
         report.figure(f"{side.name}, tokens/s", side.speed, ".1f", note=", ".join(notes))
     if LLAMA_CPP in plains:
-        target = targets.plain_over_llama_cpp(arena.model, arena.format)
+        target = targets.plain_over_llama_cpp(arena.model, arena.target_format)
         report.figure("plain over llama_cpp", plain.speed / plains[LLAMA_CPP].speed, target=target)
     peers = [side for side in sides if side.engine != OURS]
     for side in sides[1 : len(sides) - len(peers)]:
@@ -112,7 +112,7 @@ def measure_workload(arena: Arena, workload: str) -> None:
 
 
 def _report_method(arena: Arena, workload: str, side: Side, plain: Side, fastest: Side | None) -> None:
-    report, key = arena.report, (arena.model, arena.format, _kind(side), workload)
+    report, key = arena.report, (arena.model, arena.target_format, _kind(side), workload)
     target = targets.over_own_plain(key, arena.options.temperature, arena.options.batch_size)
     report.figure(f"{side.label} over our plain", side.speed / plain.speed, target=target)
     if fastest is not None:

@@ -29,7 +29,7 @@ def _seconds_to_first_byte(command: list[str]) -> float:
 
 def measure_start_up(arena: Arena) -> None:
     flags = {
-        "model_name_or_path": arena.checkpoint.name,
+        "model_name_or_path": arena.shared_file(arena.format) or arena.checkpoint.name,
         "num_threads": arena.options.threads,
         "prompt": "What is the capital of France?",
         "temperature": 0,

@@ -43,7 +43,7 @@ def measure_prefill(arena: Arena) -> None:
         about = arena.worker(side.engine).about["description"]
         arena.report.figure(f"{side.name}, tokens/s", speed, ".0f", note=about * (side.engine != OURS))
     for side, speed in zip(sides[1:], speeds[1:], strict=True):
-        target = Target(targets.PREFILL[arena.format]) if side.engine == LLAMA_CPP else None
+        target = Target(targets.PREFILL[arena.target_format]) if side.engine == LLAMA_CPP else None
         arena.report.figure(f"{length} tokens, over {side.engine}", speeds[0] / speed, target=target)
 
 
@@ -63,7 +63,7 @@ def _measure_plain(arena: Arena, length: int) -> None:
     for side, speed in zip(sides, speeds, strict=True):
         arena.report.figure(f"{side.name}, tokens/s", speed, ".1f")
     if len(sides) > 1:
-        target = targets.plain_over_llama_cpp(arena.model, arena.format)
+        target = targets.plain_over_llama_cpp(arena.model, arena.target_format)
         arena.report.figure(
             f"after {length} tokens, over llama_cpp", speeds[0] / max(speeds[1:]), ".2f", target
         )
@@ -78,7 +78,8 @@ def measure_long_context(arena: Arena) -> None:
 
 
 def measure_rows(arena: Arena) -> None:
-    report, format, has_targets = arena.report, arena.format, arena.model == "1.7B"
+    report, format = arena.report, arena.target_format
+    has_targets = arena.model == "1.7B" and format in targets.BANDWIDTH_SHARE
     run = arena.worker(OURS).call("row_costs")
     report.record(OURS, run)
     seconds = {int(rows): value for rows, value in run["seconds"].items()}

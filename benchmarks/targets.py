@@ -11,9 +11,11 @@ class Target(NamedTuple):
         return value <= self.bound if self.at_most else value >= self.bound
 
 
+# A Q8_0 or Q4_0 file has the speed targets of our own format of its size.
+OWN_FORMAT = {"Q8_0": "int8", "Q4_0": "int4"}
 BANDWIDTH_SHARE = {"bf16": 0.85, "int8": 0.85, "int4": 0.75}
 ROW_COSTS = {4: {"bf16": 1.1, "int8": 1.25, "int4": 1.7}, 8: {"bf16": 1.7, "int8": 2.2, "int4": 3.0}}
-PREFILL = {"bf16": 1.4, "int8": 2.0, "int4": 2.0}
+PREFILL = {"bf16": 1.4, "int8": 2.0, "int4": 2.0, "Q1_0": 1.0}
 BATCH_OF_EIGHT = Target(4)
 DIVERGENCE = Target(1.1, at_most=True)
 FIRST_TOKEN_SECONDS = Target(5, at_most=True)
@@ -41,6 +43,8 @@ OVER_FASTEST_PEER = {
 
 
 def plain_over_llama_cpp(model: str, format: str) -> Target:
+    if format == "Q1_0":
+        return Target(1)
     return Target(1.15 if (model, format) == ("1.7B", "int8") else 1.3)
 
 
@@ -57,4 +61,6 @@ def over_own_plain(key: tuple[str, str, str, str], temperature: float, batch_siz
 
 def one_row_seconds(measured: float, weight_bytes: int, bandwidth: float, format: str) -> float:
     """What row costs are divided by. A row that beats its bandwidth target counts as just meeting it."""
+    if format not in BANDWIDTH_SHARE:
+        return measured
     return max(measured, weight_bytes / (BANDWIDTH_SHARE[format] * bandwidth))

@@ -10,6 +10,7 @@ from benchmarks import targets, workloads
 from benchmarks.__main__ import main
 from benchmarks.divergence import mean_divergence
 from predictor import PredictorArgument, create_predictor
+from tests.gguf_model import write_gguf
 
 
 def test_one_command_measures_us_and_reports_what_could_not_run(tiny_model, tmp_path, capsys):
@@ -42,6 +43,19 @@ def test_one_command_measures_us_and_reports_what_could_not_run(tiny_model, tmp_
     assert figures["kl"]["bits a weight"] == round(bits / (layers + 2 * 260 * 64 + norms), 3)
     assert "not run" in capsys.readouterr().out
     assert (tmp_path / "out.json.bak1").read_text() == "old"
+
+
+def test_a_gguf_format_measures_the_shared_file(tiny_model, tmp_path):
+    write_gguf(tmp_path / f"{tiny_model.name}-Q4_0.gguf", tiny_model, "Q4_0")
+    flags = "--formats Q4_0 Q1_0 --measure kl --peers --threads 1 --kl_tokens 40"
+    paths = {"models": tiny_model, "output_file": tmp_path / "out.json", "cache_folder": tmp_path}
+    paths["peer_python"] = tmp_path / "no-python"
+    assert main([*flags.split(), *(f"--{name}={path}" for name, path in paths.items())]) == 0
+    present, missing = json.loads((tmp_path / "out.json").read_text())["sections"]
+    figures = {figure["name"]: figure["value"] for figure in present["figures"]}
+    assert 0 < figures["ours, mean KL"] < 1
+    assert figures["bits a weight"] < 5  # our own int4 would keep the two tables at 6 bits
+    assert "Q1_0.gguf is missing" in json.dumps(missing)
 
 
 def test_the_output_may_not_replace_an_input(tmp_path, capsys):

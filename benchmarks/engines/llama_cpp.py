@@ -11,10 +11,9 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 from numpy.typing import NDArray
 
 from benchmarks.divergence import mean_divergence
-from benchmarks.engines.gguf_files import gguf_file
+from benchmarks.engines.gguf_files import KINDS, gguf_file
 from benchmarks.engines.timing import Stopwatch
 
-KINDS = {"bf16": "bf16", "int8": "Q8_0", "int4": "Q4_0"}
 BATCH = 512
 
 

@@ -12,7 +12,7 @@ import openvino_genai as genai
 from benchmarks.engines.gguf_files import gguf_file
 from benchmarks.engines.timing import Stopwatch
 
-KINDS = {"bf16": "f16", "int8": "Q8_0", "int4": "Q4_0"}
+KINDS = {"bf16": "f16", "int8": "Q8_0", "int4": "Q4_0", "Q8_0": "Q8_0", "Q4_0": "Q4_0"}
 
 
 class Streamer(genai.StreamerBase):  # type: ignore[misc]
@@ -32,6 +32,8 @@ class Engine:
     def __init__(
         self, folder: str, model: str, format: str, threads: int, gguf: str, cache: str, end_tokens: list[int]
     ) -> None:
+        if format not in KINDS:
+            raise ValueError(f"it has no {format} weights")
         self._path = Path(cache) / f"{model}-openvino-{KINDS[format]}"
         if not self._path.exists():
             with tempfile.TemporaryDirectory(dir=cache) as temporary:

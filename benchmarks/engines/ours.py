@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.divergence import mean_divergence
+from benchmarks.engines.gguf_files import SHARED_FILE_FORMATS
 from predictor import Predictor, PredictorArgument
 from predictor.evaluation.internals import DraftingClock, SharedModels, engine_of, submit, tokenizer_of
 from predictor.evaluation.passes import forced_logits, measure_passes
@@ -20,9 +21,19 @@ STORAGE = {
     "bf16": {"dtype": "bfloat16"},
     "int8": {"quant_type": "weight_only_int8"},
     "int4": {"quant_type": "weight_only_int4"},
+    **{format: {} for format in SHARED_FILE_FORMATS},
 }
 
 STEPS_A_TURN = 4
+
+
+def _arrays(part: Any) -> Iterator[Any]:
+    """The matrices and vectors in a model's weights, however they nest."""
+    if isinstance(part, tuple | list) and not isinstance(part, Matrix):
+        for inner in part:
+            yield from _arrays(inner)
+    elif hasattr(part, "shape"):
+        yield part
 
 
 class Engine:
@@ -40,9 +51,7 @@ class Engine:
         return self._models.fresh(PredictorArgument(**values))
 
     def _sizes(self) -> dict[str, float]:
-        weights, ops = self._runner.model.weights, self._runner.ops
-        parts = [weights.embedding, weights.output, weights.final_norm]
-        parts += [part for layer in weights.layers for part in layer]
+        parts, ops = list(_arrays(self._runner.model.weights)), self._runner.ops
         count = size = 0
         for part in {id(part): part for part in parts}.values():
             is_matrix = isinstance(part, Matrix)
