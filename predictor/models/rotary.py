@@ -132,7 +132,8 @@ def _divisors(plain: Floats, settings: Settings) -> Floats:
     divisors = settings.get("divisors")
     if not isinstance(divisors, list | tuple) or len(divisors) != len(plain):
         raise invalid("divisors", divisors, f"a list of {len(plain)} numbers, one for each pair in a head")
-    return plain / np.array([positive({"divisors": value}, "divisors") for value in divisors], np.float32)
+    checked = [positive({"divisors": value}, "divisors") for value in divisors]
+    return np.asarray(plain / np.array(checked, np.float32), np.float32)
 
 
 _SCALINGS: dict[str, Callable[[Floats, Settings], Floats]] = {
