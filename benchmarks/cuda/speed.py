@@ -8,7 +8,7 @@ from probe import BLOCK_BYTES, EPSILON, DeviceArray
 
 LAYER = ((12288, 4096), (4096, 4096), (22016, 4096), (4096, 11008))  # outputs, inputs
 ROWS = (1, 2, 4, 8, 16, 32, 64)
-LAYERS = 2  # taken in turn, so that even int4 weights leave the GPU's cache before their next use
+LAYERS = 2  # taken in turn, so that weights of 4 bits or more leave the GPU's cache before their next use
 LEAST_SHARE_OF_COPY, MOST_COST_OF_16 = 0.75, 1.15
 
 
