@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from predictor.models.config import parse_config
+from predictor.models.families import FAMILIES, is_known
 from tests.checkpoints.faults import refused
 
 BASE = {
@@ -17,6 +18,10 @@ BASE = {
     "num_attention_heads": 4,
 }
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+def of(model_type):
+    return {"architectures": None, "model_type": model_type, "hidden_size": 512, "num_attention_heads": 64}
 
 
 @pytest.mark.parametrize(
@@ -76,7 +81,18 @@ def test_settings_that_leave_the_maths_alone_are_accepted(settings):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"model_type": "granite"}, "granite"),
         ({"architectures": None, "model_type": None}, "neither model_type nor architectures"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "yarn"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "yarn.*for Llama"),
+        ({"rope_scaling_type": "dynamic_ntk"}, "dynamic_ntk.*rope_scaling_type"),
+        ({"rope_parameters": {"rope_type": ["linear"]}}, "rotary type"),
+        ({"rope_parameters": {"mrope_section": [16, 24, 24]}}, "mrope_section"),
+        ({"rope_parameters": {"rope_type": "divisors", "divisors": [1.0]}}, "divisors.*64 numbers"),
+        ({"rope_parameters": {"rope_type": "divisors", "divisors": [0.0] * 64}}, "divisors.*positive"),
+        (of("qwen3") | {"attention_bias": True}, "attention_bias"),
+        (of("qwen2") | {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
+        (of("qwen2") | {"layer_types": ["full_attention"]}, "layer_types.*3 types"),
+        (of("qwen2") | {"layer_types": ["linear_attention"] * 3}, "linear_attention"),
+        (of("qwen2") | {"layer_types": ["sliding_attention"] * 3}, "no sliding_window"),
+        (of("mistral") | {"sliding_window": -4}, "sliding_window"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "dynamic"),
         ({"rope_parameters": {"full_attention": {}}}, "by layer type"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
@@ -117,3 +133,80 @@ def test_other_architectures_and_rotary_kinds_are_refused(settings, pattern):
 def test_a_setting_that_we_lack_or_that_is_nonsense_is_refused_by_name(key, value):
     with refused(key):
         parse_config(BASE | {key: value})
+
+
+def as_transformers_reads(raw):
+    import transformers
+
+    return transformers.AutoConfig.for_model(**copy.deepcopy(raw))
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"use_sliding_window": True}, {"sliding_window": None}],
+    ids=str,
+)
+def test_absent_keys_mean_what_they_mean_to_transformers(family, settings):
+    raw = BASE | of(family.model_type) | {"num_hidden_layers": 30} | settings
+    ours, theirs = parse_config(raw), as_transformers_reads(raw)
+    assert (ours.num_kv_heads, ours.head_dim) == (theirs.num_key_value_heads, getattr(theirs, "head_dim", 8))
+    assert (ours.norm_eps, ours.context_length) == (theirs.rms_norm_eps, theirs.max_position_embeddings)
+    window = getattr(theirs, "sliding_window", None) or 0
+    types = getattr(theirs, "layer_types", ["sliding_attention"] * 30)
+    assert ours.windows == tuple(window if kind == "sliding_attention" else 0 for kind in types)
+    assert parse_config(json.loads(theirs.to_json_string())) == ours
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"attention_factor": 1.3, "truncate": False},
+        {"mscale": 0.7, "mscale_all_dim": 1.1, "beta_fast": 16, "beta_slow": 2},
+    ],
+    ids=str,
+)
+def test_yarn_equals_that_of_transformers(settings):
+    from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
+
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768, **settings}
+    raw = BASE | of("qwen3") | {"rope_theta": 1e6, "rope_scaling": yarn}
+    ours, theirs = parse_config(raw), Qwen3RotaryEmbedding(as_transformers_reads(raw))
+    np.testing.assert_allclose(ours.rotary_frequencies(), theirs.inv_freq.numpy(), rtol=1e-6)
+    assert ours.rotary.score_scale == pytest.approx(theirs.attention_scaling**2)
+    assert ours.context_length == 131072
+
+
+def frequencies(**settings):
+    return parse_config(BASE | settings).rotary_frequencies()
+
+
+def test_rotary_divisors_stand_for_llama3_scaling():
+    scaled = frequencies(rope_scaling=LLAMA3)
+    divisors = {"rope_type": "divisors", "divisors": (frequencies() / scaled).tolist()}
+    np.testing.assert_allclose(frequencies(rope_parameters=divisors), scaled, rtol=3e-7)
+
+
+def test_the_keys_of_paddlenlp():
+    linear = frequencies(rope_scaling_type="linear", rope_scaling_factor=4.0)
+    np.testing.assert_array_equal(linear, frequencies() / 4)
+    ntk = frequencies(rope_scaling_type="ntk", rope_scaling_factor=4.0)
+    np.testing.assert_allclose(ntk, frequencies(rope_theta=1e4 * 4 ** (128 / 126)), rtol=1e-6)
+    assert parse_config(BASE | {"seq_length": 99}).context_length == 99
+    assert parse_config(BASE | {"seq_length": 99, "max_position_embeddings": 300}).context_length == 300
+    idle = {
+        "rope_scaling_type": None,
+        "rope_scaling_factor": 1.0,
+        "fuse_attention_qkv": True,
+        "dtype": "float16",
+    }
+    assert parse_config(BASE | idle) == parse_config(BASE)
+
+
+def test_a_family_is_known_whatever_its_settings():
+    assert is_known(BASE | {"hidden_act": "gelu"})
+    assert is_known({"architectures": ["Qwen3ForCausalLM"]})
+    assert not is_known({"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]})
+    assert not is_known({"model_type": "qwen2", "architectures": ["LlamaForCausalLM"]})
+    assert not is_known({})

@@ -1,0 +1,78 @@
+import copy
+import json
+
+import pytest
+
+from predictor.models.families import FAMILIES
+from tests.internals import poison_cache
+from tests.models.saved import SAMPLED, distance, save_with_transformers
+from tests.reference import load_reference
+from tests.scripted import PROMPTS, TreeOracle, answers, load, total
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+ORIGINAL = {"original_max_position_embeddings": 32}
+SLIDING = {"use_sliding_window": True, "sliding_window": 9}
+ALTERNATING = ["sliding_attention", "full_attention", "sliding_attention"]
+MODELS = {
+    "Llama 2, linear": (
+        "llama",
+        {"num_key_value_heads": 4, "rope_scaling": {"type": "linear", "factor": 4.0}},
+    ),
+    "Llama 3": ("llama", {"rope_scaling": LLAMA3 | ORIGINAL, "rope_theta": 5e5, "tie_word_embeddings": True}),
+    "Mistral": ("mistral", {"sliding_window": 7, "head_dim": 24}),
+    "Mistral, no window": ("mistral", {"sliding_window": None}),
+    "Mistral, layer_types": ("mistral", {"sliding_window": 70, "layer_types": ALTERNATING}),
+    "Qwen2": ("qwen2", {"tie_word_embeddings": True, "rope_theta": 1e6, "sliding_window": 9}),
+    "Qwen2, upper layers slide": ("qwen2", SLIDING | {"max_window_layers": 1}),
+    "Qwen3, layer_types": ("qwen3", SLIDING | {"layer_types": ALTERNATING, "head_dim": 32}),
+    "Qwen3, YaRN": ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 16.0, **ORIGINAL}}),
+}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return {
+        name: save_with_transformers(tmp_path_factory.mktemp("family"), kind, **copy.deepcopy(settings))
+        for name, (kind, settings) in MODELS.items()
+    }
+
+
+def test_every_family_has_a_model_here():
+    assert {family.model_type for family in FAMILIES} == {kind for kind, _ in MODELS.values()}
+
+
+@pytest.mark.parametrize("kernels", ["", "plain"])
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_equal_those_of_transformers(saved, monkeypatch, name, kernels):
+    monkeypatch.setenv("PREDICTOR_KERNELS", kernels)
+    predictor = load(saved[name], batch_size=2, prefill_chunk_size=50, max_length=12)
+    assert distance(predictor, load_reference(saved[name])) < 1e-4
+
+
+def test_the_comparison_sees_a_window_that_is_one_too_long(saved, tmp_path):
+    longer = save_with_transformers(tmp_path, "mistral", **MODELS["Mistral"][1] | {"sliding_window": 8})
+    assert distance(load(longer), load_reference(saved["Mistral"])) > 0.1
+
+
+def test_qwen2_without_layer_types_slides_from_max_window_layers(tmp_path):
+    path = save_with_transformers(tmp_path, "qwen2", **SLIDING, max_window_layers=2) / "config.json"
+    config = json.loads(path.read_text())
+    del config["layer_types"]  # as transformers 4 wrote it
+    path.write_text(json.dumps(config))
+    assert distance(load(tmp_path), load_reference(tmp_path)) < 1e-4
+
+
+@pytest.mark.parametrize("storage", [{}, {"quant_type": "weight_only_int4"}], ids=str)
+@pytest.mark.parametrize(
+    "name", ["Mistral", "Mistral, layer_types", "Qwen2, upper layers slide", "Qwen3, layer_types"]
+)
+def test_trees_stay_bit_equal_past_the_window(saved, name, storage):
+    shared = SAMPLED | storage | {"max_length": 40}
+    plain = load(saved[name], **shared).generate(PROMPTS)
+    drafter = TreeOracle(PROMPTS, plain, length=12, right=10)  # deeper than the shorter windows
+    options = {"batch_size": 3, "prefill_chunk_size": 13, "num_threads": 2}
+    predictor = load(saved[name], drafter, "exact", **shared, **options)
+    poison_cache(predictor)
+    results = predictor.generate(PROMPTS)
+    assert answers(results) == answers(plain)
+    assert total(results, "accepted") > 100
