@@ -19,8 +19,8 @@ OUTPUT = "lm_head"
 class Base(NamedTuple):
     """What a reader must know of the model under the adapter."""
 
-    model_type: str
-    architecture: str
+    model_types: tuple[str, ...]  # several, where the model's file does not tell its kin apart
+    architectures: tuple[str, ...]
     gguf_architecture: str
     num_heads: int
     num_kv_heads: int

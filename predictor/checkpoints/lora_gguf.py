@@ -33,7 +33,7 @@ def read_gguf(name: str, path: Path, base: Base) -> Adapter:
     if "adapter.alora.invocation_tokens" in metadata:
         raise adapter.other_maths("adapter.alora.invocation_tokens")
     if (trained := str(metadata.get("general.architecture"))) != base.gguf_architecture:
-        raise adapter.misfit(f"it was trained on {trained!r:.40}, and the model is {base.model_type}")
+        raise adapter.misfit(f"it was trained on {trained!r:.40}, and the model is {base.model_types[0]}")
     halves: dict[str, dict[str, Factor]] = defaultdict(dict)
     for key in file.names:
         match = _KEY.fullmatch(key)

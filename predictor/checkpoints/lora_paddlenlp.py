@@ -40,8 +40,8 @@ def read_paddlenlp(name: str, folder: Path, base: Base) -> Adapter:
     for key, factor in _read_factors(paths).items():
         if not (match := _KEY.fullmatch(key)):
             raise adapter.other_maths(f"the tensor {key!r}")
-        if match[1] not in (base.model_type, "model"):
-            raise adapter.misfit(f"it was trained on {match[1]:.40}, and the model is {base.model_type}")
+        if match[1] not in (*base.model_types, "model"):
+            raise adapter.misfit(f"it was trained on {match[1]:.40}, and the model is {base.model_types[0]}")
         halves[f"model.{match[2]}"]["down" if match[3] == "A" else "up"] = factor.transposed()
     rank, alpha, rslora = settings.get("r", 8), settings.get("lora_alpha", 8), settings.get("rslora")
     for module, own in halves.items():

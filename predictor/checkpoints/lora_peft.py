@@ -85,8 +85,8 @@ def _refuse_other_maths(adapter: Adapter, settings: dict[str, Any], base: Base) 
             raise adapter.other_maths(f"{key!r:.60}")
     mapping = settings.get("auto_mapping")
     trained = mapping.get("base_model_class") if isinstance(mapping, dict) else None
-    if trained not in (None, base.architecture):
-        raise adapter.misfit(f"it was trained on a {trained!r:.60}, and the model is a {base.architecture}")
+    if trained not in (None, *base.architectures):
+        raise adapter.misfit(f"it was trained on {trained!r:.60}, and the model is {base.architectures[0]}")
 
 
 def _covers_every_layer(settings: dict[str, Any]) -> bool:

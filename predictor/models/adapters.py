@@ -8,24 +8,38 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from predictor.checkpoints.base import Checkpoint
 from predictor.checkpoints.lora import EMBEDDING, Adapter, Base, Factor
 from predictor.checkpoints.lora_files import open_adapter
 from predictor.errors import PredictorError
 from predictor.models import layout
 from predictor.models.base import AdapterChoice
 from predictor.models.config import ModelConfig
+from predictor.models.families import FAMILIES
 from predictor.models.matrices import Joined
 from predictor.ops.interface import LowRank, MatrixShape, Ops
 
 _LARGEST_HALF = 65504
 
 
-def open_fitting_adapter(choice: AdapterChoice, config: ModelConfig) -> Adapter:
+def _describe_base(config: ModelConfig, names_its_class: bool) -> Base:
+    family, kin = config.family, [config.family]
+    if not names_its_class:  # a GGUF file calls a Mistral model llama
+        kin += [other for other in FAMILIES if other.gguf_architecture == family.gguf_architecture]
+    return Base(
+        model_types=tuple(one.model_type for one in kin),
+        architectures=tuple(one.architecture for one in kin),
+        gguf_architecture=family.gguf_architecture,
+        num_heads=config.num_heads,
+        num_kv_heads=config.num_kv_heads,
+        head_dim=config.head_dim,
+        tied_embeddings=config.tied_embeddings,
+    )
+
+
+def open_fitting_adapter(choice: AdapterChoice, checkpoint: Checkpoint, config: ModelConfig) -> Adapter:
     """Reads no tensor. The updates' scales include the user's."""
-    family = config.family
-    names = (family.model_type, family.architecture, family.gguf_architecture)
-    base = Base(*names, config.num_heads, config.num_kv_heads, config.head_dim, config.tied_embeddings)
-    adapter = open_adapter(choice.path, base)
+    adapter = open_adapter(choice.path, _describe_base(config, bool(checkpoint.config.get("architectures"))))
     shapes = {name: tensors.shape(key) for name, (tensors, key) in adapter.replacements.items()}
     changes = {f"{module}.weight": update.shape for module, update in adapter.updates.items()}
     expected = layout.tensor_shapes(config)

@@ -23,7 +23,7 @@ class Decoder:
         self.bit_exact = ops.bit_exact
         self.config = config = parse_config(checkpoint.config)
         self.ops = ops
-        lora = open_fitting_adapter(adapter, config) if adapter else None
+        lora = open_fitting_adapter(adapter, checkpoint, config) if adapter else None
         self.adapter_fingerprint = lora.fingerprint() if lora else None
         self.weights = load_weights(checkpoint, config, ops, quant_type or dtype, lora)
         self.dtype = dtype or self.weights.description

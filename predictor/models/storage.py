@@ -1,5 +1,6 @@
 """Which format holds each matrix, given how its parts are stored and what the user asked for."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 
 from predictor.models.blocks import BLOCK_FORMATS
@@ -18,13 +19,19 @@ def has_kernel(kind: str) -> bool:
     return kind in FLOAT_TYPES or kind in BLOCK_FORMATS
 
 
-def own_format(kind: str) -> str:
+def _own_format(kind: str, widest: str) -> str:
     if has_kernel(kind):
         return BLOCK_FORMATS.get(kind, kind)
-    return next((format for format, starts in _CONVERSIONS.items() if kind.startswith(starts)), "int8")
+    return next((format for format, starts in _CONVERSIONS.items() if kind.startswith(starts)), widest)
 
 
-def choose_format(kinds: Collection[str], asked: str | None, is_table: bool) -> str:
+def widest_conversion(layer_kinds: Iterable[str]) -> str:
+    """A few Q6_K tensors in a coarser file take six bits: the rest of the file errs several times more."""
+    ((commonest, _),) = Counter(layer_kinds).most_common(1)
+    return "int6" if FORMAT_BITS[_own_format(commonest, "int8")] <= 6 else "int8"
+
+
+def choose_format(kinds: Collection[str], asked: str | None, is_table: bool, widest_converted: str) -> str:
     """For a matrix with parts of these kinds. `asked` is a dtype, a quant_type or None."""
     if asked in QUANTIZED_FORMATS:
         format = QUANTIZED_FORMATS[asked][is_table]
@@ -32,7 +39,7 @@ def choose_format(kinds: Collection[str], asked: str | None, is_table: bool) -> 
         return "int4" if format == "int6" and set(kinds) <= {"Q1_0", "Q4_0"} else format
     if asked:
         return asked
-    formats = {own_format(kind) for kind in kinds}
+    formats = {_own_format(kind, widest_converted) for kind in kinds}
     if len(formats) == 1:
         return formats.pop()
     if formats & set(FLOAT_TYPES):

@@ -114,9 +114,11 @@ def _choose_sources(
     stored = [{module: parts[f"{module}.weight"] for module in joined.modules} for joined in matrices]
     kinds = [[part.kind for part in own.values()] for own in stored]
     in_layers = 4 * config.num_layers
-    if asked and storage.is_already(asked, (kind for own in kinds[:in_layers] for kind in own)):
+    layer_kinds = [kind for own in kinds[:in_layers] for kind in own]
+    if asked and storage.is_already(asked, layer_kinds):
         asked = None
-    formats = [storage.choose_format(own, asked, index >= in_layers) for index, own in enumerate(kinds)]
+    widest = storage.widest_conversion(layer_kinds)
+    formats = [storage.choose_format(own, asked, i >= in_layers, widest) for i, own in enumerate(kinds)]
     return list(map(Source, matrices, stored, formats)), asked
 
 

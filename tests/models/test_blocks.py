@@ -120,18 +120,24 @@ def test_kinds_with_a_kernel_keep_every_value(load, caplog, kind, others, format
 def test_other_kinds_are_converted_and_one_line_says_so(load, caplog):
     others = {"v_proj": "Q6_K", "up_proj": "Q4_0", "down_proj": "Q3_K", "lm_head": "Q5_0"}
     model, held, errors = load("Q4_K", others)
-    assert held == "int8 int6 int8 int4 int6 int6"
+    assert held == "int6 int6 int8 int4 int6 int6"
     assert errors["up_proj"] == 0  # though it shares a matrix with a converted part
-    assert max(errors[name] for name in ("q_proj", "k_proj", "v_proj", "gate_proj")) < 0.008
-    assert max(errors["o_proj"], errors["embed_tokens"], errors["lm_head"]) < 0.03
-    assert errors["down_proj"] < 0.1
+    assert errors["gate_proj"] < 0.008
+    assert errors.pop("down_proj") < 0.1
+    assert max(errors.values()) < 0.03
     assert "Q4_K as int6" in model.storage
     (record,) = caplog.records
     assert (record.name, record.levelno) == ("predictor", logging.WARNING)
-    assert "Q3_K to int4, Q4_K to int6, Q4_K to int8, Q5_0 to int6, Q6_K to int8" in record.message
+    assert "Q3_K to int4, Q4_K to int6, Q4_K to int8, Q5_0 to int6, Q6_K to int6" in record.message
     in_memory, in_file = map(float, re.findall(r"([\d.]+) MB", record.message))
     assert in_file == pytest.approx((1036 * 144 + 8 * 210 + 256 * 110 + 260 * 176) / 1e6, rel=0.01)
-    assert in_memory == pytest.approx((528 * 272 + 776 * 208 + 256 * 144) / 1e6, rel=0.06)
+    assert in_memory == pytest.approx((256 * 272 + 1048 * 208 + 256 * 144) / 1e6, rel=0.06)
+
+
+def test_a_file_that_is_mostly_six_bits_takes_eight(load):
+    _, held, errors = load("Q6_K")
+    assert held.split() == ["int8"] * 6
+    assert max(errors.values()) < 0.008
 
 
 @pytest.mark.parametrize(

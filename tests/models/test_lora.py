@@ -1,81 +1,32 @@
-"""Adapters that `peft` saves, and the same adapters rewritten in the other formats."""
+"""Adapters that `peft` saves."""
 
-import copy
-import json
 import shutil
 
 import gguf
-import ml_dtypes
 import numpy as np
-import peft
 import pytest
-import torch
 from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer
 
-from predictor.models import decoder
-from predictor.ops.framework import paddle
+from predictor.checkpoints.checkpoint import open_checkpoint
 from tests.checkpoints.faults import refused
 from tests.checkpoints.test_hub import NAME, downloaded, hub  # noqa: F401
-from tests.models.saved import SAMPLED, distance, save_with_transformers
-from tests.reference import load_reference
+from tests.models.adapters import (
+    BASES,
+    CONFIG,
+    PROJECTIONS,
+    TABLES,
+    WEIGHTS,
+    change_settings,
+    load_with_peft,
+    run,
+    save_adapter,
+)
+from tests.models.saved import distance, save_with_transformers
+from tests.reference import load_reference, reference_logits, reference_logprobs
 from tests.scripted import DRAFTERS, PROMPTS, TreeOracle, answers, load, load_drafting, total
 
-WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
-PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-TABLES = ["embed_tokens", "lm_head"]
-BASES = {
-    "llama": {"intermediate_size": 88},  # not a whole number of gate runs
-    "qwen2": {"tie_word_embeddings": True},
-    "qwen3": {"head_dim": 32},
-}
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
-
-
-def save_adapter(folder, base, **settings):
-    """A stand-in for training: whatever peft would train is moved at random."""
-    torch.manual_seed(1)
-    settings = {"r": 4, "lora_alpha": 6, "target_modules": PROJECTIONS} | copy.deepcopy(settings)
-    model = peft.get_peft_model(load_reference(base), peft.LoraConfig(**settings))
-    for weight in model.parameters():
-        if weight.requires_grad:
-            weight.data += 0.08 * torch.randn_like(weight)
-    model.save_pretrained(folder)
-    return folder
-
-
-def load_with_peft(base, adapter):
-    return peft.PeftModel.from_pretrained(load_reference(base), adapter).eval()
-
-
-@pytest.fixture(scope="module")
-def bases(tmp_path_factory):
-    return {
-        kind: save_with_transformers(tmp_path_factory.mktemp(kind), kind, **settings)
-        for kind, settings in BASES.items()
-    }
-
-
-@pytest.fixture(scope="module")
-def base(bases):
-    return bases["llama"]
-
-
-@pytest.fixture(scope="module")
-def adapter(base, tmp_path_factory):
-    return save_adapter(tmp_path_factory.mktemp("adapter"), base)
-
-
-@pytest.fixture
-def own_copy(adapter, tmp_path):
-    return shutil.copytree(adapter, tmp_path / "copy")
-
-
-def run(base, adapter, **options):
-    return answers(load(base, lora_path=adapter, max_length=8, **SAMPLED, **options).generate(PROMPTS[:1]))
-
-
-def change_settings(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.mark.parametrize(
@@ -103,6 +54,22 @@ def test_logits_equal_those_of_peft(bases, tmp_path, kind, settings):
     predictor = load(bases[kind], lora_path=save_adapter(tmp_path, bases[kind], **settings), max_length=8)
     assert distance(predictor, load_with_peft(bases[kind], tmp_path)) < 1e-4
     assert distance(predictor, load_reference(bases[kind])) > 0.05
+
+
+@pytest.mark.real_model
+def test_a_real_model_agrees_with_peft(tmp_path):
+    base = open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct").folder
+    adapter, prompt = save_adapter(tmp_path, base, spread=0.03, target_modules="all-linear"), "The Thames is"
+    tokens = Tokenizer.from_file(str(base / "tokenizer.json")).encode(prompt).ids
+    (result,) = load(base, lora_path=adapter, dtype="float32").generate([prompt], temperature=0)
+    reference = load_with_peft(base, adapter)
+
+    def logprobs():
+        return reference_logprobs(reference_logits(reference, tokens, result.token_ids), result.token_ids)
+
+    assert result.logprobs == pytest.approx(logprobs(), abs=1e-3)
+    with reference.disable_adapter():
+        assert result.logprobs != pytest.approx(logprobs(), abs=0.05)
 
 
 def test_the_plain_ops_agree(base, tmp_path, monkeypatch):
@@ -165,101 +132,6 @@ def test_a_hub_name(base, adapter, hub):  # noqa: F811
     hub.folder = adapter
     assert run(base, NAME) == run(base, adapter)
     assert downloaded(hub) == {CONFIG, WEIGHTS}
-
-
-def write_gguf(path, adapter, architecture, head_dim, **metadata):
-    writer = gguf.GGUFWriter(path, architecture)
-    for key, value in ({"general.type": "adapter", "adapter.type": "lora"} | metadata).items():
-        writer.add_string(key, value)
-    writer.add_float32("adapter.lora.alpha", 6)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 3)
-    for key, value in load_file(adapter / WEIGHTS).items():
-        module, found, half = key.removeprefix("base_model.model.").partition(".lora_")
-        if architecture == "llama" and half == "B.weight" and module.endswith(("q_proj", "k_proj")):
-            value = value.reshape(-1, 2, head_dim // 2, 4).swapaxes(1, 2).reshape(-1, 4)
-        if found:
-            name = f"{names.get_name(module)}.weight.lora_{'a' if 'A' in half else 'b'}"
-            writer.add_tensor(name, np.ascontiguousarray(value.T if half == "embedding_A" else value))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
-
-
-@pytest.mark.parametrize(("kind", "head_dim"), [("llama", 16), ("qwen3", 32)])
-def test_a_gguf_adapter_equals_its_peft_original(bases, tmp_path, kind, head_dim):
-    adapter = save_adapter(tmp_path, bases[kind], target_modules=PROJECTIONS + TABLES)
-    file = write_gguf(tmp_path / "adapter.gguf", adapter, kind, head_dim)
-    assert run(bases[kind], file) == run(bases[kind], adapter)
-
-
-@pytest.mark.parametrize(
-    ("architecture", "metadata", "pattern"),
-    [
-        ("qwen2", {}, "another base.*qwen2"),
-        ("llama", {"general.type": "model"}, "not an adapter"),
-        ("llama", {"adapter.type": "control_vector"}, "control_vector"),
-        ("llama", {"adapter.alora.invocation_tokens": "1"}, "alora"),
-    ],
-)
-def test_other_gguf_files_are_refused(base, adapter, tmp_path, architecture, metadata, pattern):
-    with refused(pattern):
-        run(base, write_gguf(tmp_path / "adapter.gguf", adapter, architecture, 16, **metadata))
-
-
-def write_paddlenlp(folder, tensors, **settings):
-    folder.mkdir()
-    (folder / "lora_config.json").write_text(json.dumps({"r": 4, "lora_alpha": 6} | settings))
-    paddle.save(tensors, str(folder / "lora_model_state.pdparams"))
-    return folder
-
-
-def test_a_fused_paddlenlp_adapter_equals_peft_with_shared_inputs(base, own_copy, tmp_path):
-    theirs = {k: v.astype(ml_dtypes.bfloat16) for k, v in load_file(own_copy / WEIGHTS).items()}
-    fused, joins = {}, {"self_attn.qkv_proj": ("qkv", 2), "mlp.gate_up_fused_proj": (("gate", "up"), 1)}
-    for layer in range(3):
-        for module, (parts, groups) in joins.items():
-            keys = [f"base_model.model.model.layers.{layer}.{module.split('.')[0]}.{p}_proj" for p in parts]
-            down = theirs[f"{keys[0]}.lora_A.weight"]
-            theirs |= {f"{key}.lora_A.weight": down for key in keys}
-            up = np.concatenate([theirs[f"{key}.lora_B.weight"].reshape(groups, -1, 4) for key in keys], 1)
-            for half, value in (("A", down), ("B", up.reshape(-1, 4))):
-                fused[f"llama.layers.{layer}.{module}.lora_{half}"] = value.T.copy().view(np.uint16)
-    save_file({k: v for k, v in theirs.items() if not ("o_proj" in k or "down" in k)}, own_copy / WEIGHTS)
-    change_settings(own_copy / CONFIG, target_modules=["q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"])
-    folder = write_paddlenlp(tmp_path / "fused", fused)
-    assert distance(load(base, lora_path=folder), load_with_peft(base, own_copy)) < 1e-4
-    expected = run(base, folder)
-    (folder / "lora_model_state.pdparams").unlink()
-    with refused("has no lora_model_state"):
-        run(base, folder)
-    shards = {key: f"peft_model-0000{1 + index % 2}-of-00002.safetensors" for index, key in enumerate(fused)}
-    for shard in set(shards.values()):
-        save_file({key: fused[key] for key in fused if shards[key] == shard}, folder / shard)
-    (folder / "peft_model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-    assert run(base, folder) == expected
-
-
-@pytest.fixture
-def no_loading(monkeypatch):
-    monkeypatch.setattr(decoder, "load_weights", None)
-
-
-@pytest.mark.parametrize(
-    ("prefix", "settings", "pattern"),
-    [
-        *(("llama", {key: True}, key) for key in ("pissa", "loraga", "use_mora", "lora_use_mixer")),
-        ("llama", {"trainable_bias": "all"}, "trainable_bias"),
-        ("llama", {"target_modules": [".*q_proj.*"]}, "another base.*1 layers"),
-        ("qwen2", {}, "another base.*qwen2"),
-    ],
-)
-def test_other_paddlenlp_adapters_are_refused(base, tmp_path, no_loading, prefix, settings, pattern):
-    module, down = f"{prefix}.layers.0.self_attn.q_proj", np.ones((64, 4), np.float32)
-    tensors = {f"{module}.lora_A": down, f"{module}.lora_B": down.T.copy()}
-    with refused(pattern):
-        run(base, write_paddlenlp(tmp_path / "other", tensors, **settings))
 
 
 @pytest.mark.parametrize(
