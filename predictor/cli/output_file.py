@@ -71,6 +71,11 @@ class OutputFile:
         if self._resume and self._has_content():
             refuse_changed_run(self.path, identity)
 
+    def finished_lines(self, examples: Sequence[Example]) -> int:
+        """How many lines `opened` will keep, unless the file changes first."""
+        with self._reporting_failure():
+            return read_finished(self.path, examples).lines if self._resume and self._has_content() else 0
+
     @contextlib.contextmanager
     def opened(
         self, identity: Mapping[str, object] | None, examples: Sequence[Example]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 from predictor.arguments import ModelArgument, PredictorArgument
 from predictor.cli.console import GREEN, UNCOLORED, progress_bar, say, show
@@ -15,12 +15,16 @@ from predictor.cli.loading import load_predictor
 from predictor.cli.output_file import DETAIL_KEYS, OutputFile, output_line
 from predictor.cli.resume import record_path, run_identity
 from predictor.cli.summary import Summary
+from predictor.cluster.arguments import RayDataArgument, refuse_single_process_options
 from predictor.data_file import Example, read_data_file
 from predictor.errors import PredictorError
 from predictor.paths import refuse_shared_files
 
 if TYPE_CHECKING:
     from predictor import Generation, Predictor
+
+    # What decides the answers, and a function that gives them in order from an index on.
+    Answerer = tuple[dict[str, Any], Callable[[int], Generator[Generation, None, None]]]
 
 ABOUT = (
     "Answers the prompts in --data_file, or streams the answer to --prompt. With neither, it runs a "
@@ -34,7 +38,7 @@ logger = logging.getLogger("predictor")
 
 
 def run(words: Sequence[str]) -> int:
-    given = parse_flags(words, "predictor", ABOUT, PredictorArgument, ModelArgument)
+    given = parse_flags(words, "predictor", ABOUT, PredictorArgument, ModelArgument, RayDataArgument)
     sources = {"prompt", "data_file"}
     chosen = sources & given.flags.keys() or sources & given.config.keys()  # a flag overrides either key
     if chosen == sources:
@@ -47,6 +51,9 @@ def _answer_data_file(given: Given) -> int:
     assert files.data_file is not None
     if arguments.color:
         raise PredictorError("color is for the streamed answer to --prompt; leave it out, or use --trace")
+    cluster = given.build(RayDataArgument)
+    if cluster.ray_workers is not None:
+        refuse_single_process_options(arguments, "ray_workers")
     output = _output_file(given, arguments, files)
     _refuse_shared_files(given, arguments, files.data_file, files.output_file)
     examples = read_data_file(files.data_file)
@@ -54,11 +61,18 @@ def _answer_data_file(given: Given) -> int:
     identity = run_identity(arguments, examples)
     output.refuse_changed_run(identity)  # what can be told at once, before the wait for the model
 
-    predictor = load_predictor(arguments, files)
-    with output.opened(identity | predictor.answer_identity(), examples) as finished:
+    if cluster.ray_workers is None:
+        answerer = _in_this_process(examples, arguments, files)
+    else:
+        answerer = _on_workers(examples, arguments, cluster, output)
+    with (
+        answerer as (own_identity, answers_from),
+        output.opened(identity | own_identity, examples) as finished,
+    ):
         summary = Summary()
         try:
-            _write_answers(predictor, examples, finished.lines, output, arguments.output_details, summary)
+            generations = answers_from(finished.lines)
+            _write_answers(generations, examples, finished.lines, output, arguments.output_details, summary)
         except KeyboardInterrupt:
             if not output.is_stream:
                 say(f"Every finished line is in {output.path}; add --resume to go on from there")
@@ -69,22 +83,51 @@ def _answer_data_file(given: Given) -> int:
     return 0
 
 
+@contextlib.contextmanager
+def _in_this_process(
+    examples: Sequence[Example], arguments: PredictorArgument, files: ModelArgument
+) -> Iterator[Answerer]:
+    predictor = load_predictor(arguments, files)
+
+    def answers_from(first: int) -> Generator[Generation, None, None]:
+        return predictor.generate_each(
+            [example.prompt for example in examples[first:]],
+            [example.settings for example in examples[first:]],
+            first_index=first,
+        )
+
+    yield predictor.answer_identity(), answers_from
+
+
+@contextlib.contextmanager
+def _on_workers(
+    examples: Sequence[Example], arguments: PredictorArgument, cluster: RayDataArgument, output: OutputFile
+) -> Iterator[Answerer]:
+    """Ray Data wants its input before it starts the workers, and so before the output can be opened."""
+    from predictor.cluster.workers import answering
+
+    assert cluster.ray_workers is not None
+    planned = output.finished_lines(examples)
+    with answering(examples, planned, arguments, cluster.ray_workers, cluster.ray_address, say) as pool:
+
+        def answers_from(first: int) -> Generator[Generation, None, None]:
+            if first != planned:
+                raise PredictorError(f"{output.path} changed while the workers were starting; run this again")
+            return pool.generations()
+
+        yield pool.identity, answers_from
+
+
 def _write_answers(
-    predictor: Predictor,
+    generations: Generator[Generation, None, None],
     examples: Sequence[Example],
     first: int,
     output: OutputFile,
     details: bool,
     summary: Summary,
 ) -> None:
-    remaining = examples[first:]
-    generations = predictor.generate_each(
-        [example.prompt for example in remaining],
-        [example.settings for example in remaining],
-        first_index=first,
-    )
     with contextlib.closing(generations), progress_bar(len(examples), first) as bar:
-        for example, generation in zip(remaining, generations, strict=True):
+        for example, generation in zip(examples[first:], generations, strict=True):
             output.write(output_line(example, generation, details))
             summary.add(generation)
             bar.update()
@@ -99,6 +142,8 @@ def _answer_prompt(given: Given) -> int:
     shows_example = "prompt" not in given.values and not given.values.get("benchmark")
     arguments = given.build(PredictorArgument, **(example_defaults(given.values) if shows_example else {}))
     files = given.build(ModelArgument)
+    if given.build(RayDataArgument).ray_workers is not None:
+        raise PredictorError("ray_workers spreads a data file; give --data_file, or leave it out")
     if arguments.resume:
         raise PredictorError("--resume goes on with a data file; give --data_file, or leave it out")
     wants_file = "output_file" in files.given or arguments.output_details

@@ -1,0 +1,167 @@
+"""Joins the user's Ray cluster, or starts a private one that contacts nothing beyond loopback.
+
+Ray has no switch for some of what is turned off here, so the `ray` extra pins one minor version.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import ipaddress
+import logging
+import os
+import secrets
+import signal
+import socket
+import tempfile
+import warnings
+from collections.abc import Iterator
+from unittest.mock import patch
+
+from predictor.errors import PredictorError
+
+_LONGEST_TEMP_FOLDER = 24  # Ray's socket paths add up to 83 bytes, and the system allows 107
+
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_BACKEND_LOG_LEVEL": "fatal",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
+}
+# Despite the name it holds on Linux too: Ray takes 127.0.0.1 for its address, and listens there alone.
+# Otherwise it finds its address by opening a socket towards a public DNS server.
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# Each of these would open Serve's replicas to every interface.
+_PLAIN_SERVE = dict.fromkeys(
+    ("RAY_SERVE_ENABLE_HA_PROXY", "RAY_SERVE_ENABLE_DIRECT_INGRESS", "RAY_SERVE_THROUGHPUT_OPTIMIZED"), "0"
+)
+# If this process is killed, Ray's agents would spend a minute trying to reach the head that died with it.
+_SHORT_AFTERLIFE = {"RAY_gcs_rpc_server_reconnect_timeout_s": "3"}
+
+
+@contextlib.contextmanager
+def connected(address: str | None, workers: int, library: str) -> Iterator[None]:
+    """Inside, Ray and its `library` are ready, and Ray's errors are one line."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(patch.dict(os.environ, _environment(address)))
+        stack.enter_context(warnings.catch_warnings())
+        _import_ray(library)
+        warnings.simplefilter("ignore")  # after the import, which adds filters
+        import ray
+
+        for name in ("ray", "ray.data", "ray.serve"):  # Serve resets levels and handlers, but not filters
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+            logging.getLogger(name).addFilter(lambda _: False)
+        folder = None if address else stack.enter_context(_temp_folder())
+        stack.callback(ray.shutdown, wait_for_processes=True)
+        try:
+            with _unobtrusive(), _muted_stderr():
+                _join(address) if address else _start(workers, folder)
+        except PredictorError:
+            raise
+        except Exception as error:
+            failed = f"cannot join the Ray cluster at {address}" if address else "cannot start Ray"
+            raise PredictorError(f"{failed}: {brief(error)}") from error
+        try:
+            yield
+        except ray.exceptions.RayError as error:
+            raise PredictorError(
+                f"Ray gave up on a worker: {brief(error).rstrip('.')}; check the workers' memory and installation"
+            ) from error
+
+
+def brief(error: Exception) -> str:
+    """Ray's messages hold whole tracebacks, which end with the cause."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return f"{lines[-1 if 'Traceback' in str(error) or '  File ' in str(error) else 0].strip():.300}"
+
+
+def _environment(address: str | None) -> dict[str, str]:
+    if address is None:
+        # Whoever can reach Ray's ports can run code, so other users of this machine must not.
+        token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        return _QUIET | _LOOPBACK | _PLAIN_SERVE | _SHORT_AFTERLIFE | token
+    return _QUIET | (_LOOPBACK if _is_loopback(_host_and_port(address)[0]) else {})
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _import_ray(library: str) -> None:
+    try:
+        importlib.import_module(library)
+    except ImportError as error:
+        raise PredictorError(
+            f'{library} cannot be imported ({brief(error)}); install it with pip install ".[ray]"'
+        ) from None
+
+
+def _temp_folder() -> tempfile.TemporaryDirectory[str]:
+    parent = tempfile.gettempdir()
+    if len(os.fsencode(parent)) > _LONGEST_TEMP_FOLDER:
+        parent = "/tmp"
+    return tempfile.TemporaryDirectory(prefix="predictor-", dir=parent, ignore_cleanup_errors=True)
+
+
+@contextlib.contextmanager
+def _unobtrusive() -> Iterator[None]:
+    """Ray would take over SIGTERM, and print workers' deaths to standard output, among the answers."""
+    handler = signal.getsignal(signal.SIGTERM)
+    with patch("ray._private.utils.set_sigterm_handler"), patch("ray._private.worker.listen_error_messages"):
+        yield
+    signal.signal(signal.SIGTERM, handler)
+
+
+@contextlib.contextmanager
+def _muted_stderr() -> Iterator[None]:
+    """Ray's C++ announces its log level there, whatever the level is."""
+    kept = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
+
+
+def _start(workers: int, folder: str | None) -> None:
+    import ray
+
+    # Even without a dashboard, Ray starts its API server, which asks cloud metadata addresses where it is.
+    with (
+        patch("ray._private.node.Node.start_api_server"),
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # if Ray was imported earlier
+    ):
+        ray.init(
+            "local",  # whatever RAY_ADDRESS says
+            num_cpus=workers,
+            resources={"TPU": 0},  # a detected TPU is looked up at a metadata address too
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.CRITICAL,
+            _node_ip_address="127.0.0.1",
+            _temp_dir=folder,
+            _system_config={"enable_metrics_collection": False},
+        )
+
+
+def _join(address: str) -> None:
+    import ray
+
+    try:  # Ray itself would retry for minutes
+        socket.create_connection(_host_and_port(address), timeout=10).close()
+    except OSError as error:
+        raise PredictorError(
+            f"no Ray cluster answers at {address} ({error.strerror or error}); "
+            "start it, or leave out ray_address"
+        ) from None
+    ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL)

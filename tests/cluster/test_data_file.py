@@ -1,0 +1,121 @@
+"""A data file on real Ray workers, against the same run in one process."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.cli.conftest import read_records, write_records
+from tests.cluster.conftest import wait_for
+from tests.cluster.gate import FATAL, HELD
+
+GATED = ("--speculate_method", "gate.py:Gate")
+EXTRAS = [None, 2**70, -0.0, "\ud83d", {"a": [1, "b", {}]}, [], {"": True}, "nul\0"]
+
+
+@pytest.fixture
+def spread(runs, tiny_model):
+    def start(*flags, **environment):
+        files = ["--data_file", "in.jsonl", "--output_file", "out.jsonl"]
+        model = ["--model_name_or_path", tiny_model, "--max_length", 12, "--seed", 1, "--num_threads", 1]
+        return runs.start("-m", "predictor", *files, *model, "--ray_workers", 2, *flags, **environment)
+
+    return start
+
+
+def write_prompts(changes):
+    records = [{"src": f"prompt {index}", "extra": EXTRAS[index % len(EXTRAS)]} for index in range(24)]
+    write_records(record | changes.get(index, {}) for index, record in enumerate(records))
+
+
+def held_worker(process, lines):
+    """The id of the worker at the gate, once all that comes before has been written."""
+    (mark,) = wait_for(lambda: list(Path().glob("held-*")), process)
+    wait_for(lambda: Path("out.jsonl").exists() and len(read_records()) == lines, process)
+    mark.unlink()
+    return int(mark.name.removeprefix("held-"))
+
+
+def messages(err):
+    """Standard error without the progress bar."""
+    return [
+        line
+        for line in err.splitlines()
+        if line.strip() and "prompt/s" not in line and "s/prompt" not in line
+    ]
+
+
+def test_a_private_cluster_stays_on_loopback_and_outlives_a_worker(spread, runs, answer_file):
+    write_prompts({9: {"seed": HELD}, 13: {"src": "long " * 200}, 15: {"reference": "prompt"}})
+    process = spread(*GATED, "--batch_size", 2, "--output_details")
+    worker = held_worker(process, 8)
+    runs.assert_loopback_only()
+    os.kill(worker, signal.SIGKILL)
+    assert held_worker(process, 8) != worker
+    Path("open").touch()
+    out, err = process.communicate()
+    runs.assert_nothing_is_left()
+
+    alone = answer_file(*GATED, "--output_file", "alone.jsonl", "--output_details", "--num_threads", 1)
+    lines, expected = read_records(), read_records("alone.jsonl")
+    for line in lines + expected:
+        del line["stats"]["prefill_s"], line["stats"]["decode_s"]
+    assert json.dumps(lines) == json.dumps(expected)
+    assert len({line["output"] for line in lines}) > 12
+    assert (process.returncode, out) == (alone.code, "") == (1, "")
+    heard, heard_alone = messages(err), messages(alone.err.replace("alone.jsonl", "out.jsonl"))
+    assert [line.partition(" tokens in ")[0] for line in heard] == [
+        line.partition(" tokens in ")[0] for line in heard_alone
+    ]
+
+
+def test_a_run_is_resumed_across_modes_after_a_kill_and_an_interrupt(spread, runs, cluster, answer_file):
+    write_prompts({6: {"seed": HELD}, 14: {"seed": HELD}})
+    assert answer_file().code == 0
+    output = Path("out.jsonl")
+    expected = output.read_bytes()
+    output.write_bytes(b"".join(expected.splitlines(keepends=True)[:3]) + b'{"src": "pro')
+
+    process = spread(*GATED, "--resume", "--ray_workers", 1)
+    held_worker(process, 6)
+    process.kill()
+    wait_for(lambda: not runs.processes())
+
+    assert answer_file("--resume").code == 0
+    assert output.read_bytes() == expected
+    output.write_bytes(b"".join(expected.splitlines(keepends=True)[:8]))
+
+    address, access = cluster
+    process = spread(*GATED, "--resume", "--ray_address", address, **access)
+    held_worker(process, 14)
+    process.send_signal(signal.SIGINT)
+    err = process.communicate()[1]
+    assert process.returncode == 130
+    assert messages(err)[1:] == [
+        "Resuming out.jsonl: 8 of 24 lines are finished",
+        "Every finished line is in out.jsonl; add --resume to go on from there",
+        "predictor: stopped",
+    ]
+    assert answer_file("--resume").code == 0
+    assert output.read_bytes() == expected
+
+
+def test_a_load_error_is_one_line_and_leaves_the_output_alone(spread, cluster, answer_file):
+    Path("out.jsonl").write_text("kept\n")
+    address, access = cluster
+    process = spread("--ray_address", address, "--ray_workers", 1, "--reference", "lost.txt", **access)
+    assert process.communicate() == ("", answer_file("--reference", "lost.txt").err)
+    assert process.returncode == 1
+    assert Path("out.jsonl").read_text() == "kept\n"
+
+
+def test_a_prompt_that_always_kills_its_worker_ends_the_run(spread, cluster):
+    write_prompts({2: {"seed": FATAL}})
+    address, access = cluster
+    process = spread(*GATED, "--ray_address", address, "--ray_workers", 1, **access)
+    err = process.communicate()[1]
+    assert (process.returncode, len(read_records())) == (1, 2)
+    (last,) = messages(err)[1:]
+    assert last.startswith("predictor: error: Ray gave up on a worker")
