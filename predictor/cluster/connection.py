@@ -34,8 +34,6 @@ _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _PLAIN_SERVE = dict.fromkeys(
     ("RAY_SERVE_ENABLE_HA_PROXY", "RAY_SERVE_ENABLE_DIRECT_INGRESS", "RAY_SERVE_THROUGHPUT_OPTIMIZED"), "0"
 )
-# If this process is killed, Ray's agents would spend a minute trying to reach the head that died with it.
-_SHORT_AFTERLIFE = {"RAY_gcs_rpc_server_reconnect_timeout_s": "3"}
 
 
 @contextlib.contextmanager
@@ -65,21 +63,21 @@ def connected(address: str | None, workers: int, library: str) -> Iterator[None]
             yield
         except ray.exceptions.RayError as error:
             raise PredictorError(
-                f"Ray gave up on a worker: {brief(error).rstrip('.')}; check the workers' memory and installation"
+                f"Ray gave up on a worker: {brief(error)}; check the workers' memory and installation"
             ) from error
 
 
-def brief(error: Exception) -> str:
+def brief(error: Exception | str) -> str:
     """Ray's messages hold whole tracebacks, which end with the cause."""
-    lines = str(error).strip().splitlines() or [type(error).__name__]
-    return f"{lines[-1 if 'Traceback' in str(error) or '  File ' in str(error) else 0].strip():.300}"
+    text = str(error).strip() or type(error).__name__
+    return text.splitlines()[-1 if "  File " in text else 0].strip(" .")[:300]
 
 
 def _environment(address: str | None) -> dict[str, str]:
     if address is None:
         # Whoever can reach Ray's ports can run code, so other users of this machine must not.
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        return _QUIET | _LOOPBACK | _PLAIN_SERVE | _SHORT_AFTERLIFE | token
+        return _QUIET | _LOOPBACK | _PLAIN_SERVE | token
     return _QUIET | (_LOOPBACK if _is_loopback(_host_and_port(address)[0]) else {})
 
 

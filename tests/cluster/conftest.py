@@ -60,7 +60,7 @@ class Runs:
         return self._started[-1]
 
     def processes(self):
-        everyone = psutil.process_iter(["environ"])
+        everyone = psutil.process_iter(["environ", "cmdline"])
         return [one for one in everyone if (one.info["environ"] or {}).get("TEST_MARK") == self._mark]
 
     def assert_loopback_only(self):

@@ -81,7 +81,8 @@ def test_a_run_is_resumed_across_modes_after_a_kill_and_an_interrupt(spread, run
     process = spread(*GATED, "--resume", "--ray_workers", 1)
     held_worker(process, 6)
     process.kill()
-    wait_for(lambda: not runs.processes())
+    # Two idle agents take a minute to give up on the head, and are not waited for.
+    wait_for(lambda: all("Agent" in "".join(one.info["cmdline"] or ()) for one in runs.processes()))
 
     assert answer_file("--resume").code == 0
     assert output.read_bytes() == expected
