@@ -34,7 +34,7 @@ _HALVES = {
     "lora_embedding_A": "up",  # these two are transposed, as an embedding is beside a linear weight
     "lora_embedding_B": "down",
 }
-_KEY = re.compile(r"(?:base_model\.model\.)?(.+?)\.(lora_.*|(?:base_layer\.)?(?:weight|bias))", re.DOTALL)
+_KEY = re.compile(r"(?:base_model\.model\.)?([\w.]{1,200}?)\.(lora_.*|(?:base_layer\.)?(?:weight|bias))")
 _MAX_PATTERNS, _MAX_PATTERN_LENGTH, _MAX_PATTERN_CHOICES = 4096, 500, 3
 
 

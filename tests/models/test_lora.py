@@ -1,5 +1,7 @@
 """Adapters that `peft` saves."""
 
+import itertools
+import json
 import shutil
 
 import gguf
@@ -8,7 +10,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
+from predictor import PredictorError
 from predictor.checkpoints.checkpoint import open_checkpoint
+from predictor.models.adapters import open_fitting_adapter
+from predictor.models.base import AdapterChoice
+from predictor.models.config import parse_config
 from tests.checkpoints.faults import refused
 from tests.checkpoints.test_hub import NAME, downloaded, hub  # noqa: F401
 from tests.models.adapters import (
@@ -195,6 +201,7 @@ def edit(change):
         (shutil.rmtree, "does not exist"),
         (lambda folder: change_settings(folder / CONFIG, r=8), "rank 4.*8"),
         (lambda folder: change_settings(folder / CONFIG, lora_alpha="6"), "alpha"),
+        (edit(lambda t, m: t.update({"two\nlines.weight": np.ones(4)})), "two.+lines"),
         (edit(lambda t, m: t.clear()), "no LoRA matrices"),
         (edit(lambda t, m: t.pop(f"{m}.lora_A.weight")), "only one"),
         (edit(lambda t, m: t.update({f"{m}.lora_A.weight": np.ones(4, np.float32)})), r"\[4\] and"),
@@ -208,3 +215,17 @@ def test_a_damaged_adapter_gets_one_line(base, own_copy, damage, pattern):
     damage(own_copy)
     with refused(pattern):
         run(base, own_copy)
+
+
+def test_any_value_of_any_setting_loads_or_gets_one_line(base, own_copy):
+    checkpoint, path = open_checkpoint(str(base)), own_copy / CONFIG
+    config, settings, refusals = parse_config(checkpoint.config), json.loads(path.read_text()), []
+    values = [None, -1, 1e999, "a\nb", [[]], {"a\nb": {}}, {"q_proj": "x"}]
+    for key, value in itertools.product(settings, values):
+        path.write_text(json.dumps(settings | {key: value}))
+        try:
+            open_fitting_adapter(AdapterChoice(str(own_copy), 1.0), checkpoint, config)
+        except PredictorError as error:
+            refusals.append(str(error))
+    assert len(refusals) > 50
+    assert not any("\n" in refusal for refusal in refusals)
