@@ -50,6 +50,7 @@ FILES = Group("Input and output", "files")
 LENGTH = Group("Length", "answer")
 SAMPLING = Group("Sampling", "answer")
 SPECULATION = Group("Speculation", "answer")
+BLOCKS = Group("For decode_strategy block_confidence only", "answer")
 RESOURCES = Group("Resources", "speed")
 NO_EFFECT = Group("PaddleNLP flags without effect", "none")
 LACKING = Group("PaddleNLP flags that are refused", "none")
@@ -78,8 +79,9 @@ class GenerationSettings(CheckedOptions):
 
     decode_strategy: str = SAMPLING.option(
         "sampling",
-        Choice(("sampling", "greedy_search")),
-        "Draw each token at random, or take the most likely one.",
+        Choice(("sampling", "greedy_search", "block_confidence")),
+        "Draw each token at random, or take the most likely one. block_confidence, which is lossy, has a "
+        "model that fills in masks draw several at once.",
         refused={"beam_search": "use sampling or greedy_search"},
     )
     temperature: float = SAMPLING.option(
@@ -161,6 +163,18 @@ class GenerationSettings(CheckedOptions):
         5, Integer(1, 1024), "For topp_window only: the most candidates in a row."
     )
 
+    n_future_tokens: int | None = BLOCKS.option(
+        None, Integer(1, 256), "Tokens in a block. Unless given, the block_size in the model's config, or 4."
+    )
+    confidence_threshold: float = BLOCKS.option(
+        0.9, Number(0, 1), "A block's leading tokens are kept while their confidence is above this."
+    )
+    confidence_measure: str = BLOCKS.option(
+        "prob_conf",
+        Choice(("prob_conf", "entropy_conf")),
+        "A token's confidence: its probability, or 1 - entropy / ln(vocabulary).",
+    )
+
     cache_prompt: bool = RESOURCES.option(
         False,
         Boolean(),
@@ -178,6 +192,10 @@ class GenerationSettings(CheckedOptions):
     @property
     def greedy(self) -> bool:
         return self.decode_strategy == "greedy_search" or self.temperature == 0
+
+    @property
+    def fills_blocks(self) -> bool:
+        return self.decode_strategy == "block_confidence"
 
 
 @dataclass(kw_only=True)
@@ -271,6 +289,12 @@ class PredictorArgument(GenerationSettings):
     )
     speculate_verify_options: dict[str, Any] = SPECULATION.option(
         {}, Keywords(), "Keyword arguments for the verifier's constructor."
+    )
+
+    mask_token_id: int | None = BLOCKS.option(
+        None,
+        Integer(0, MAX_TOKENS),
+        "The token that the model fills in. Unless given, the one in its config.",
     )
 
     batch_size: int = RESOURCES.option(1, Integer(1, 4096), "The most requests that run at once.")

@@ -17,6 +17,7 @@ from predictor import Draft, PredictorArgument, Request
 from predictor.checkpoints import hub
 from predictor.cli.main import main
 from predictor.engine.strategies import POLICIES, VERIFIERS
+from predictor.verifiers.block_confidence import BlockConfidence
 from predictor.verifiers.rejection import ACCEPT_STREAM
 from tests.scripted import Once, load, write_markov_model
 from tests.tiny_model import write_tiny_model
@@ -138,6 +139,14 @@ def test_a_policy_figure(example):
         policy.curve = SimpleNamespace(seconds=lambda rows: [1, *costs][rows - 1], is_measured=True)
         assert (1 + np.cumsum(draft.chances(0))) / costs == pytest.approx(example["rates"], abs=0.005)
     assert list(policy.size_batch([draft], 1, 0.0)) == [example["verified"]]
+
+
+@pytest.mark.parametrize("example", examples("blocks"))
+def test_a_block_figure(example):
+    rows = [SimpleNamespace(drawn=0, probability=lambda _, p=p: p) for p in example["confidences"]]
+    request = Request([0], 1, PredictorArgument(**example["blocks"]), 0)
+    verdict = BlockConfidence().verify(Draft([0] * (len(rows) - 1)), rows, request)
+    assert len(verdict.path) + 1 == example["accepted"]
 
 
 def draft_example(example, folder):

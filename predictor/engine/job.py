@@ -42,6 +42,7 @@ class Job:
         self.reused = 0  # tokens of the prompt that the cache already held
         self.blocks: list[int] = []
         self.cached = 0  # leading tokens whose keys and values are in `blocks`
+        self.fresh = 0  # last tokens that its next decoding step feeds: one, or all that a block gave
         self.proposal: Draft | None = None  # kept while the job waits, so a drafter is asked once a position
         self._stream = stream
         self._end_tokens = () if request.settings.ignore_eos else end_tokens
@@ -66,10 +67,10 @@ class Job:
     def backlog(self) -> int:
         """Tokens to feed before the job can decode.
 
-        That is the rest of its prompt, which yields the first token. After preemption it is all but the last
-        token, so that the next step is the one that it would have taken anyway.
+        That is the rest of its prompt, which yields the first token. After preemption it is all but the
+        fresh tokens, so that the next step is the one that it would have taken anyway.
         """
-        return len(self.request.tokens) - (self.request.output_length > 0) - self.cached
+        return len(self.request.tokens) - self.fresh - self.cached
 
     def commit(self, token: int, row: Row, drafted: bool) -> None:
         """Adds one token. End tokens, stop strings, the length limit and streaming are decided only here."""

@@ -1,4 +1,4 @@
-"""The step loop that prefill, plain decoding, chains and trees all go through."""
+"""The step loop that prefill, plain decoding, chains, trees and blocks all go through."""
 
 import threading
 import time
@@ -14,8 +14,7 @@ from predictor.runtime.row import Rows, require_numbers
 from predictor.runtime.runner import ModelRunner
 from predictor.runtime.sampler import Sampler
 from predictor.state.batch import Feed
-from predictor.state.draft import ROOT
-from predictor.verifiers.base import Verdict
+from predictor.state.draft import ROOT, Block
 
 
 class Timing(NamedTuple):
@@ -80,7 +79,7 @@ class Engine:
             for turn, rows in self._forward(turns):
                 with Failing(turn.job):
                     require_numbers(rows)
-                    steps[turn.job] = self._commit(turn, rows, self.speculation.verify(turn, rows))
+                    steps[turn.job] = self._commit(turn, rows)
 
         committed = time.perf_counter()
         for job, step in steps.items():
@@ -120,9 +119,12 @@ class Engine:
         tops = [max(self.speculation.top_count(turn.job), turn.job.top_logprob_count) for turn in emitting]
         return zip(emitting, self.sampler.rows(logits, drafts, tops), strict=True)
 
-    def _commit(self, turn: Turn, rows: Rows, verdict: Verdict) -> Step:
-        job, draft, cache = turn.job, turn.draft, self.runner.cache
-        path, closing = verdict
+    def _commit(self, turn: Turn, rows: Rows) -> Step:
+        job, cache = turn.job, self.runner.cache
+        draft = (
+            turn.draft.filled([row.drawn for row in rows]) if isinstance(turn.draft, Block) else turn.draft
+        )
+        path, closing = self.speculation.verify(job, draft, rows)
         length, job.new_pieces = len(job.request.tokens), []
         for depth, parent in enumerate([ROOT, *path]):
             token = draft.tokens[path[depth]] if depth < len(path) else closing
@@ -134,8 +136,9 @@ class Engine:
         job.stats.steps += 1
         job.stats.drafted += len(draft)
         job.stats.accepted += len(path)
-        cache.keep_path(job.blocks, length, path)
-        job.cached = length + len(path)
+        stored = path if draft is turn.draft else ()  # a block's slots hold masks
+        cache.keep_path(job.blocks, length, stored)
+        job.cached, job.fresh = length + len(stored), len(emitted) - len(stored)
         cache.resize(job.blocks, job.cached)
         return Step(draft=draft, path=path, tokens=emitted, rows=rows)
 

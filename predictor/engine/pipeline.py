@@ -63,8 +63,9 @@ class Pipeline:
             runner,
             Sampler(ops, vocabulary, self._end_tokens),
             Scheduler(runner.cache, arguments.batch_size, arguments.prefill_chunk_size),
-            self._strategies.speculation(Target(runner, self.tokenizer, self._end_tokens)),
+            self._strategies.speculation(Target(runner, self.tokenizer, self._end_tokens, checkpoint)),
         )
+        self._refuse_misfit_blocks(arguments)
         self._reference_encoder = ReferenceEncoder(self.tokenizer, vocabulary)
         if arguments.trace or arguments.verbose:
             self.engine.listeners.append(Tracer(self.tokenizer, arguments.trace, arguments.verbose))
@@ -99,6 +100,7 @@ class Pipeline:
             raise PredictorError(f"the model has no token {max(tokens)}; use the tokenizer that came with it")
         if (token := max(settings.logit_bias, default=0)) >= runner.model.config.vocab_size:
             raise PredictorError(f"logit_bias names token {token}, which the model lacks; leave it out")
+        self._refuse_misfit_blocks(settings)
         seed = settings.seed
         if seed is None:
             shared = self.arguments.seed
@@ -106,6 +108,16 @@ class Pipeline:
         request = Request(tokens, len(tokens), settings, seed, references)
         stream = TextStream(self.tokenizer, settings.stop)
         return Job(request, index, stream, self._end_tokens, runner.context, prompt.was_cut)
+
+    def _refuse_misfit_blocks(self, settings: GenerationSettings) -> None:
+        if not settings.fills_blocks:
+            return
+        if not self.engine.runner.model.takes_trees:
+            raise PredictorError(
+                "decode_strategy block_confidence needs our own decoder, which lacks this model's family; "
+                "use sampling or greedy_search"
+            )
+        self.engine.speculation.blocks.require_mask_token()
 
     def describe(self) -> str:
         runner = self.engine.runner

@@ -50,7 +50,7 @@ class Scheduler:
         turns, budget = [], self._prefill_chunk_size
         for job in self.running:
             if not job.backlog:
-                turns.append(Turn(job, 1, emits=True))
+                turns.append(Turn(job, job.fresh, emits=True))
             elif budget:
                 count = min(job.backlog, budget)
                 budget -= count
@@ -62,7 +62,7 @@ class Scheduler:
         cache, placed = self._cache, []
         for turn in turns:
             job = turn.job
-            needed = len(job.request.tokens) + (0 if turn.may_cut else len(turn.draft))
+            needed = len(job.request.tokens) + (0 if turn.may_cut else turn.draft.slots)
             while job.blocks and needed > cache.room(job.blocks):
                 self._preempt()
             if job.blocks:
@@ -99,7 +99,9 @@ class Scheduler:
         if job.request.settings.cache_prompt:
             for other in self.running:  # their last blocks are still being written
                 self._keep(other, other.cached - other.cached % self._cache.block_size)
-            job.cached = self._cache.reuse_prefix(job.blocks, tokens[:-1])  # the last one gives the logits
+            job.cached = self._cache.reuse_prefix(
+                job.blocks, tokens[: -max(job.fresh, 1)]
+            )  # the rest gives logits
             if not job.request.output_length:
                 job.reused = job.cached
         self._cache.resize(job.blocks, len(tokens))

@@ -9,6 +9,7 @@ from typing import Any
 
 from predictor.arguments import GenerationSettings
 from predictor.drafters.base import Drafter, Order, Step
+from predictor.drafters.mask_blocks import MaskBlocks
 from predictor.engine.job import Failing, Job
 from predictor.engine.scheduler import Turn
 from predictor.errors import PredictorError
@@ -25,6 +26,7 @@ class Speculation:
     def __init__(
         self,
         drafter: Drafter | None,
+        blocks: MaskBlocks,
         policy: DraftPolicy,
         verifier_for: Callable[[GenerationSettings], Verifier],
         vocabulary: int,
@@ -32,6 +34,7 @@ class Speculation:
     ) -> None:
         """`takes_trees` is whether the model does."""
         self.drafter = drafter
+        self.blocks = blocks  # drafts for the requests that ask for blocks, in the drafter's place
         self.policy = policy
         self.verifier_for = verifier_for
         self._takes_trees = takes_trees
@@ -46,19 +49,32 @@ class Speculation:
 
     def speculates(self, settings: GenerationSettings) -> bool:
         """Whether a request with these settings is ever given a draft."""
+        return settings.fills_blocks or self._uses_drafter(settings)
+
+    def _uses_drafter(self, settings: GenerationSettings) -> bool:
+        if self.drafter is None or settings.fills_blocks:
+            return False
         most = settings.speculate_max_draft_token_num
-        return self.drafter is not None and (
-            most is None or most >= max(settings.speculate_min_draft_token_num, 1)
-        )
+        return most is None or most >= max(settings.speculate_min_draft_token_num, 1)
 
     def top_count(self, job: Job) -> int:
         """How many top tokens the job's rows must list."""
-        if self.drafter is None or not self.speculates(job.request.settings):
+        if not self.speculates(job.request.settings):
             return 1
-        return max(self.drafter.top_count, self._verifier(job).top_count)
+        return max((self.drafter or self.blocks).top_count, self._verifier(job).top_count)
 
     def draft(self, turns: list[Turn]) -> list[Turn]:
         """Gives each decoding turn its draft. One that may not be cut, and doesn't fit this step, waits."""
+        turns = self._ask_drafter(turns)
+        for turn in turns:
+            if turn.emits and turn.job.request.settings.fills_blocks:
+                turn.draft, turn.may_cut = (
+                    self.blocks.propose(turn.job.request, turn.job.remaining - 1),
+                    False,
+                )
+        return turns
+
+    def _ask_drafter(self, turns: list[Turn]) -> list[Turn]:
         drafting = [turn for turn in turns if turn.job in self._is_isolated and turn.is_decoding]
         if self.drafter is None or not drafting:
             return turns
@@ -121,14 +137,13 @@ class Speculation:
             )
         turn.cut(count)
 
-    def verify(self, turn: Turn, rows: Sequence[Row]) -> Verdict:
-        draft = turn.draft
+    def verify(self, job: Job, draft: Draft, rows: Sequence[Row]) -> Verdict:
         if not draft:
             return Verdict((), rows[0].drawn)
-        verifier = self._verifier(turn.job)
+        verifier = self._verifier(job)
         name = _verifier_name(verifier)
         with blame(f"{name} failed", "it must return Verdict(path, token)"):
-            nodes, closing = verifier.verify(draft, rows, turn.job.request)
+            nodes, closing = verifier.verify(draft, rows, job.request)
             path, token = [operator.index(node) for node in nodes], operator.index(closing)
         for parent, node in zip([ROOT, *path], path, strict=False):
             if not (0 <= node < len(draft) and draft.parents[node] == parent):
@@ -144,7 +159,9 @@ class Speculation:
 
     def observe(self, job: Job, step: Step) -> None:
         job.proposal = None
-        if self.drafter is None or not self.speculates(job.request.settings):
+        if job.request.settings.fills_blocks:
+            self.blocks.observe(job.request, step)
+        if self.drafter is None or not self._uses_drafter(job.request.settings):
             return
         if job not in self._is_isolated:
             verifier = self._verifier(job)
@@ -157,6 +174,7 @@ class Speculation:
         _call(self._policy_name, self.policy, "observe", finished)
 
     def release(self, job: Job) -> None:
+        self.blocks.release(job.request)
         if self.drafter is not None and self._is_isolated.pop(job, None) is not None:
             _call(self._drafter_name, self.drafter, "release", job.request)
 

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from predictor.arguments import DRAFT_SETTINGS, GenerationSettings, PredictorArgument
+from predictor.checkpoints.base import Checkpoint
 from predictor.drafters.assistant import Assistant
 from predictor.drafters.auto import Auto
 from predictor.drafters.base import Drafter
 from predictor.drafters.draft_model import DraftModel
 from predictor.drafters.inference_with_reference import InferenceWithReference
+from predictor.drafters.mask_blocks import MaskBlocks
 from predictor.drafters.memory_file import MemoryFile
 from predictor.drafters.pairing import load_draft_model
 from predictor.engine.speculation import LONGEST_DRAFT, Speculation
@@ -24,6 +26,7 @@ from predictor.policies.margin import Margin
 from predictor.runtime.runner import ModelRunner
 from predictor.text.tokenizer import Tokenizer
 from predictor.verifiers.base import Verifier
+from predictor.verifiers.block_confidence import BlockConfidence
 from predictor.verifiers.exact import Exact
 from predictor.verifiers.rejection import Rejection
 from predictor.verifiers.top1 import Top1
@@ -40,6 +43,7 @@ class Target:
     runner: ModelRunner
     tokenizer: Tokenizer
     end_tokens: Collection[int]
+    checkpoint: Checkpoint
 
 
 class Strategies:
@@ -85,18 +89,25 @@ class Strategies:
     def speculation(self, target: Target) -> Speculation:
         drafter = self._own_drafter or DRAFTERS[self.method](self, target)
         model = target.runner.model
+        blocks = MaskBlocks(
+            target.checkpoint.config,
+            self._arguments.mask_token_id,
+            model.config.vocab_size,
+            target.runner.context,
+        )
         return Speculation(
-            drafter, self.policy, self._verifier_for, model.config.vocab_size, model.takes_trees
+            drafter, blocks, self.policy, self._verifier_for, model.config.vocab_size, model.takes_trees
         )
 
     @property
     def changes_text(self) -> bool:
         """Whether, at the predictor's own settings, the text depends on the drafts."""
-        return self.method != "none" and not self.verifier.matches_plain(self._arguments)
+        drafts = self.method != "none" or self._arguments.fills_blocks
+        return drafts and not self.verifier.matches_plain(self._arguments)
 
     def describe(self) -> str:
         arguments, verifier = self._arguments, self.verifier
-        if self.method == "none":
+        if self.method == "none" and not arguments.fills_blocks:
             return "no speculation"
         if self.changes_text:
             effect = "lossy: it may change the text" if verifier.lossy else "lossless in distribution"
@@ -104,6 +115,10 @@ class Strategies:
             effect = (
                 "lossless: the text of plain decoding" if self._is_bit_exact else "lossless up to rounding"
             )
+        if arguments.fills_blocks:
+            if isinstance(verifier, BlockConfidence):
+                return f"blocks of masks, kept by their confidence and not verified ({effect})"
+            return f"blocks of masks verified by {name_of(self.verifier_choice)} ({effect})"
         line = name_of(self.method)
         if arguments.draft_model_name_or_path:
             line += f" with {arguments.draft_model_name_or_path}"
@@ -126,6 +141,7 @@ class Strategies:
         if not self.changes_text:
             return {"speculate_verify_strategy": "exact"}
         names = [
+            "mask_token_id",
             "speculate_max_ngram_size",
             "draft_model_name_or_path",
             "draft_model_quant_type",
@@ -148,6 +164,8 @@ class Strategies:
     def _verifier_choice(self, settings: GenerationSettings) -> Any:
         if settings.speculate_verify_strategy is not None:
             return settings.speculate_verify_strategy
+        if settings.fills_blocks:
+            return BlockConfidence
         if self.method != "inference_with_reference":
             return "exact"
         return "top1" if settings.greedy or self._prefers_top1 else "topp_window"
@@ -155,6 +173,8 @@ class Strategies:
     def _verifier_for(self, settings: GenerationSettings) -> Verifier:
         """A request that names no built-in strategy has the predictor's own plug-in."""
         choice = self._verifier_choice(settings)
+        if choice is BlockConfidence:
+            return BlockConfidence()
         return VERIFIERS[choice](settings) if _is_built_in(choice, VERIFIERS) else self.verifier
 
     def _refuse_misfits(self) -> None:

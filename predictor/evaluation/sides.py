@@ -18,6 +18,8 @@ class Side:
 
 def plain_arguments(values: Mapping[str, Any]) -> PredictorArgument:
     kept = {name: value for name, value in values.items() if not name.startswith(("speculate_", "draft_"))}
+    if kept.get("decode_strategy") == "block_confidence":
+        del kept["decode_strategy"]
     return PredictorArgument(**kept, speculate_method="none")
 
 

@@ -1,4 +1,4 @@
-"""The flat batch: the rows of one pass, whether prompt, plain decoding, chain or tree."""
+"""The flat batch: the rows of one pass, whether prompt, plain decoding, chain, tree or block."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from predictor.ops.interface import Ops, Plan, Tensor
-from predictor.state.draft import NO_DRAFT, Draft
+from predictor.state.draft import NO_DRAFT, Block, Draft
 
 
 class Feed(NamedTuple):
@@ -36,10 +36,18 @@ def flatten(feeds: Sequence[Feed], ops: Ops) -> FlatBatch:
     for sequence, feed in enumerate(feeds):
         tables[sequence, : len(feed.blocks)] = feed.blocks
         tokens += feed.tokens
-        tokens += feed.draft.tokens[feed.stored_nodes :]
         end = feed.start + len(feed.tokens)
         for slot in range(feed.start, end):
             rows += (sequence, slot, slot, slot + 1, 0, 0)
+        if isinstance(feed.draft, Block):
+            size, copy = feed.draft.slots, len(tokens)
+            tokens += (feed.tokens[-1], *feed.draft.tokens)
+            for offset in range(size):
+                rows += (sequence, end - 1 + offset, end + offset, end - 1, len(extras), size)
+            extras += range(end, end + size)
+            scored += (copy - feed.draft.is_verified, *range(copy + 1, len(tokens)))
+            continue
+        tokens += feed.draft.tokens[feed.stored_nodes :]
         # What each node sees. One that lies at its own position, as in a chain, just extends the prefix.
         views: list[tuple[int, tuple[int, ...]]] = [(end, ())]
         for slot, parent in enumerate(feed.draft.parents, end):

@@ -67,6 +67,14 @@ class Draft:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    @property
+    def slots(self) -> int:
+        """The room that it takes in the cache during a pass.
+
+        :meta private:
+        """
+        return len(self.tokens)
+
     def __repr__(self) -> str:
         return f"Draft({self.tokens}, parents={self.parents})"
 
@@ -124,6 +132,26 @@ class Draft:
         renumbered = {ROOT: ROOT} | {node: index for index, node in enumerate(nodes)}
         extras = {name: [values[n] for n in nodes] for name in _EXTRAS if (values := getattr(self, name))}
         return Draft([self.tokens[n] for n in nodes], [renumbered[self.parents[n]] for n in nodes], **extras)
+
+
+class Block(Draft):
+    """Masks for the model to fill in. With a second copy of the last token before them, they see each other.
+
+    Row i predicts the i-th next token, and none of them stays in the cache. If the block `is_verified`, row 0
+    is that of the last token's first copy, as in plain decoding, and the others are only guesses.
+    """
+
+    def __init__(self, mask_token: int, size: int, is_verified: bool) -> None:
+        super().__init__([mask_token] * (size - 1))
+        self.is_verified = is_verified
+
+    @property
+    def slots(self) -> int:
+        return len(self) + 1
+
+    def filled(self, draws: Sequence[int]) -> Draft:
+        """What this step may accept, given each row's draw."""
+        return NO_DRAFT if self.is_verified else Draft(draws[:-1], sources=["block"] * len(self))
 
 
 _EXTRAS = ("confidences", "margins", "sources", "distributions")

@@ -65,6 +65,12 @@ def test_float32_gives_the_tokens_of_the_cpu(load, monkeypatch):
         assert tokens(on_gpu, settings) == tokens(on_cpu, settings)
 
 
+def test_blocks_give_the_tokens_of_the_cpu(load):
+    blocks = SAMPLED | {"decode_strategy": "block_confidence", "confidence_threshold": 0.1}
+    on_gpu, on_cpu = (load(device=device, mask_token_id=259) for device in ("gpu", "cpu"))
+    assert tokens(on_gpu, blocks) == tokens(on_cpu, blocks) != tokens(on_cpu, SAMPLED)
+
+
 @pytest.mark.parametrize(
     ("storage", "verifier", "settings"),
     [
