@@ -16,6 +16,7 @@ import socket
 import tempfile
 import warnings
 from collections.abc import Iterator
+from typing import Any
 from unittest.mock import patch
 
 from predictor.errors import PredictorError
@@ -50,7 +51,7 @@ def connected(address: str | None, workers: int, library: str) -> Iterator[None]
             logging.getLogger(name).setLevel(logging.CRITICAL)
             logging.getLogger(name).addFilter(lambda _: False)
         folder = None if address else stack.enter_context(_temp_folder())
-        stack.callback(ray.shutdown, wait_for_processes=True)
+        stack.callback(_shut_down, _descendants())
         try:
             with _unobtrusive(), _muted_stderr():
                 _join(address) if address else _start(workers, folder)
@@ -129,6 +130,23 @@ def _muted_stderr() -> Iterator[None]:
     finally:
         os.dup2(kept, 2)
         os.close(kept)
+
+
+def _descendants() -> set[Any]:
+    return set(importlib.import_module("psutil").Process().children(recursive=True))  # Ray brings psutil
+
+
+def _shut_down(earlier: set[Any]) -> None:
+    """On a busy machine Ray kills its node before the node has stopped its agents, which then linger."""
+    import ray
+
+    started = _descendants() - earlier
+    try:
+        ray.shutdown(wait_for_processes=True)
+    finally:
+        for process in started:
+            with contextlib.suppress(importlib.import_module("psutil").Error):
+                process.kill()
 
 
 def _start(workers: int, folder: str | None) -> None:

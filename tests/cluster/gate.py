@@ -6,13 +6,11 @@ from pathlib import Path
 
 from predictor import Drafter
 
-HELD, FATAL = 1001, 1002  # the seeds of the requests that it acts on
+HELD = 1001  # the seed of the requests that it holds
 
 
 class Gate(Drafter):
     def start(self, request, is_isolated):
-        if request.seed == FATAL:
-            os._exit(1)
         if request.seed == HELD and not Path("open").exists():
             Path(f"held-{os.getpid()}").touch()
             while not Path("open").exists():

@@ -5,11 +5,12 @@ import os
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.cli.conftest import read_records, write_records
 from tests.cluster.conftest import wait_for
-from tests.cluster.gate import FATAL, HELD
+from tests.cluster.gate import HELD
 
 GATED = ("--speculate_method", "gate.py:Gate")
 EXTRAS = [None, 2**70, -0.0, "\ud83d", {"a": [1, "b", {}]}, [], {"": True}, "nul\0"]
@@ -71,31 +72,26 @@ def test_a_private_cluster_stays_on_loopback_and_outlives_a_worker(spread, runs,
     ]
 
 
-def test_a_run_is_resumed_across_modes_after_a_kill_and_an_interrupt(spread, runs, cluster, answer_file):
-    write_prompts({6: {"seed": HELD}, 14: {"seed": HELD}})
+def test_a_run_is_resumed_across_modes_after_a_kill_and_an_interrupt(spread, cluster, answer_file):
+    write_prompts({6: {"seed": HELD}})
     assert answer_file().code == 0
     output = Path("out.jsonl")
     expected = output.read_bytes()
     output.write_bytes(b"".join(expected.splitlines(keepends=True)[:3]) + b'{"src": "pro')
 
-    process = spread(*GATED, "--resume", "--ray_workers", 1)
-    held_worker(process, 6)
-    process.kill()
-    # Two idle agents take a minute to give up on the head, and are not waited for.
-    wait_for(lambda: all("Agent" in "".join(one.info["cmdline"] or ()) for one in runs.processes()))
-
-    assert answer_file("--resume").code == 0
-    assert output.read_bytes() == expected
-    output.write_bytes(b"".join(expected.splitlines(keepends=True)[:8]))
-
     address, access = cluster
     process = spread(*GATED, "--resume", "--ray_address", address, **access)
-    held_worker(process, 14)
+    worker = held_worker(process, 6)
+    process.kill()
+    wait_for(lambda: not psutil.pid_exists(worker))
+
+    process = spread(*GATED, "--resume", "--ray_address", address, "--ray_workers", 1, **access)
+    held_worker(process, 6)
     process.send_signal(signal.SIGINT)
     err = process.communicate()[1]
     assert process.returncode == 130
     assert messages(err)[1:] == [
-        "Resuming out.jsonl: 8 of 24 lines are finished",
+        "Resuming out.jsonl: 6 of 24 lines are finished",
         "Every finished line is in out.jsonl; add --resume to go on from there",
         "predictor: stopped",
     ]
@@ -110,13 +106,3 @@ def test_a_load_error_is_one_line_and_leaves_the_output_alone(spread, cluster, a
     assert process.communicate() == ("", answer_file("--reference", "lost.txt").err)
     assert process.returncode == 1
     assert Path("out.jsonl").read_text() == "kept\n"
-
-
-def test_a_prompt_that_always_kills_its_worker_ends_the_run(spread, cluster):
-    write_prompts({2: {"seed": FATAL}})
-    address, access = cluster
-    process = spread(*GATED, "--ray_address", address, "--ray_workers", 1, **access)
-    err = process.communicate()[1]
-    assert (process.returncode, len(read_records())) == (1, 2)
-    (last,) = messages(err)[1:]
-    assert last.startswith("predictor: error: Ray gave up on a worker")

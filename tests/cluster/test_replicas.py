@@ -43,8 +43,17 @@ def take_held_engine(process):
 
 
 def test_replicas_serve_refuse_recover_and_finish(start, runs, tiny_model):
-    limits = ["--batch_size", SLOTS, "--max_queue_length", QUEUE, "--api_key", "secret"]
-    process = start("--ray_replicas", 2, "--port", 0, "--speculate_method", "gate.py:Gate", *limits)
+    limits = ["--batch_size", SLOTS, "--max_queue_length", QUEUE, "--max_body_size", 4096]
+    process = start(
+        "--ray_replicas",
+        2,
+        "--port",
+        0,
+        "--speculate_method",
+        "gate.py:Gate",
+        *limits,
+        PREDICTOR_API_KEY="secret",
+    )
     alone = create_predictor(PredictorArgument(model_name_or_path=tiny_model, num_threads=1))
     expected = {seed: alone.predict("hi", seed=seed, max_length=12, **SAMPLING)[0] for seed in (1, HELD)}
     assert "gate.py:Gate verified by exact" in process.stderr.readline()
@@ -69,6 +78,8 @@ def test_replicas_serve_refuse_recover_and_finish(start, runs, tiny_model):
     assert len(pieces) > 3
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").models.list()
+    with pytest.raises(openai.APIStatusError, match="413"):
+        create(1, user="x" * 5000)
     runs.assert_loopback_only()
 
     with ThreadPoolExecutor(20) as threads, contextlib.ExitStack() as stack:
