@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from predictor.checkpoints import files
-from predictor.checkpoints.base import Checkpoint
+from predictor.checkpoints import files, paddlenlp
+from predictor.checkpoints.base import Checkpoint, TensorSource
 from predictor.checkpoints.gguf_checkpoint import open_gguf
 from predictor.checkpoints.weights import SafetensorsWeights
 from predictor.errors import PredictorError
@@ -25,12 +25,19 @@ def open_checkpoint(
         from predictor.checkpoints.hub import fetch_model  # a folder need not wait for the hub's imports
 
         folder = fetch_model(name, check)
-        config = files.read_json(folder / files.CONFIG)
+    config = files.read_json(_require(folder, files.CONFIG))
+    is_paddlenlp = paddlenlp.holds_its_weights(folder)
+    config = paddlenlp.standard_config(config, is_paddlenlp)
+    check(config)
+    paths = files.weight_files(_require(folder, *files.WEIGHT_FILES))
+    weights: TensorSource
+    if is_paddlenlp:
+        weights = stored = paddlenlp.PaddleNLPWeights(paths, config)
+        if stored.has_own_output_layer:
+            config["tie_word_embeddings"] = False
     else:
-        config = files.read_json(_require(folder, files.CONFIG))
-        check(config)
-    weights = SafetensorsWeights(_weight_files(folder))
-    _require(folder, files.TOKENIZER)
+        weights = SafetensorsWeights(paths)
+    _require(folder, *files.TOKENIZER_FILES)
     generation = files.read_optional_json(folder / files.GENERATION_CONFIG)
     end_token_ids = _end_tokens(config, folder / files.CONFIG)
     end_token_ids |= _end_tokens(generation, folder / files.GENERATION_CONFIG)
@@ -53,17 +60,11 @@ def _local_folder(name: str) -> Path | None:
     return None
 
 
-def _require(folder: Path, name: str) -> Path:
-    if not os.path.lexists(folder / name):
-        raise files.lacks_file(str(folder), name, os.listdir(folder))
-    return folder / name
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    index = folder / files.WEIGHTS_INDEX
-    if index.exists() and not (folder / files.WEIGHTS).exists():
-        return [folder / name for name in files.shard_names(index)]
-    return [_require(folder, files.WEIGHTS)]
+def _require(folder: Path, *alternatives: str) -> Path:
+    path = files.first_present(folder, alternatives)
+    if path is None:
+        raise files.lacks_file(str(folder), alternatives[0], os.listdir(folder))
+    return path
 
 
 def _end_tokens(settings: dict[str, Any], path: Path) -> frozenset[int]:

@@ -2,6 +2,8 @@
 
 import codecs
 import json
+import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -17,15 +19,30 @@ JINJA_TEMPLATE = "chat_template.jinja"
 JSON_TEMPLATE = "chat_template.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+PDPARAMS = "model_state.pdparams"
+PDPARAMS_INDEX = "model_state.pdparams.index.json"
+ADDED_TOKENS = "added_tokens.json"
+VOCABULARY, MERGES = "vocab.json", "merges.txt"
+
+# Alternatives, of which the first that a model has is used.
+WEIGHT_FILES = (WEIGHTS, WEIGHTS_INDEX, PDPARAMS, PDPARAMS_INDEX)
+TOKENIZER_FILES = (TOKENIZER, "sentencepiece.bpe.model", "tokenizer.model", VOCABULARY)
 
 _MAX_TEXT_BYTES = 256 * 2**20  # the largest tokenizer.json files are about 35 MB
 _LFS_POINTER = b"version https://git-lfs"
-_OTHER_WEIGHT_SUFFIXES = (".gguf", ".pdparams", ".bin", ".pth", ".pt", ".onnx", ".h5", ".msgpack")
+_OTHER_WEIGHT_SUFFIXES = (".bin", ".pth", ".pt", ".onnx", ".h5", ".msgpack")
 
 
 def one_line(error: BaseException) -> str:
     """Another library's error, fit to quote inside one of ours."""
     return " ".join(str(error).split())[:300] or type(error).__name__
+
+
+def innermost_cause(error: BaseException) -> str:
+    """Of a chain of errors, the first is the plainest."""
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return one_line(error)
 
 
 def check_file(path: Path) -> None:
@@ -41,12 +58,16 @@ def check_file(path: Path) -> None:
         raise PredictorError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull` in its folder")
 
 
-def read_text(path: Path) -> str:
-    """UTF-8 with or without a BOM, or UTF-16 with one."""
+def read_bytes(path: Path) -> bytes:
     check_file(path)
     if path.stat().st_size > _MAX_TEXT_BYTES:
         raise PredictorError(f"{path} is over {_MAX_TEXT_BYTES >> 20} MiB; check that it is the right file")
-    data = path.read_bytes()
+    return path.read_bytes()
+
+
+def read_text(path: Path) -> str:
+    """UTF-8 with or without a BOM, or UTF-16 with one."""
+    data = read_bytes(path)
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return data.decode("utf-16" if is_utf16 else "utf-8-sig")
@@ -72,33 +93,53 @@ def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() or path.is_symlink() else {}
 
 
+def first_present(folder: Path, names: Iterable[str]) -> Path | None:
+    """A broken link counts, so that it is reported."""
+    return next((folder / name for name in names if os.path.lexists(folder / name)), None)
+
+
 def shard_names(index: Path) -> list[str]:
     """The weight files that an index lists. They must lie beside it."""
+    kind = "pdparams" if ".pdparams." in index.name else "safetensors"
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise PredictorError(f"{index} has no weight_map; download it again")
     for name in weight_map.values():
-        if not isinstance(name, str) or not name.endswith(".safetensors") or set(name) & set("/\\:\0\n"):
+        if not isinstance(name, str) or not name.endswith(f".{kind}") or set(name) & set("/\\:\0\n"):
             raise PredictorError(
-                f"{index} lists {name!r:.80}, which is not a safetensors file beside it; download it again"
+                f"{index} lists {name!r:.80}, which is not a {kind} file beside it; download it again"
             )
     return sorted(set(weight_map.values()))
 
 
+def weight_files(first: Path) -> list[Path]:
+    """The files that one of WEIGHT_FILES stands for."""
+    return [first.parent / name for name in shard_names(first)] if first.suffix == ".json" else [first]
+
+
 def lacks_file(model: str, wanted: str, present: Iterable[str]) -> PredictorError:
-    """The error for a model without one of its three essential files, given the files it does have."""
-    names = list(present)
+    """The error for a model without an essential file, given the files it does have."""
+    names = sorted(present)
     if wanted == TOKENIZER:
         return PredictorError(
-            f"{model} has no {TOKENIZER}; copy it from the original model, "
-            "or write it with transformers' AutoTokenizer and save_pretrained"
+            f"{model} has no {TOKENIZER}, SentencePiece model or {VOCABULARY}; "
+            "copy the tokenizer's files from the original model"
         )
-    if not any(name.endswith(".safetensors") for name in names):
-        for suffix in _OTHER_WEIGHT_SUFFIXES:
-            if any(name.endswith(suffix) and name != "training_args.bin" for name in names):
-                return PredictorError(
-                    f"{model} has only {suffix} weights, which are not supported; "
-                    "use a copy of the model in Hugging Face's safetensors format"
-                )
-    missing = f"{WEIGHTS} or {WEIGHTS_INDEX}" if wanted == WEIGHTS else wanted
+    has_weights = any(name.endswith((".safetensors", ".pdparams")) for name in names)
+    ggufs = [name for name in names if name.lower().endswith(".gguf")]
+    if ggufs and (wanted.lower().endswith(".gguf") or not has_weights):
+        lack = f"no {wanted}" if wanted.lower().endswith(".gguf") else "only GGUF weights"
+        example = min(ggufs, key=lambda name: ("mmproj" in name, "q8_0" not in name.lower()))
+        return PredictorError(f"{model} has {lack}; name one of its files, as in {model}/{example}")
+    if wanted == WEIGHTS and any(re.match(r"model.*[._-](tp|pp)\d\d", name) for name in names):
+        return PredictorError(
+            f"{model} has weights that are split for parallel training; merge them with PaddleNLP first"
+        )
+    for suffix in () if has_weights else _OTHER_WEIGHT_SUFFIXES:
+        if any(name.endswith(suffix) and name != "training_args.bin" for name in names):
+            return PredictorError(
+                f"{model} has only {suffix} weights, which are not supported; "
+                "use a copy of the model in safetensors, pdparams or GGUF format"
+            )
+    missing = f"{WEIGHTS} or {PDPARAMS}, whole or in shards" if wanted == WEIGHTS else wanted
     return PredictorError(f"{model} has no {missing}; give the folder or hub name of a whole model")

@@ -3,7 +3,7 @@
 import errno
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import constants, errors
 
-from predictor.checkpoints import files
+from predictor.checkpoints import files, paddlenlp_zoo
+from predictor.checkpoints.paddlenlp import standard_config
 from predictor.errors import PredictorError
 
 logger = logging.getLogger("predictor")
@@ -21,14 +22,33 @@ _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENO
 
 
 def fetch_model(name: str, check_config: Callable[[dict[str, Any]], object]) -> Path:
-    """The hub is asked only for files that the cache neither holds nor knows to be absent."""
+    """The hub is asked only for files that the cache neither holds nor knows to be absent.
+
+    With PaddleNLP installed, its cache comes first, and its zoo gets the names that the hub can't serve.
+    """
+    if folder := paddlenlp_zoo.find_cached(name):
+        return folder
     with quiet_hub():
-        snapshot = Snapshot(name)
-        check_config(files.read_json(snapshot.require(files.CONFIG)))
-        snapshot.require(files.TOKENIZER)
-        _fetch_weights(snapshot)
+        snapshot, refusal = Snapshot(name), None
+        try:
+            config = files.read_json(snapshot.require(files.CONFIG))
+            check_config(standard_config(config, snapshot.is_known_to_have_pdparams()))
+        except PredictorError as error:
+            if constants.HF_HUB_OFFLINE:
+                raise
+            refusal = error
+        if refusal:  # outside the handler, or the zoo's errors would have the hub's as their cause
+            return paddlenlp_zoo.download(name, check_config, refusal)
+        tokenizer = _fetch_first(snapshot, files.TOKENIZER_FILES)
+        if tokenizer.name == files.VOCABULARY:
+            snapshot.require(files.MERGES)
+        cached_first = sorted(files.WEIGHT_FILES, key=lambda file: not (snapshot.folder / file).is_file())
+        for path in files.weight_files(_fetch_first(snapshot, cached_first)):
+            snapshot.require(path.name)
         try:
             _fetch_settings(snapshot)
+            if tokenizer.name != files.TOKENIZER:
+                snapshot.fetch(files.ADDED_TOKENS)
         except _HubError as error:
             # Many models have no such file, and everything essential is here.
             logger.warning(
@@ -40,12 +60,8 @@ def fetch_model(name: str, check_config: Callable[[dict[str, Any]], object]) -> 
         return snapshot.folder
 
 
-def _fetch_weights(snapshot: "Snapshot") -> None:
-    if not (snapshot.folder / files.WEIGHTS_INDEX).is_file() and snapshot.fetch(files.WEIGHTS):
-        return
-    index = snapshot.fetch(files.WEIGHTS_INDEX)
-    for file in files.shard_names(index) if index else [files.WEIGHTS]:
-        snapshot.require(file)
+def _fetch_first(snapshot: "Snapshot", alternatives: Sequence[str]) -> Path:
+    return next(filter(None, map(snapshot.fetch, alternatives)), None) or snapshot.require(alternatives[0])
 
 
 def _fetch_settings(snapshot: "Snapshot") -> None:
@@ -62,6 +78,7 @@ def _fetch_settings(snapshot: "Snapshot") -> None:
         # Where a model has these as well, they complete or override tokenizer_config.json.
         snapshot.fetch(files.SPECIAL_TOKENS)
         snapshot.fetch(files.JINJA_TEMPLATE)
+        snapshot.fetch(files.JSON_TEMPLATE)
 
 
 class _HubError(PredictorError):
@@ -83,6 +100,11 @@ class Snapshot:
     @property
     def went_online(self) -> bool:
         return self._listing is not None
+
+    def is_known_to_have_pdparams(self) -> bool:
+        """From what has been seen so far, without a request."""
+        names = self._listing or [path.name for path in self.folder.iterdir()]
+        return files.PDPARAMS in names or files.PDPARAMS_INDEX in names
 
     def fetch(self, file: str) -> Path | None:
         """The file's path, downloaded if need be, or None if the model has no such file."""
@@ -155,10 +177,8 @@ def _explain(name: str, file: str, error: BaseException) -> str:
             f"cannot write {file} of {name} to {constants.HF_HUB_CACHE} ({error.strerror}); "
             "make room there, or set HF_HOME to another folder"
         )
-    while cause := error.__cause__ or error.__context__:  # the innermost is the plainest
-        error = cause
     return (
-        f"{name} is not a folder, and its {file} could not be downloaded ({files.one_line(error)}); "
+        f"{name} is not a folder, and its {file} could not be downloaded ({files.innermost_cause(error)}); "
         "check the network and run again, or give a folder"
     )
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from predictor.errors import PredictorError
 
 _SAMPLE_BYTES = 4096
+_STRIPE = 64  # columns that are transposed together, few enough to stay in the CPU's cache
 
 # A range of offsets in the file, or the bytes themselves as Latin-1 text, which is how old pickles hold them.
 Piece = range | str
@@ -48,7 +49,11 @@ class StoredArray:
             columns = self._read_runs([0], rows * width)
         else:
             columns = self._read_runs(range(start, width * self.shape[0], self.shape[0]), rows)
-        return np.ascontiguousarray(columns.reshape(*self.shape[:0:-1], rows).T)
+        columns = columns.reshape(*self.shape[:0:-1], rows)
+        result = np.empty(columns.shape[::-1], self.dtype)
+        for first in range(0, len(columns), _STRIPE):
+            result[..., first : first + _STRIPE] = columns[first : first + _STRIPE].T
+        return result
 
     def sample(self) -> bytes:
         """The start, middle and end of the stored bytes."""

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from predictor.checkpoints.files import check_file, one_line
+from predictor.checkpoints.stored_array import StoredArray
 from predictor.errors import PredictorError
 
 # safetensors asks numpy for "bfloat16" by name, which works once ml_dtypes is imported.
@@ -19,6 +20,15 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype(np.float32),
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F16": np.dtype(np.float16),
+}
+_OTHER_DTYPES: dict[str, np.dtype[Any]] = {
+    "U16": np.dtype(ml_dtypes.bfloat16),  # as Paddle hands it to numpy
+    "F64": np.dtype(np.float64),
+    "I64": np.dtype(np.int64),
+    "I32": np.dtype(np.int32),
+    "I8": np.dtype(np.int8),
+    "U8": np.dtype(np.uint8),
+    "BOOL": np.dtype(np.bool_),
 }
 _HASH_WHOLE_BELOW = 8 * 2**20
 _SAMPLE_BYTES = 4096
@@ -53,10 +63,7 @@ class SafetensorsWeights:
         """One of "float32", "bfloat16" and "float16"."""
         tensor = self._find(name)
         if tensor.stored_as not in _DTYPES:
-            raise PredictorError(
-                f"{name} in {tensor.file} is stored as {tensor.stored_as}, which is not supported; "
-                "use float32, bfloat16 or float16 weights"
-            )
+            raise unsupported_type(name, tensor.file, tensor.stored_as)
         return _DTYPES[tensor.stored_as].name
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[Any]:
@@ -101,6 +108,35 @@ class SafetensorsWeights:
                 "check that they belong with its config.json and are in Hugging Face's layout"
             )
         return self._tensors[name]
+
+
+def index_safetensors(path: Path) -> dict[str, StoredArray]:
+    """Where each tensor of a file that PaddleNLP saved lies."""
+    with _open(path), path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data_start = file.tell()
+    header.pop("__metadata__", None)
+    index = {}
+    for name, entry in header.items():
+        dtype = (_DTYPES | _OTHER_DTYPES).get(entry["dtype"])
+        if dtype is None:
+            raise unsupported_type(name, path, entry["dtype"])
+        span = range(*(data_start + offset for offset in entry["data_offsets"]))
+        index[name] = StoredArray(path, tuple(entry["shape"]), dtype, (span,))
+    return index
+
+
+def describe_safetensors(path: Path) -> tuple[list[str], str | None]:
+    """The tensors' names, and the format that the metadata gives."""
+    with _open(path) as reader:
+        return list(reader.keys()), (reader.metadata() or {}).get("format")
+
+
+def unsupported_type(name: str, file: Path, stored_as: str) -> PredictorError:
+    return PredictorError(
+        f"{name} in {file} is stored as {stored_as}, which is not supported; "
+        "use float32, bfloat16 or float16 weights"
+    )
 
 
 def _open(file: Path) -> Any:

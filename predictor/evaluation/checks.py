@@ -10,7 +10,7 @@ from predictor.engine.generation import Generation
 from predictor.errors import PredictorError
 from predictor.evaluation.finding import Finding
 from predictor.evaluation.internals import SharedModels, engine_of, tokenizer_of
-from predictor.evaluation.row_check import CHAIN, TREE, check_rows
+from predictor.evaluation.row_check import CHAIN, ROUNDING, TREE, check_rows
 from predictor.evaluation.sides import plain_arguments
 from predictor.evaluation.verifier_check import check_verifier
 from predictor.predictor import Predictor
@@ -91,12 +91,14 @@ class Checks:
 
     def _check_scripted(self, settings: Mapping[str, Any], plain: Generation) -> Finding:
         verifier = self._matching_verifier(settings)
-        drafter = _Scripted(
-            plain.token_ids, self._engine.runner.model.config.vocab_size, verifier.takes_trees
-        )
+        model = self._engine.runner.model
+        with_decoys = verifier.takes_trees and model.takes_trees
+        drafter = _Scripted(plain.token_ids, model.config.vocab_size, with_decoys)
         arguments = plain_arguments(self._values)
         arguments.speculate_method, arguments.speculate_verify_strategy = drafter, verifier
-        return _compare(self._answer(self._models.fresh(arguments), settings), plain, verifier)
+        return _compare(
+            self._answer(self._models.fresh(arguments), settings), plain, verifier, model.bit_exact
+        )
 
     def _check_drafter(self, settings: Mapping[str, Any], plain: Generation) -> Finding:
         if self._engine.speculation.drafter is None:
@@ -108,7 +110,7 @@ class Checks:
             result = self._answer(self.predictor, {**settings, "reference": plain.text})
         finally:
             speculation.verifier_for = usual
-        return _compare(result, plain, verifier)
+        return _compare(result, plain, verifier, self._engine.runner.model.bit_exact)
 
     def _matching_verifier(self, settings: Mapping[str, Any]) -> Verifier:
         """The user's verifier where it promises the plain text, and otherwise `exact`."""
@@ -129,14 +131,16 @@ def _most_open(answer: Generation) -> int:
     return min(positions, key=lambda position: abs(math.exp(answer.logprobs[position]) - 0.5), default=1)
 
 
-def _compare(result: Generation, plain: Generation, verifier: Verifier) -> Finding:
+def _compare(result: Generation, plain: Generation, verifier: Verifier, is_exact: bool) -> Finding:
     stats = result.stats
     counts = f"{type(verifier).__name__} accepted {stats.accepted} of {stats.drafted} drafted tokens"
     for position, (ours, theirs) in enumerate(zip(result.token_ids, plain.token_ids, strict=True)):
         if ours != theirs:
             return Finding("FAIL", f"token {position} is {ours}, and plain decoding's is {theirs}; {counts}")
-    if result.logprobs != plain.logprobs:
+    pairs = zip(result.logprobs, plain.logprobs, strict=True)
+    if not all(math.isclose(*pair, rel_tol=0, abs_tol=0 if is_exact else 2 * ROUNDING) for pair in pairs):
         return Finding("FAIL", f"the tokens equal plain decoding's, but their logprobs differ; {counts}")
     if not stats.accepted:
         return Finding("skip", f"the text equals plain decoding's, but that shows nothing: {counts}")
-    return Finding("ok", f"{len(plain.token_ids)} tokens and logprobs equal plain decoding's; {counts}")
+    how = "" if is_exact else " up to rounding"
+    return Finding("ok", f"{len(plain.token_ids)} tokens and logprobs equal plain decoding's{how}; {counts}")

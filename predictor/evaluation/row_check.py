@@ -1,9 +1,10 @@
-"""Checks that one pass over many rows gives the logits of single passes, to the bit."""
+"""Checks that one pass over many rows gives the logits of single passes, to the bit where promised."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from predictor.errors import PredictorError
 from predictor.evaluation.finding import Finding
@@ -13,6 +14,7 @@ from predictor.runtime.runner import ModelRunner
 from predictor.state.batch import Feed
 from predictor.state.draft import ROOT, Draft
 
+ROUNDING = 1e-3  # how far a logit may move in a model that does not promise bit-equality
 NODES = 19  # with the root, more rows than a kernel's widest tile
 CHAIN = tuple(range(ROOT, NODES - 1))
 # Three children a node, so that most nodes are stored away from their positions.
@@ -58,6 +60,9 @@ def cached(runner: ModelRunner, tokens: Sequence[int]) -> Iterator[Context]:
 
 def check_rows(runner: ModelRunner, prompt: Sequence[int], parents: Sequence[int]) -> Finding:
     """Tries every leading part of a draft of this shape, since each row count takes other kernel paths."""
+    if tuple(parents) != CHAIN and not runner.model.takes_trees:
+        return Finding("skip", "the model takes chains only")
+    is_exact = runner.model.bit_exact
     tokens = np.random.default_rng(0).integers(runner.model.config.vocab_size, size=len(parents))
     draft = Draft(tokens.tolist(), parents)
     with cached(runner, prompt) as context:
@@ -68,8 +73,13 @@ def check_rows(runner: ModelRunner, prompt: Sequence[int], parents: Sequence[int
                 single.update(zip([ROOT, *path], rows, strict=True))
         for count in range(1, len(draft) + 1):
             for node, row in enumerate(context.logits(draft.first(count)).numpy(), ROOT):
-                if row.tobytes() != single[node]:
+                if row.tobytes() != single[node] and (is_exact or not _is_close(row, single[node])):
                     return Finding(
                         "FAIL", f"row {node + 1} of a pass over {count + 1} differs from its single pass"
                     )
-    return Finding("ok", f"passes over 2 to {len(draft) + 1} rows equal single passes to the bit")
+    how = "to the bit" if is_exact else "up to rounding"
+    return Finding("ok", f"passes over 2 to {len(draft) + 1} rows equal single passes {how}")
+
+
+def _is_close(row: NDArray[np.float32], other: bytes) -> bool:
+    return np.allclose(row, np.frombuffer(other, row.dtype), rtol=ROUNDING / 100, atol=ROUNDING)

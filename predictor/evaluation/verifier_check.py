@@ -121,7 +121,7 @@ def _drafts(
         return draft
 
     kinds = {name: [by_rank(ranks)] for name, ranks in CHAINS.items()}
-    if verifier.takes_trees:
+    if verifier.takes_trees and engine.runner.model.takes_trees:
         kinds["a tree"] = [by_rank(TREE_RANKS, TREE_PARENTS)]
     if verifier.takes_random_drafts:
         tokens = [by_rank([rank]).tokens[0] for rank in range(SAMPLED_RANKS)]

@@ -52,7 +52,8 @@ class FragmentTemplate:
         )
 
     def render(self, messages: Messages, special_tokens: Mapping[str, str]) -> str:
-        variables: dict[str, Any] = {**special_tokens, "is_training": False}
+        """As in PaddleNLP, fragments do not see `special_tokens`."""
+        variables: dict[str, Any] = {"is_training": False}
         if messages[0]["role"] == "system":
             if not self._takes_system:
                 raise PredictorError("the chat template has no place for a system message; leave it out")
@@ -97,10 +98,17 @@ def load_template(model_folder: Path, choice: str | None) -> ChatTemplate | Frag
 
 
 def _from_folder(folder: Path) -> ChatTemplate | FragmentTemplate | None:
-    for name in (files.JINJA_TEMPLATE, files.TOKENIZER_CONFIG, files.JSON_TEMPLATE):
+    names = [files.JINJA_TEMPLATE, files.TOKENIZER_CONFIG, files.JSON_TEMPLATE]
+    if _has_fragments(files.read_optional_json(folder / files.JSON_TEMPLATE)):
+        names.insert(0, names.pop())  # PaddleNLP lets this file override the others
+    for name in names:
         if os.path.lexists(folder / name) and (template := _from_file(folder / name)):
             return template
     return None
+
+
+def _has_fragments(settings: Mapping[str, Any]) -> bool:
+    return any(settings.get(key) for key in ("system", "conversation", "query"))
 
 
 def _from_file(path: Path) -> ChatTemplate | FragmentTemplate | None:
@@ -111,8 +119,9 @@ def _from_file(path: Path) -> ChatTemplate | FragmentTemplate | None:
     settings = files.read_json(path)
     source = settings.get("chat_template")
     if not source:
-        has_fragments = any(settings.get(key) for key in ("system", "conversation", "query"))
-        return FragmentTemplate(settings, path) if has_fragments else None
+        return FragmentTemplate(settings, path) if _has_fragments(settings) else None
+    if isinstance(source, dict) and _has_fragments(source):
+        return FragmentTemplate(source, path)
     if isinstance(source, list):
         named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
         source = next(named, {}).get("template")

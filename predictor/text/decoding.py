@@ -20,6 +20,12 @@ _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF_CHAR = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
 }
+_CHAR_OF_BYTE = {byte: char for char, byte in _BYTE_OF_CHAR.items()}
+
+
+def spell_bytes(data: bytes) -> str:
+    """As byte-level BPE spells them."""
+    return data.decode("latin-1").translate(_CHAR_OF_BYTE)
 
 
 class TokenBytes(dict[int, bytes | None]):

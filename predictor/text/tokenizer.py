@@ -8,21 +8,20 @@ from typing import Any
 
 import tokenizers
 
-from predictor.checkpoints import files
 from predictor.errors import PredictorError
 from predictor.text.chat_template import ChatTemplate, FragmentTemplate, load_template
 from predictor.text.decoding import IncrementalDecoder, TokenBytes
 from predictor.text.prompt import EncodedPrompt, Messages, Prompt, as_messages, cut_conversation
+from predictor.text.sentencepiece_backend import SentencePieceBackend
+from predictor.text.tokenizer_files import read_tokenizer
 
 __all__ = ["EncodedPrompt", "Prompt", "Tokenizer"]
-
-_ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Tokenizer:
     def __init__(
         self,
-        backend: tokenizers.Tokenizer,
+        backend: tokenizers.Tokenizer | SentencePieceBackend,
         special_tokens: Mapping[str, str],
         template: ChatTemplate | FragmentTemplate | None,
     ) -> None:
@@ -44,22 +43,8 @@ class Tokenizer:
     def from_folder(cls, folder: Path, chat_template: str | None = None) -> "Tokenizer":
         """`chat_template` is None for the tokenizer's own, "none" for no template, or a file or folder."""
         folder = Path(folder)
-        path = folder / files.TOKENIZER
-        text = files.read_text(path)
-        try:
-            backend = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # the library raises nothing narrower
-            raise PredictorError(
-                f"{path} is damaged, or too new for tokenizers {tokenizers.__version__} "
-                f"({files.one_line(error)}); download it again"
-            ) from error
-        settings = files.read_optional_json(folder / files.TOKENIZER_CONFIG)
-        _add_listed_tokens(backend, settings, folder / files.TOKENIZER_CONFIG)
-        named = _named_tokens(settings)
-        from_map = _named_tokens(files.read_optional_json(folder / files.SPECIAL_TOKENS))
-        # As in transformers, the older file wins unless tokenizer_config.json is of the newer kind.
-        named = from_map | named if "added_tokens_decoder" in settings else named | from_map
-        return cls(backend, named, load_template(folder, chat_template))
+        backend, special_tokens = read_tokenizer(folder)
+        return cls(backend, special_tokens, load_template(folder, chat_template))
 
     def encode_prompt(self, prompt: Prompt, src_length: int | None = None) -> EncodedPrompt:
         """The tokens that the model is fed. `src_length` caps them, cutting the user's text on the left."""
@@ -152,31 +137,6 @@ class Tokenizer:
             return None
         spelling: str | None = self._backend.id_to_token(token)
         return spelling
-
-
-def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    """bos_token, eos_token and their like, each stored as text or as an object with `content`."""
-    texts = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in settings.items()
-        if name.endswith("_token")
-    }
-    return {name: text for name, text in texts.items() if isinstance(text, str)}
-
-
-def _add_listed_tokens(backend: tokenizers.Tokenizer, settings: Mapping[str, Any], path: Path) -> None:
-    """Some fine-tunes list their new tokens in tokenizer_config.json only."""
-    try:
-        listed = {int(token): entry for token, entry in (settings.get("added_tokens_decoder") or {}).items()}
-        known = {entry.content for entry in backend.get_added_tokens_decoder().values()}
-        new = [
-            tokenizers.AddedToken(entry["content"], **{f: entry[f] for f in _ADDED_TOKEN_FLAGS if f in entry})
-            for _, entry in sorted(listed.items())
-            if entry["content"] not in known
-        ]
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise PredictorError(f"added_tokens_decoder in {path} is malformed; download it again") from error
-    backend.add_tokens(new)
 
 
 def _digest(value: object) -> str:

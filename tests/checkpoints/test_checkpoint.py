@@ -181,20 +181,21 @@ def test_an_index_may_list_only_safetensors_files_beside_it(tmp_path, weight_map
         open_checkpoint(str(tmp_path))
 
 
-@pytest.mark.parametrize("name", ["pytorch_model.bin", "model_state.pdparams", "model.gguf"])
-def test_other_weight_formats_are_named(folder, name):
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [("pytorch_model.bin", "only .bin weights"), ("model.gguf", "only GGUF weights.* as in /.*/model.gguf$")],
+)
+def test_other_weight_formats_are_named(folder, name, pattern):
     (folder / files.WEIGHTS).rename(folder / name)
-    with refused(f"only {Path(name).suffix} weights"):
+    with refused(pattern):
         open_checkpoint(str(folder))
 
 
 def test_a_path_that_is_not_a_folder_is_refused(folder):
-    (folder / "model.gguf").touch()
     for name, pattern in [
         (folder / "absent", "does not exist"),
         ("./absent", "does not exist"),
         (folder / files.WEIGHTS, "is a file; give the folder"),
-        (folder / "model.gguf", "only .gguf weights"),
         ("", "is empty"),
     ]:
         with refused(pattern):

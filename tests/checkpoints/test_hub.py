@@ -12,10 +12,11 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants, errors
 
-from predictor.checkpoints import files
+from predictor.checkpoints import files, paddlenlp_zoo
 from predictor.checkpoints.checkpoint import open_checkpoint
 from predictor.models.config import parse_config
 from tests.checkpoints.faults import refused
+from tests.checkpoints.paddlenlp_files import write_paddlenlp_model
 from tests.tiny_model import write_tiny_model
 
 NAME = "someone/tiny"
@@ -65,6 +66,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub, "model_info", api.model_info)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(paddlenlp_zoo, "is_installed", lambda: False)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -140,6 +142,25 @@ def test_a_partly_cached_model_is_completed(hub, name):
     assert downloaded(hub) == {name}
 
 
+@pytest.mark.parametrize(
+    ("shards", "tokenizer"),
+    [(1, ["sentencepiece.bpe.model"]), (2, ["tokenizer.model"]), (1, ["vocab.json", "merges.txt"])],
+)
+def test_paddlenlp_files_are_fetched_once(hub, tmp_path, shards, tokenizer):
+    hub.folder = tmp_path / "paddle"
+    write_paddlenlp_model(hub.folder, shards=shards)
+    (hub.folder / files.TOKENIZER).unlink()
+    for name in [*tokenizer, files.ADDED_TOKENS, files.JSON_TEMPLATE]:
+        (hub.folder / name).write_text(json.dumps({name: 0}))
+    needed = {path.name for path in hub.folder.iterdir()}
+    (hub.folder / "optimizer.pdopt").write_text("large")
+    assert "model.norm.weight" in open_checkpoint(NAME, parse_config).weights
+    assert downloaded(hub) == needed
+    hub.requests.clear()
+    open_checkpoint(NAME)
+    assert hub.requests == []
+
+
 def test_an_optional_file_that_cannot_be_fetched_is_one_warning(hub, monkeypatch, caplog):
     (open_checkpoint(NAME).folder / files.GENERATION_CONFIG).unlink()
     fail_downloads(monkeypatch, caused_by(ConnectionError()))
@@ -159,9 +180,9 @@ def test_an_unsupported_architecture_is_refused_before_the_weights_come(hub):
     ("remove", "add", "pattern"),
     [
         ("model*", "pytorch_model.bin", "only .bin weights"),
-        ("*", "model.gguf", "only .gguf weights"),
+        ("*", "model.gguf", f"only GGUF weights.* as in {NAME}/model.gguf$"),
         ("config.json", "README.md", "has no config.json"),
-        ("tokenizer.json", "tokenizer.model", "has no tokenizer.json"),
+        ("tokenizer.json", "qwen.tiktoken", "has no tokenizer.json"),
         ("model-00002*", "README.md", "has no model-00002-of-00002.safetensors"),
     ],
 )

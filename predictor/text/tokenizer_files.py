@@ -1,0 +1,170 @@
+"""Builds a tokenizer from whichever files a model has for it."""
+
+import base64
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+
+from predictor.checkpoints import files
+from predictor.errors import PredictorError
+from predictor.text.added_tokens import Added, TokenSettings
+from predictor.text.decoding import spell_bytes
+from predictor.text.sentencepiece_backend import SentencePieceBackend
+
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}DIGITS"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_RANKED_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/=]+ \d+\r?\n")
+_END = "<|endoftext|>"
+
+
+class _Kind(NamedTuple):
+    """What a tokenizer's class adds to its files."""
+
+    named: Mapping[str, str]  # unless the settings say otherwise
+    adds_start: bool = False
+    words: str | None = None  # what splits NFC text into words, in place of GPT-2's pattern
+
+
+_GPT2 = _Kind({"bos_token": _END, "eos_token": _END, "unk_token": _END})
+_QWEN2 = _Kind({"eos_token": _END, "pad_token": _END}, words=_WORDS.replace("DIGITS", ""))
+_LLAMA = _Kind({"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}, adds_start=True)
+_GEMMA = _Kind({"bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>", "pad_token": "<pad>"}, True)
+_LLAMA3 = _Kind(
+    {"bos_token": "<|begin_of_text|>", "eos_token": "<|end_of_text|>"},
+    True,
+    _WORDS.replace("DIGITS", "{1,3}"),
+)
+# By tokenizer_class without "Tokenizer" and in lower case, or else by model_type.
+_MERGING_KINDS = dict.fromkeys(("gpt", "gpt2", "gptj", "opt", "codegen"), _GPT2)
+_MERGING_KINDS |= dict.fromkeys(("qwen2", "qwen2_moe", "qwen3"), _QWEN2)
+_SENTENCEPIECE_KINDS = dict.fromkeys(("llama", "mistral", "mixtral"), _LLAMA) | {"gemma": _GEMMA}
+
+
+def read_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer | SentencePieceBackend, dict[str, str]]:
+    """The backend, and the text of "eos_token" and its like."""
+    path = files.first_present(folder, files.TOKENIZER_FILES) or folder / files.TOKENIZER
+    files.check_file(path)
+    settings = TokenSettings(folder)
+    if path.name == files.TOKENIZER:
+        return _read_whole(path, settings), settings.named()
+    is_ranked = path.name != files.VOCABULARY and _RANKED_LINE.match(files.read_bytes(path))
+    kinds = _MERGING_KINDS if path.name == files.VOCABULARY else _SENTENCEPIECE_KINDS
+    kind = _LLAMA3 if is_ranked else _find_kind(path, settings, kinds)
+    named = {**kind.named, **settings.named()}
+    added = settings.all_added(named)
+    start = named.get("bos_token") if settings.values.get("add_bos_token", kind.adds_start) else None
+    end = named.get("eos_token") if settings.values.get("add_eos_token") else None
+    frame = [start] if start else [], [end] if end else []
+    if is_ranked:
+        model, built_in = _read_ranks(path)
+        added = added if built_in[0].id in (token.id for token in added) else built_in + added
+    elif path.name == files.VOCABULARY:
+        model = _read_merges(path)
+    else:
+        return SentencePieceBackend(path, settings, added, *frame), named
+    return _byte_level(model, kind, settings, added, *frame), named
+
+
+def _find_kind(path: Path, settings: TokenSettings, kinds: Mapping[str, _Kind]) -> _Kind:
+    config = files.read_optional_json(path.parent / files.CONFIG)
+    name = settings.values.get("tokenizer_class") or settings.values.get("init_class")
+    name = str(name or config.get("tokenizer_class") or config.get("model_type"))
+    kind = kinds.get(name.removesuffix("Fast").removesuffix("Tokenizer").lower())
+    if kind is None:
+        raise PredictorError(
+            f"{path} is for a tokenizer of class {name!r:.60}, whose rules are not supported; "
+            f"add the model's {files.TOKENIZER}"
+        )
+    return kind
+
+
+def _read_whole(path: Path, settings: TokenSettings) -> tokenizers.Tokenizer:
+    text = files.read_text(path)
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise PredictorError(
+            f"{path} is damaged, or too new for tokenizers {tokenizers.__version__} "
+            f"({files.one_line(error)}); download it again"
+        ) from error
+    # Some fine-tunes list their new tokens in tokenizer_config.json only.
+    known = {entry.content for entry in backend.get_added_tokens_decoder().values()}
+    backend.add_tokens([token.for_tokenizers() for token in settings.listed() if token.text not in known])
+    return backend
+
+
+def _read_merges(path: Path) -> models.BPE:
+    vocabulary, merges_path = files.read_json(path), path.parent / files.MERGES
+    lines = files.read_text(merges_path).splitlines()
+    merges = [line.split() for line in lines if line.strip() and not line.startswith("#version")]
+    is_numbered = all(type(token) is int and 0 <= token < 2**24 for token in vocabulary.values())
+    if not is_numbered or not all(
+        len(pair) == 2 and all(part in vocabulary for part in (*pair, "".join(pair))) for pair in merges
+    ):
+        raise PredictorError(f"{path} and {merges_path} are damaged or do not match; download them again")
+    return models.BPE(vocabulary, [(left, right) for left, right in merges])
+
+
+def _read_ranks(path: Path) -> tuple[models.BPE, list[Added]]:
+    """Llama 3's tokenizer.model, a token in base64 and its rank on each line, with its special tokens."""
+    try:
+        pairs = [line.split() for line in files.read_text(path).splitlines() if line]
+        ranks = {spell_bytes(base64.b64decode(token, validate=True)): int(rank) for token, rank in pairs}
+        if sorted(ranks.values()) != list(range(len(pairs))):
+            raise ValueError("the ranks have gaps")
+    except ValueError as error:
+        raise PredictorError(f"{path} is truncated or damaged; download it again") from error
+    merges = [
+        (token[:cut], token[cut:])
+        for token in sorted(ranks, key=ranks.__getitem__)
+        for cut in range(1, min(len(token), 256))
+        if token[:cut] in ranks and token[cut:] in ranks
+    ]
+    names = [f"reserved_special_token_{number}" for number in range(251)]
+    names[:5] = (
+        "begin_of_text",
+        "end_of_text",
+        *names[:4],
+        "start_header_id",
+        "end_header_id",
+        names[4],
+        "eot_id",
+    )
+    special = [Added(f"<|{name}|>", token, {"special": True}) for token, name in enumerate(names, len(ranks))]
+    return models.BPE(ranks, merges, ignore_merges=True), special
+
+
+def _byte_level(
+    model: models.BPE,
+    kind: _Kind,
+    settings: TokenSettings,
+    added: list[Added],
+    before: list[str],
+    after: list[str],
+) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.decoder = decoders.ByteLevel()
+    if kind.words:
+        backend.normalizer = normalizers.NFC()
+        split = pre_tokenizers.Split(tokenizers.Regex(kind.words), "isolated")
+        spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([split, spell])
+    else:
+        prefix = bool(settings.values.get("add_prefix_space"))
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix)
+    backend.add_tokens([token.for_tokenizers() for token in added])
+    for token in added:
+        if token.id not in (None, found := backend.token_to_id(token.text)):
+            raise settings.misnumbered(token, found)
+    # Under names of our own, since a template reads ":" and "$" in a token's text as syntax.
+    names = {f"frame{index}": backend.token_to_id(text) for index, text in enumerate(before + after)}
+    order = list(names)
+    order.insert(len(before), "$A")
+    backend.post_processor = processors.TemplateProcessing(single=order, special_tokens=list(names.items()))
+    return backend
