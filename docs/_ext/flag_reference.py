@@ -6,11 +6,12 @@ from sphinx.util.docutils import SphinxDirective
 
 from predictor import GenerationSettings, ModelArgument, PredictorArgument
 from predictor.options import options_of
+from predictor.server.arguments import ServerArgument
 
 
 class FlagReference(SphinxDirective):
     def run(self) -> list[nodes.Node]:
-        options = options_of(PredictorArgument, ModelArgument)
+        options = options_of(PredictorArgument, ModelArgument, ServerArgument)
         groups: dict[str, nodes.definition_list] = {}
         for name, option in sorted(options.items(), key=lambda item: item[1].effect == "none"):
             term = nodes.term("", "", nodes.literal(text=f"--{name}"), ids=[name])

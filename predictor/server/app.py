@@ -80,16 +80,16 @@ class Routes:
     async def generate(self, kind: type[Exchange], request: Request) -> Response:
         service = self._service
         body = await self._body(request)
-        with service.preparing():
-            exchange = await service.texts.run(
-                len(body), lambda: kind(Fields(body), service.arguments, service.texts, service.model.name)
-            )
+        service.require_room(1)
+        exchange = await service.preparing.run(
+            body, lambda fields: kind(fields, service.arguments, service.texts, service.model.name)
+        )
         return Answer(service, exchange)
 
     async def convert(self, work: Callable[[Fields, Texts], Json], request: Request) -> Response:
         body = await self._body(request)
-        texts = self._service.texts
-        reply = await texts.run(len(body), lambda: to_json(work(Fields(body), texts)))
+        service = self._service
+        reply = await service.converting.run(body, lambda fields: to_json(work(fields, service.texts)))
         return Response(reply, media_type="application/json")
 
     async def health(self, _: Request) -> Response:
@@ -128,14 +128,19 @@ class Routes:
         idle = {
             "n_ctx": service.model.context,
             "is_processing": False,
+            "id_task": -1,
+            "next_token": [{"has_next_token": False, "n_decoded": 0, "n_remain": -1}],
             "speculative": service.model.speculates,
             "params": self._defaults(),
         }
-        slots = [{"id": slot} | idle for slot in range(service.arguments.batch_size)]
-        for slot, (key, speculates) in service.link.status.slots.items():
-            slots[slot].update(is_processing=True, speculative=speculates, id_task=key)
-            if settings := service.link.settings_of(key):
-                slots[slot]["params"] = llama_api.parameters(settings)
+        slots = [{"id": number} | idle for number in range(service.arguments.batch_size)]
+        for number, slot in service.link.status.slots.items():
+            progress = {"has_next_token": True, "n_decoded": slot.decoded, "n_remain": slot.remaining}
+            slots[number].update(
+                is_processing=True, speculative=slot.speculates, id_task=slot.key, next_token=[progress]
+            )
+            if settings := service.link.settings_of(slot.key):
+                slots[number]["params"] = llama_api.parameters(settings)
         return json_response(slots)
 
     async def metrics(self, _: Request) -> Response:

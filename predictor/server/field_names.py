@@ -15,6 +15,11 @@ ALIASES = {
     "speculative.p_min": "speculate_min_confidence",
 }
 
+SAMPLER_ORDERS = {  # by temperature_last
+    True: ["penalties", "top_k", "top_p", "min_p", "temperature"],
+    False: ["penalties", "temperature", "top_k", "top_p", "min_p"],
+}
+
 # Fields that would change the answer, each with the values at which it does not. So does null.
 _NOTHING: tuple[Any, ...] = ("", [], {})
 LACKING: dict[str, tuple[Any, ...]] = {
@@ -45,7 +50,6 @@ LACKING: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
     "stop_token_ids": _NOTHING,
     "lora": _NOTHING,
-    "samplers": (),
     "typical_p": (1,),
     "tfs_z": (1,),
     "top_a": (0,),

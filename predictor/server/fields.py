@@ -16,13 +16,13 @@ from predictor.arguments import (
 from predictor.errors import PredictorError
 from predictor.options import Choice, options_of
 from predictor.server.errors import ApiError, bad_field
-from predictor.server.field_names import ALIASES, LACKING
+from predictor.server.field_names import ALIASES, LACKING, SAMPLER_ORDERS
 from predictor.server.texts import RawPrompt, Texts
 
 MOST_FIELDS = 256
 MOST_CHOICES = 128  # of one request: its prompts times n
-MOST_TOP_LOGPROBS = 100
 MOST_BIASES = 16384
+LONGEST_BIASED_TEXT = 256
 
 _OPTIONS = dict(options_of(GenerationSettings))
 # No request may name code to load.
@@ -106,6 +106,8 @@ class Fields:
             value = _biases(value, texts) if setting == "logit_bias" else _translated(field, setting, value)
             if value is not None:
                 own[setting], spelt[setting] = _checked(field, setting, value), field
+        if "samplers" in self._values:
+            own.setdefault("temperature_last", _puts_temperature_last(self._values["samplers"]))
         if "temperature" in own:  # or --decode_strategy greedy_search would silence it
             own.setdefault("decode_strategy", "sampling")
         values = {name: value for name, value in defaults.items() if name not in arguments.given} | own
@@ -165,6 +167,7 @@ def _translated(field: str, setting: str, value: Any) -> Any:
         return None if value in _RANDOM_SEEDS else value % 2**63 if -(2**63) <= value < 2**64 else value
     special = {
         ("max_length", -1): None,
+        ("max_length", -2): MAX_TOKENS,
         ("max_length", 0): 1 if field == "n_predict" else 0,
         ("penalty_window", -1): MAX_TOKENS,
         ("top_k", -1): 0,
@@ -185,11 +188,23 @@ def _biases(value: object, texts: Texts) -> dict[int, Any]:
         if not (isinstance(pair, list) and len(pair) == 2 and type(pair[0]) in (int, str)):
             raise wrong
         token, bias = pair
-        if isinstance(value, dict) and token.removeprefix("-").isdecimal() and len(token) < 20:
+        if isinstance(token, str) and len(token) > LONGEST_BIASED_TEXT:
+            raise bad_field("logit_bias", f"has a text of over {LONGEST_BIASED_TEXT} characters; shorten it")
+        if isinstance(value, dict) and token.removeprefix("-").isdecimal():
             token = int(token)
         for each in texts.encode("logit_bias", [token]):
             biases[each] = -1e9 if bias is False else bias
     return biases
+
+
+def _puts_temperature_last(samplers: object) -> bool:
+    """Samplers that we lack may be listed: without their own fields, which we refuse, they do nothing."""
+    if isinstance(samplers, list):
+        for is_last, order in SAMPLER_ORDERS.items():
+            if [name for name in samplers if name in order] == order:
+                return is_last
+    orders = " or ".join(map(json.dumps, SAMPLER_ORDERS.values()))
+    raise bad_field("samplers", f"must keep the order {orders}")
 
 
 def _checked(field: str, setting: str, value: object) -> object:

@@ -6,9 +6,12 @@ from collections.abc import Iterator, Sequence
 from predictor.arguments import MAX_TOKENS, GenerationSettings
 from predictor.server.errors import bad_field
 from predictor.server.exchange import SERVING_DEFAULTS, Exchange, Json, timings
-from predictor.server.fields import MOST_TOP_LOGPROBS, Fields, pieces_of
+from predictor.server.field_names import SAMPLER_ORDERS
+from predictor.server.fields import Fields, pieces_of
 from predictor.server.messages import Update
 from predictor.server.texts import Texts, refuse_long_text
+
+MOST_PROBS = 100
 
 
 class Completion(Exchange):
@@ -22,7 +25,7 @@ class Completion(Exchange):
     }
 
     def read_options(self, fields: Fields) -> None:
-        self.top_logprob_count = fields.integer("n_probs", 0, 0, MOST_TOP_LOGPROBS) or None
+        self.top_logprob_count = fields.integer("n_probs", 0, 0, MOST_PROBS) or None
         self._returns_tokens = fields.switch("return_tokens")
         self._streamed: Counter[int] = Counter()  # tokens, of each choice
         self._with_new_line: set[int] = set()
@@ -84,8 +87,6 @@ class Completion(Exchange):
 def parameters(settings: GenerationSettings) -> Json:
     """The settings under llama.cpp's names, without any that hold a client's text."""
     limit = -1 if settings.max_length == MAX_TOKENS else settings.max_length
-    filters = ["top_k", "top_p", "min_p"]
-    order = [*filters, "temperature"] if settings.temperature_last else ["temperature", *filters]
     strategy, window = settings.speculate_verify_strategy, settings.penalty_window
     return {
         "seed": -1 if settings.seed is None else settings.seed,
@@ -100,7 +101,7 @@ def parameters(settings: GenerationSettings) -> Json:
         "max_tokens": limit,
         "n_predict": limit,
         "ignore_eos": settings.ignore_eos,
-        "samplers": ["penalties", *order],
+        "samplers": SAMPLER_ORDERS[settings.temperature_last],
         "speculative.n_max": settings.speculate_max_draft_token_num,
         "speculative.n_min": settings.speculate_min_draft_token_num,
         "speculative.p_min": settings.speculate_min_confidence,

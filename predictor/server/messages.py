@@ -65,9 +65,16 @@ class Update(NamedTuple):
     fault: str | None
 
 
+class Slot(NamedTuple):
+    key: int
+    speculates: bool
+    decoded: int
+    remaining: int
+
+
 @dataclass
 class Status:
-    slots: dict[int, tuple[int, bool]] = field(default_factory=dict)  # busy ones: key, whether it speculates
+    slots: dict[int, Slot] = field(default_factory=dict)  # the busy ones
     waiting: int = 0
     used_blocks: int = 0
     kept_blocks: int = 0

@@ -9,11 +9,12 @@ from typing import ClassVar
 
 from predictor.server.errors import bad_field
 from predictor.server.exchange import SERVING_DEFAULTS, Exchange, Json, timings
-from predictor.server.fields import MOST_TOP_LOGPROBS, Fields, text_of
+from predictor.server.fields import Fields, text_of
 from predictor.server.messages import Ending, Update
 from predictor.text.prompt import EncodedPrompt
 
 MOST_MESSAGES = 16384
+MOST_TOP_LOGPROBS = 20
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
@@ -23,6 +24,7 @@ class _OpenAiExchange(Exchange):
     id_prefix: ClassVar[str]
     reply_object: ClassVar[str]
     event_object: ClassVar[str]
+    always_streams_usage = False
 
     def read_options(self, fields: Fields) -> None:
         options = fields.get("stream_options") or {}
@@ -59,6 +61,8 @@ class _OpenAiExchange(Exchange):
             if self._streams_usage:
                 yield last
                 last = self._head | {"choices": [], "usage": self._usage()}
+            elif self.always_streams_usage:
+                last["usage"] = self._usage()
             last["timings"] = self._timings()
         yield last
 
@@ -95,6 +99,7 @@ class _OpenAiExchange(Exchange):
 class TextCompletion(_OpenAiExchange):
     id_prefix = "cmpl"
     reply_object = event_object = "text_completion"
+    always_streams_usage = True  # as llama.cpp does
 
     def read_options(self, fields: Fields) -> None:
         super().read_options(fields)

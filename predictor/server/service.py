@@ -2,17 +2,46 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from predictor.arguments import PredictorArgument
 from predictor.errors import PredictorError
 from predictor.server.arguments import ServerArgument
 from predictor.server.errors import ApiError, bad_field
+from predictor.server.fields import Fields
 from predictor.server.link import EngineLink
 from predictor.server.messages import Ready
 from predictor.server.metrics import Metrics
 from predictor.server.texts import Texts
+
+LONGEST_INLINE = 8192  # bytes of a body whose work is too brief to be worth a thread
+
+T = TypeVar("T")
+
+
+class Lane:
+    """Parses and tokenizes long bodies off the event loop, on one thread, so a flood takes one core."""
+
+    def __init__(self, most_waiting: int) -> None:
+        self.waiting = 0
+        self._most_waiting = most_waiting
+        self._thread = ThreadPoolExecutor(1)
+
+    async def run(self, body: bytes, work: Callable[[Fields], T]) -> T:
+        if len(body) <= LONGEST_INLINE:
+            return work(Fields(body))
+        if self.waiting >= self._most_waiting:
+            raise ApiError(429, "too many long texts wait to be tokenized; try again shortly")
+        self.waiting += 1
+        try:
+            return await asyncio.wrap_future(self._thread.submit(lambda: work(Fields(body))))
+        finally:
+            self.waiting -= 1
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
 
 
 class Service:
@@ -31,7 +60,8 @@ class Service:
         self.link = EngineLink(self.fail, self.metrics.first_token_seconds.observe)
         self._on_engine_death = on_engine_death
         self._places = arguments.batch_size + server.max_queue_length
-        self._preparing = 0  # requests that are being tokenized
+        self.preparing = Lane(self._places)
+        self.converting = Lane(self._places)  # its own, so that /tokenize holds up no prompt
 
     async def load(self) -> None:
         self.model = await self.link.start(self.arguments)
@@ -45,6 +75,8 @@ class Service:
             await self.load()
         except PredictorError as error:
             self.fail(str(error))
+        except Exception as error:  # or the server would say that it is loading for ever
+            self.fail(f"the server could not start: {error!r}")
 
     def fail(self, reason: str) -> None:
         self.failure = reason
@@ -52,12 +84,12 @@ class Service:
 
     async def stop(self) -> None:
         await self.link.stop()
-        if self.is_loaded:
-            self.texts.close()
+        self.preparing.close()
+        self.converting.close()
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.link.open_choices or self._preparing)
+        return bool(self.link.open_choices or self.preparing.waiting)
 
     def require_ready(self) -> None:
         if self.failure:
@@ -65,18 +97,8 @@ class Service:
         if not self.is_loaded:
             raise ApiError(503, "Loading model")
 
-    @contextmanager
-    def preparing(self) -> Iterator[None]:
-        """Holds a place in the queue."""
-        self.require_room(1)
-        self._preparing += 1
-        try:
-            yield
-        finally:
-            self._preparing -= 1
-
     def require_room(self, choices: int) -> None:
         if choices > self._places:
             raise bad_field("n", f"asks for {choices} choices, and the slots and queue hold {self._places}")
-        if self.link.open_choices + self._preparing + choices > self._places:
+        if self.link.open_choices + self.preparing.waiting + choices > self._places:
             raise ApiError(429, f"the queue of {self.server.max_queue_length} is full; try again shortly")

@@ -1,10 +1,7 @@
 """Text to tokens and back, in the HTTP process, so that the engine's does nothing but step."""
 
-import asyncio
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
 
 from predictor.arguments import PredictorArgument
 from predictor.errors import PredictorError
@@ -17,10 +14,8 @@ from predictor.text.prompt import EncodedPrompt, Messages
 from predictor.text.references import ReferenceEncoder
 
 MOST_CHARACTERS = 1 << 20  # of a text that no context bounds: a prediction, or one for /tokenize
-LONGEST_INLINE = 8192  # bytes of a body whose work is too brief to be worth a thread
 TOO_LONG = "exceed_context_size_error"
 
-T = TypeVar("T")
 RawPrompt = Sequence[str | int]  # pieces of text and token ids
 
 
@@ -32,15 +27,6 @@ class Texts:
         self._model = model
         self._spellings = self._bare.vocabulary()
         self._longest_token = max(map(len, self._spellings))
-        self._thread = ThreadPoolExecutor(1, "tokenizer")  # one, so that a flood takes one core at most
-
-    async def run(self, body_size: int, work: Callable[[], T]) -> T:
-        if body_size <= LONGEST_INLINE:
-            return work()
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
-
-    def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
 
     def conversation(self, messages: Messages, src_length: int | None) -> EncodedPrompt:
         self._refuse_hopeless("messages", sum(len(message["content"]) for message in messages), src_length)

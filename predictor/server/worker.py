@@ -173,10 +173,10 @@ class Worker:
                 updates.append(self._update(job))
         for job in ended:
             del self._jobs[self._entries.pop(job).key], self._slots[job]
-        entries = self._entries
-        status.slots = {
-            slot: (entries[job].key, entries[job].speculates) for job, slot in self._slots.items()
-        }
+        status.slots = {}
+        for job, number in self._slots.items():
+            entry = self._entries[job]
+            status.slots[number] = messages.Slot(entry.key, entry.speculates, entry.reported, job.remaining)
         status.waiting = len(scheduler.waiting)
         status.used_blocks, status.kept_blocks = cache.total_blocks - cache.free_blocks, cache.kept_blocks
         return messages.Report(updates, status)
