@@ -5,13 +5,17 @@ from sphinx.application import Sphinx
 from sphinx.util.docutils import SphinxDirective
 
 from predictor import GenerationSettings, ModelArgument, PredictorArgument
+from predictor.cluster.arguments import RayDataArgument
 from predictor.options import options_of
 from predictor.server.arguments import ServerArgument
+from predictor.server.ray_replicas import RayServeArgument
 
 
 class FlagReference(SphinxDirective):
     def run(self) -> list[nodes.Node]:
-        options = options_of(PredictorArgument, ModelArgument, ServerArgument)
+        options = options_of(
+            PredictorArgument, ModelArgument, ServerArgument, RayDataArgument, RayServeArgument
+        )
         groups: dict[str, nodes.definition_list] = {}
         for name, option in sorted(options.items(), key=lambda item: item[1].effect == "none"):
             term = nodes.term("", "", nodes.literal(text=f"--{name}"), ids=[name])

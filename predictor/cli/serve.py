@@ -12,6 +12,7 @@ from predictor.cli.flags import parse_flags
 from predictor.errors import PredictorError
 from predictor.options import CheckedOptions
 from predictor.server.arguments import DEFAULT_SLOTS, ServerArgument
+from predictor.server.ray_replicas import RayServeArgument, serve_replicas
 
 # Flags of predicting that a server has no use for, each with what to do instead.
 REFUSED = {
@@ -29,11 +30,13 @@ _PACKAGES = ("fastapi", "uvicorn", "prometheus_client")
 
 
 def run(words: Sequence[str]) -> int:
-    arguments, server = parse_arguments(words)
+    arguments, server, ray_options = parse_arguments(words, RayServeArgument)
     if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
         raise PredictorError(
             f'serving needs {missing[0]}; run `pip install ".[server]"` in the project\'s folder'
         )
+    if ray_options.ray_replicas is not None:
+        return serve_replicas(arguments, server, ray_options, say)
     from predictor.server.standalone import serve
 
     serve(arguments, server, say)
