@@ -39,7 +39,9 @@ def write_sentencepiece(path, **options):
 
 def write_merges(folder):
     trained = tokenizers.ByteLevelBPETokenizer()
-    trained.train_from_iterator(_CORPUS, vocab_size=360, show_progress=False, special_tokens=["<|endoftext|>"])
+    trained.train_from_iterator(
+        _CORPUS, vocab_size=360, show_progress=False, special_tokens=["<|endoftext|>"]
+    )
     trained.save_model(str(folder))
     return folder / "vocab.json", folder / "merges.txt"
 
