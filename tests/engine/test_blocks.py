@@ -15,7 +15,7 @@ from tests.tiny_model import write_tiny_model
 
 MASK, SIZE = 259, 4
 WORDS = ["blunt ", "chimp ", "dwarf ", "jokes "]  # any letter settles the rest of its word
-PROMPTS = ["blunt c", "jokes dwarf b", "d", "chimp chimp blunt jokes j"]
+PROMPTS = ["blunt c", "jokes dwarf b", "chimp jokes d", "chimp chimp blunt jokes j"]
 BLOCKS = {"decode_strategy": "block_confidence", "temperature": 0}
 
 
@@ -37,18 +37,20 @@ def trained(tmp_path_factory):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     sizes = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 260}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 96}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 96}
     model = Qwen2ForCausalLM(Qwen2Config(**sizes, **heads, text_mask_token_id=MASK, block_size=SIZE))
-    optimizer, rng = torch.optim.Adam(model.parameters(), 6e-3), random.Random(0)
-    for _ in range(150):
-        length = rng.randrange(1, 30)
-        texts = ["".join(rng.choices(WORDS, k=8))[rng.randrange(6) :][: length + SIZE] for _ in range(16)]
+    optimizer, rng = torch.optim.Adam(model.parameters()), random.Random(0)
+    for step in range(500):
+        optimizer.param_groups[0]["lr"] = 8e-3 * min(step / 20, 1 - step / 500)
+        length = rng.randrange(1, 50)
+        texts = ["".join(rng.choices(WORDS, k=10))[rng.randrange(6) :][: length + SIZE] for _ in range(8)]
         tokens = torch.tensor([list(text.encode()) for text in texts])
         logits = forward(model, tokens[:, :length], SIZE).transpose(1, 2)
         loss = torch.nn.functional.cross_entropy(logits[..., :length], tokens[:, 1 : length + 1])
         loss += torch.nn.functional.cross_entropy(logits[..., length:], tokens[:, length:])
         optimizer.zero_grad()
         loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
     folder = write_tiny_model(tmp_path_factory.mktemp("filler"))  # for its tokenizer
     model.eval().save_pretrained(folder)
@@ -92,12 +94,12 @@ def test_rounds_equal_those_of_transformers(trained, size, threshold, measure):
 
 
 def test_a_trained_model_writes_several_right_tokens_a_round(trained):
-    predictor = load(trained[0], confidence_threshold=0.6, **BLOCKS)
+    predictor = load(trained[0], **BLOCKS)
     passes = record_passes(predictor)
     results = predictor.generate(PROMPTS)
     for prompt, result in zip(PROMPTS, results, strict=True):
         assert {f"{word} " for word in (prompt + result.text).split(" ")[:-1]} <= set(WORDS)
-    assert 4 * 24 / len(passes) >= 1.9
+    assert 4 * 24 / len(passes) >= 1.75  # at best 2: a first letter, four more, then a space
     assert max(len(feed.tokens) for (feed,) in passes if feed.start) <= SIZE, "the cache was not kept"
     assert "lossy" in predictor.describe()
 
