@@ -54,6 +54,7 @@ class WrappedModel:
                 raise PredictorError(
                     f"{option} is not supported for {family.architecture}, which PaddleNLP runs; {mend}"
                 )
+        paddle.base.core.set_num_threads(ops.threads)
         with quiet_paddlenlp():
             self._network = network = load_network(checkpoint, family, ops.free_memory())
         self.config = _Limits(network.config.vocab_size, context_length(vars(network.config)))

@@ -26,6 +26,7 @@ CASES = [
     ("Llama", TIED | {"num_key_value_heads": 4, "fuse_attention_qkv": True}, SAFE | BF16),
     ("Llama", {"rope_scaling_type": "linear", "rope_scaling_factor": 4.0}, SAFE | SHARDED),
     ("Llama", {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 32}}, {"dtype": "float16"}),
+    ("Llama", {"rope_scaling_type": "ntk", "rope_scaling_factor": 4.0}, {}),
     ("Mistral", {"rope_theta": 500.0}, SAFE),
     ("Mistral", TIED, BF16),
     ("Qwen2", {}, SHARDED),

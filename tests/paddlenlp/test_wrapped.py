@@ -31,6 +31,7 @@ from tests.paddlenlp.real import (
     their_greedy,
     their_logits,
 )
+from tests.tiny_model import write_tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -54,13 +55,15 @@ def expected_tokens(model, predictor, prompt, count=12):
 
 
 @pytest.mark.parametrize("family", [family.name for family in WRAPPED_FAMILIES])
-def test_logits_through_our_cache_equal_paddlenlp_s_single_pass(tmp_path, monkeypatch, family):
+def test_logits_through_our_cache_equal_paddlenlp_s_single_pass(tmp_path, monkeypatch, recwarn, family):
     model, tokens = build(family), random_tokens(40)
     layout = {"safe_serialization": True, "dtype": "bfloat16", "max_shard_size": "60KB"}
     save(model, tmp_path, **layout if family in ("Mixtral", "OPT") else {})
     for module, name in [(pickle, "load"), (pickle, "loads"), (pickle, "Unpickler"), (paddle, "load")]:
         monkeypatch.delattr(module, name)
+    recwarn.clear()
     logits = our_logits(ours(tmp_path, block_size=16), tokens, chunks=(5, 1, 14))
+    assert not recwarn.list
     np.testing.assert_allclose(logits, their_logits(model, tokens), atol=5e-4)
 
 
@@ -114,6 +117,7 @@ def test_batches_chunks_preemption_and_shared_prefixes(either, monkeypatch):
     block_bytes = engine_of(ours(folder, block_size=16)).runner.block_bytes
     assert block_bytes == 16 * 2 * 2 * 4 * (64 if hasattr(model, "gpt") else 32)
     settings = {"batch_size": 3, "prefill_chunk_size": 7, "block_size": 16, "max_length": 40}
+    settings["cache_prompt"] = True
     predictor = ours(folder, kv_cache_memory=7 * block_bytes, speculate_method="auto", **settings)
     engine = engine_of(predictor)
     hidden = results_of(monkeypatch, engine.runner.model, "_run")
@@ -190,6 +194,15 @@ def test_settings_for_training_are_left_out(models, gpt_copy):
 
 def test_a_window_that_paddlenlp_would_ignore_limits_the_context(tmp_path):
     assert "context 48" in ours(save(build("Mixtral", sliding_window=48), tmp_path)).describe()
+
+
+def test_weights_in_transformers_layout_are_refused(tmp_path):
+    write_tiny_model(tmp_path, architectures=["MixtralForCausalLM"], model_type="mixtral")
+    with refused("'MixtralForCausalLM'.* is not supported"):
+        ours(tmp_path)
+    change_config(tmp_path, paddlenlp_version=None)
+    with refused("has weights in transformers' layout"):
+        ours(tmp_path)
 
 
 def test_a_pickle_runs_no_code(gpt_copy):
