@@ -35,6 +35,8 @@ _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _PLAIN_SERVE = dict.fromkeys(
     ("RAY_SERVE_ENABLE_HA_PROXY", "RAY_SERVE_ENABLE_DIRECT_INGRESS", "RAY_SERVE_THROUGHPUT_OPTIMIZED"), "0"
 )
+# Serve kills a proxy that misses three of these checks as it starts, which at 5 s a busy machine does.
+_PATIENT_SERVE = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
 
 
 @contextlib.contextmanager
@@ -78,7 +80,7 @@ def _environment(address: str | None) -> dict[str, str]:
     if address is None:
         # Whoever can reach Ray's ports can run code, so other users of this machine must not.
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        return _QUIET | _LOOPBACK | _PLAIN_SERVE | token
+        return _QUIET | _LOOPBACK | _PLAIN_SERVE | _PATIENT_SERVE | token
     return _QUIET | (_LOOPBACK if _is_loopback(_host_and_port(address)[0]) else {})
 
 

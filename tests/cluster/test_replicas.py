@@ -16,13 +16,6 @@ from predictor.server.ray_replicas import RayServeArgument, serve_replicas
 from tests.cluster.conftest import wait_for
 from tests.cluster.gate import HELD
 
-SERVE = """
-import sys
-from predictor.cli import main, serve
-from predictor.server.ray_replicas import RayServeArgument, serve_replicas
-main.COMMANDS["serve"] = lambda words: serve_replicas(*serve.parse_arguments(words, RayServeArgument))
-sys.exit(main.main())
-"""
 SAMPLING = {"temperature": 1.0, "top_p": 1.0}
 SLOTS, QUEUE = 1, 7  # together more than Serve lets through to a replica by default
 
@@ -31,7 +24,7 @@ SLOTS, QUEUE = 1, 7  # together more than Serve lets through to a replica by def
 def start(runs, tiny_model):
     def start(*flags, **environment):
         model = ["--model_name_or_path", tiny_model, "--num_threads", 1]
-        return runs.start("-c", SERVE, "serve", *model, *flags, **environment)
+        return runs.start("-m", "predictor", "serve", *model, *flags, **environment)
 
     return start
 
