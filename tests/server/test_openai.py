@@ -13,6 +13,8 @@ from predictor.ops.noise import derive
 from predictor.server.field_names import ALIASES
 from tests.server.conftest import CONTEXT
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
+
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "héllo wörld"}]
 # Only letters come out, so that an answer's text has the very tokens of the answer.
 LETTERS = dict.fromkeys(range(ord("a"), ord("z") + 1), 100)
