@@ -6,11 +6,13 @@ python -m benchmarks.server.soak --model HuggingFaceTB/SmolLM2-135M-Instruct
 import argparse
 import json
 import random
+import statistics
 import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import pairwise
 
 import psutil
 
@@ -18,7 +20,9 @@ from benchmarks.server.process import ServerProcess, events_of
 
 # The context bounds the KV cache, so that it is full, and has stopped growing, before memory is compared.
 FLAGS = ("--batch_size", 8, "--total_max_length", 256, "--block_size", 16)
-MOST_GROWTH = 4 << 20  # bytes, of each process over the second half
+STRETCHES = 10  # memory is read after each, and the first two are for warming up
+MOST_BYTES_A_REQUEST = 1536  # the drafter's memory takes some, until it is full
+MOST_GROWTH = 32 << 20
 WORDS = "the cat sat on a mat and one two three héllo 世界 def return".split()  # noqa: SIM905
 BAD = [
     (b'{"prompt": "cut', 400),
@@ -91,6 +95,14 @@ def act(server, known, rng):
     return kind, response.status == 200 and texts_of(response.data, kind == "stream") == solo
 
 
+def stays_level(sizes, requests_each):
+    """A leak shows in most stretches. A buffer that grows to a new high-water mark shows in one."""
+    steps = [after - before for before, after in pairwise(sizes[1:])]
+    usual = statistics.median(steps) / requests_each
+    seen = f"a median of {usual:.0f} bytes a request; {sum(steps) / 2**20:+.1f} MiB in all"
+    return usual <= MOST_BYTES_A_REQUEST and sum(steps) <= MOST_GROWTH, seen
+
+
 def soak(server, clients, requests):
     """Each clause, with whether it held and what was seen."""
     rng, known = random.Random(0), []
@@ -100,8 +112,9 @@ def soak(server, clients, requests):
         known.append((path, body, texts_of(solo, is_streamed=False)))
     processes, outcomes, sizes = [psutil.Process(server.process.pid), server.engine], Counter(), []
     with ThreadPoolExecutor(clients) as pool:
-        for half in (range(requests // 2), range(requests // 2, requests)):
-            outcomes.update(pool.map(lambda seed: act(server, known, random.Random(seed)), half))
+        for stretch in range(STRETCHES):
+            seeds = range(stretch, requests, STRETCHES)
+            outcomes.update(pool.map(lambda seed: act(server, known, random.Random(seed)), seeds))
             metrics = server.settled()
             sizes.append([process.memory_info().rss for process in processes])
 
@@ -112,14 +125,13 @@ def soak(server, clients, requests):
     failures = sum(count for name, count in metrics.items() if name.startswith("responses_total:5"))
     failures += server.log.count("Traceback") + server.log.count(" failed: ")  # also those within a stream
     blocks = metrics["kv_cache_used_blocks"]
-    growth = [after - before for before, after in zip(*sizes, strict=True)]
     return {
         "no 5xx": (not failures, f"{failures:.0f} failures"),
         "no leaked block": (not blocks, f"{blocks:.0f} of {metrics['kv_cache_blocks']:.0f} in use"),
-        "no growth in memory": (
-            max(growth) <= MOST_GROWTH,
-            "HTTP {:+.1f} MiB, engine {:+.1f} MiB over the second half".format(*(g / 2**20 for g in growth)),
-        ),
+        **{
+            f"no growth in {name} memory": stays_level(own, requests / STRETCHES)
+            for name, own in zip(("HTTP", "engine"), zip(*sizes, strict=True), strict=True)
+        },
         "seeded and greedy answers equal their solo runs": tally("whole", "stream"),
         "bad input is refused": tally("bad"),
         "unseeded and abandoned requests are served": tally("unseeded", "disconnect"),

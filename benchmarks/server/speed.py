@@ -87,7 +87,7 @@ class Sides:
         prefix, speeds = [next(self._fresh), *words[: self._prefix - 1]], []
         for ending in (words[:8], words[3:11]):
             started = time.perf_counter()
-            self._server.client.completions.create(model="any", prompt=prefix + ending, max_tokens=1)
+            self._server.json("/v1/completions", {"prompt": prefix + ending, "max_tokens": 1})
             speeds.append(1 / (time.perf_counter() - started))
         return speeds
 

@@ -38,8 +38,14 @@ def test_the_manual_lists_every_metric(server):
 
 def test_a_short_soak(server):
     clauses = soak.soak(server, clients=16, requests=160)
-    del clauses["no growth in memory"]  # this server's cache is far from full
+    for process in ("HTTP", "engine"):  # this server's cache is far from full
+        del clauses[f"no growth in {process} memory"]
     assert [(clause, seen) for clause, (held, seen) in clauses.items() if not held] == []
+
+
+def test_the_soak_tells_a_leak_from_a_buffer():
+    assert soak.stays_level([0] * 5 + [8 << 20] * 5, 200)[0]
+    assert not soak.stays_level([step * 300_000 for step in range(10)], 200)[0]
 
 
 def test_the_speed_benchmark_runs(server, model):

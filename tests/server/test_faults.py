@@ -162,6 +162,19 @@ def test_a_preempted_request_resumes_unchanged(guarded, solo):
         assert tokens == solo(prompt, max_length=200, **settings).token_ids
 
 
+def test_a_second_signal_drops_open_requests(guarded):
+    """This ends the shared server, so it is the last test to use it."""
+    with closing(guarded.send("/completion", SLOW)) as connection:
+        busy_slots(guarded, 1)
+        guarded.process.send_signal(signal.SIGINT)
+        wait_until(lambda: "Finishing" in guarded.log)
+        guarded.process.send_signal(signal.SIGINT)
+        with pytest.raises(ConnectionError):
+            connection.getresponse()
+    assert guarded.process.wait(60) == 0
+    assert "Traceback" not in guarded.log
+
+
 def test_sigterm_finishes_open_requests(model, tmp_path):
     (tmp_path / "load").touch()
     with puppet_server(model, tmp_path, "--batch_size", 1) as server, stalled_stream(server.ready()):
@@ -240,6 +253,11 @@ def test_a_missing_package(capsys, monkeypatch):
 def test_flags_are_refused_by_name(words, capsys):
     assert main(["serve", *words]) == 1
     assert capsys.readouterr().err.startswith(f"predictor: error: {words[0][2:]} ")
+
+
+def test_replicas_are_asked_for_by_flag(capsys):
+    assert main(["serve", "--ray_replicas", "2", "--draft_memory", "memory"]) == 1
+    assert "leave out ray_replicas" in capsys.readouterr().err
 
 
 def test_a_config_may_hold_the_servers_flags(tmp_path, monkeypatch):
