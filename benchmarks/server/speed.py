@@ -4,6 +4,7 @@ python -m benchmarks.server.speed
 """
 
 import argparse
+import logging
 import multiprocessing
 import statistics
 import sys
@@ -145,6 +146,7 @@ def main(words=None):
     # Without a memory, an answer that was given before is no easier to draft.
     shared = {"num_threads": options.threads, "draft_memory": "none"}
     flags = [word for name, value in shared.items() for word in (f"--{name}", value)]
+    logging.disable(logging.INFO)  # importing Paddle would have the client log each request
     are_met = []
     with ServerProcess(options.model, "--batch_size", 8, *flags) as server:
         predictor = create_predictor(PredictorArgument(model_name_or_path=options.model, **shared))

@@ -17,6 +17,8 @@ from predictor.cli.main import main
 from predictor.cli.serve import REFUSED, parse_arguments
 from tests.server.conftest import SMALL
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
+
 KEY = "open-sesame"
 CONTEXT = 2048
 PUPPET = ("--speculate_method", f"{Path(__file__).with_name('puppet.py')}:Puppet")
