@@ -23,16 +23,11 @@ def is_installed() -> bool:
 def import_paddlenlp(module: str) -> Any:
     """`module` is a name in our own code, such as "transformers", and never one from a model's files."""
     importlib.import_module("predictor.ops.framework")  # Paddle first, without its noise
-    root = logging.getLogger()
-    level, handlers = root.level, list(root.handlers)
     try:
         with quiet_paddlenlp(), contextlib.redirect_stdout(io.StringIO()):
             return importlib.import_module(f"paddlenlp.{module}")
     except Exception as error:  # with the wrong versions of its dependencies it raises all sorts
         raise PredictorError(f"paddlenlp does not import ({one_line(error)}); {INSTALL}") from error
-    finally:  # what it imports turns on every library's log
-        root.setLevel(level)
-        root.handlers[:] = handlers
 
 
 @contextlib.contextmanager
