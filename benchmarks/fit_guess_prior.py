@@ -3,7 +3,8 @@
     python -m benchmarks.fit_guess_prior --data_file tuning.jsonl --decode_strategy greedy_search \
         --max_length 160 --quant_type weight_only_int8 --speculate_max_draft_token_num 11
 
-It takes the predictor's flags. The second column is fitted only with --draft_model_name_or_path.
+It takes the predictor's flags. The second column is fitted only with --draft_model_name_or_path. If that is a
+head, what it prints second is the table's third column.
 Never measure speed on prompts that were fitted to.
 """
 
@@ -14,6 +15,7 @@ from predictor import ModelArgument, Predictor, PredictorArgument
 from predictor.cli.flags import parse_flags
 from predictor.data_file import read_data_file
 from predictor.drafters.guesser import feature_names, new_calibration
+from predictor.drafters.head_file import is_head
 from predictor.evaluation.internals import engine_of
 
 PROMPTS_PER_MEMORY = 20  # users start with an empty memory, so the fit does so again and again
@@ -24,7 +26,8 @@ def main() -> None:
     arguments = given.build(PredictorArgument, speculate_method="auto", speculate_draft_policy="fixed")
     examples = read_data_file(str(given.build(ModelArgument).data_file))
     random.Random(0).shuffle(examples)
-    calibration, model, snapshots = new_calibration(certainty=0), None, []
+    has_head = is_head(arguments.draft_model_name_or_path or "")
+    calibration, model, snapshots = new_calibration(certainty=0, has_head=has_head), None, []
     for start in range(0, len(examples), PROMPTS_PER_MEMORY):
         predictor = Predictor(arguments, model=model)
         engine = engine_of(predictor)

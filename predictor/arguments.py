@@ -241,7 +241,7 @@ class PredictorArgument(GenerationSettings):
 
     speculate_method: Any = SPECULATION.option(
         None,
-        ChoiceOrPlugin(("auto", "none", "inference_with_reference", "draft_model")),
+        ChoiceOrPlugin(("auto", "none", "inference_with_reference", "draft_model", "draft_head")),
         "The drafter, which guesses the next tokens. It changes the answer only under a lossy verifier. "
         "Unless given it is auto, or none where the custom ops are missing. Under none, the other "
         "speculation options have no effect: draft_model_name_or_path is not loaded, and draft_memory is "
@@ -258,7 +258,8 @@ class PredictorArgument(GenerationSettings):
     draft_model_name_or_path: str | None = SPECULATION.option(
         None,
         Location("a folder or a hub name"),
-        "For auto and draft_model: a smaller model with the same tokenizer, or the target itself, quantized.",
+        "For auto and draft_model: a smaller model with the same tokenizer, or the target itself, quantized. "
+        "For auto and draft_head: the folder of a head from `predictor train-head`.",
     )
     draft_model_quant_type: str = SPECULATION.option(
         "", QUANT_TYPES, "Quantize the draft model while loading it.", refused=CALIBRATED_QUANT_TYPES
@@ -279,8 +280,8 @@ class PredictorArgument(GenerationSettings):
     speculate_draft_policy: Any = SPECULATION.option(
         None,
         ChoiceOrPlugin(("cost", "fixed", "margin")),
-        "Picks how much of each draft is verified. Unless given it is cost for auto and draft_model, "
-        "and otherwise fixed.",
+        "Picks how much of each draft is verified. Unless given it is cost for auto, draft_model and "
+        "draft_head, and otherwise fixed.",
     )
     speculate_margin: float = SPECULATION.option(
         1.5,

@@ -1,8 +1,26 @@
 import pytest
+from safetensors.numpy import load_file, save_file
 
+from tests.heads import train
 from tests.tiny_model import write_tiny_model
 
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def head_target(tmp_path_factory):
+    """A tiny model with weak attention, whose text is regular enough to learn in a second."""
+    path = write_tiny_model(tmp_path_factory.mktemp("head_target"), num_hidden_layers=4) / "model.safetensors"
+    weights = {name: array * 0.1 if "o_proj" in name else array for name, array in load_file(path).items()}
+    save_file(weights | {"lm_head.weight": weights["lm_head.weight"] * 3}, path, metadata={"format": "pt"})
+    return path.parent
+
+
+@pytest.fixture(scope="session")
+def trained_head(head_target, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained") / "head"
+    assert train(head_target, folder, "--answers", 100, "--steps", 150, "--keep_data") == 0
+    return folder

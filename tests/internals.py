@@ -5,6 +5,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from predictor.drafters.assistant import Assistant
+
 
 def fill_with_nan(storage):
     for tensor in storage.data if isinstance(storage.data, list) else [storage.data]:
@@ -27,9 +29,15 @@ def is_idle(predictor):
     return is_free and not scheduler.running and not scheduler.waiting
 
 
+def _assistant(predictor):
+    drafter = predictor._engine.speculation.drafter
+    helper = getattr(drafter, "_assistant", None) or getattr(drafter, "_helper", None)
+    return helper if isinstance(helper, Assistant) else None
+
+
 def _runners(predictor):
     """The target's, then any draft model's."""
-    assistant = getattr(predictor._engine.speculation.drafter, "_assistant", None)
+    assistant = _assistant(predictor)
     return [predictor._engine.runner, *([assistant._runner] if assistant else [])]
 
 
@@ -50,7 +58,7 @@ def simulate_time(predictor, monkeypatch, *costs):
 
     for index, runner in enumerate(_runners(predictor)):
         runner.logits = charged(index, runner.logits)
-    if assistant := getattr(predictor._engine.speculation.drafter, "_assistant", None):
+    if assistant := _assistant(predictor):
         assistant._clock = 0.0
     for module in ("engine.loop", "engine.speculation", "drafters.assistant"):
         monkeypatch.setattr(f"predictor.{module}.time", clock)

@@ -25,7 +25,7 @@ FORMAT, VERSION = "predictor-bench", 1
 BENCH = Group("Benchmark", "files")
 NAMES = Strings(most=32, longest=4096)
 PREDICT_ONLY = ("prompt", "resume", "output_details", "trace", "verbose", "color")
-TAKE_A_DRAFT_MODEL = ("auto", "draft_model")
+TAKE_A_DRAFT_MODEL = ("auto", "draft_model", "draft_head")
 
 logger = logging.getLogger("predictor")
 

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from predictor.cli import bench, check, predict, serve, trace
+from predictor.cli import bench, check, predict, serve, trace, train_head
 from predictor.cli.console import Terminated, console_session, say
 from predictor.errors import PredictorError
 from predictor.options import did_you_mean
@@ -18,6 +18,7 @@ COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
     "bench": bench.run,
     "check": check.run,
     "trace": trace.run,
+    "train-head": train_head.run,
 }
 DEFAULT_COMMAND = "predict"
 

@@ -1,4 +1,4 @@
-"""Drafts one tree from every source: the request's own text, the memory, and any draft model."""
+"""Drafts one tree from every source: the request's own text, the memory, and any draft model or head."""
 
 import logging
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from predictor.drafters.assistant import Assistant
 from predictor.drafters.base import BatchDrafter, Order, Step
 from predictor.drafters.guesser import Guesser, Memory, Tree, new_calibration
+from predictor.drafters.head_advisor import HeadAdvisor
 from predictor.drafters.memory_file import MemoryFile
 from predictor.state.draft import ROOT, Draft
 from predictor.state.request import Request
@@ -13,6 +14,8 @@ from predictor.state.request import Request
 SHARED_MEMORY = {"entries": 1 << 18, "answer_tokens": 1 << 17}
 OWN_MEMORY = {"entries": 1 << 14, "answer_tokens": 16}
 NODES_PER_PASS = 8  # fed to the draft model for one request
+HEAD_ROUNDS = 2  # in which the head is asked after nodes, once it has been at the committed text
+LEAST_HEAD_GAIN = 0.08  # the chance of coming to a node and missing after it, for which it is asked there
 
 
 class Consultation:
@@ -49,40 +52,52 @@ class Auto(BatchDrafter):
     top_count = 6
 
     def __init__(
-        self, usual_limit: int, assistant: Assistant | None, remembers: bool, file: MemoryFile | None
+        self,
+        usual_limit: int,
+        helper: Assistant | HeadAdvisor | None,
+        remembers: bool,
+        file: MemoryFile | None,
     ) -> None:
         self._usual_limit = usual_limit
-        self._assistant = assistant
+        self._helper = helper
+        self._has_head = isinstance(helper, HeadAdvisor)
         self._memory = Memory(**SHARED_MEMORY) if remembers else None
         self._file = file
         self._has_news = False
         if file and self._memory:
             file.load_into(self._memory)
         # A guess is right less often when sampling, so greedy and sampled requests are calibrated apart.
-        self.calibrations = {is_greedy: new_calibration() for is_greedy in (False, True)}
+        self.calibrations = {
+            is_greedy: new_calibration(has_head=self._has_head) for is_greedy in (False, True)
+        }
         self._guessers: dict[Request, Guesser] = {}
 
     def start(self, request: Request, is_isolated: bool) -> None:
         memory = self._memory if self._memory and not is_isolated else Memory(**OWN_MEMORY)
-        calibration = new_calibration() if is_isolated else self.calibrations[request.settings.greedy]
-        self._guessers[request] = Guesser(request, memory, calibration)
+        shared = self.calibrations[request.settings.greedy]
+        calibration = new_calibration(has_head=self._has_head) if is_isolated else shared
+        self._guessers[request] = Guesser(request, memory, calibration, self._has_head)
         self._has_news |= memory is self._memory
-        if self._assistant:
-            self._assistant.start(request, is_isolated)
+        if self._helper:
+            self._helper.start(request, is_isolated)
 
     def propose_batch(self, orders: Sequence[Order]) -> list[Draft]:
         trees = {order.request: self._grow(order) for order in orders}
-        if self._assistant:
-            self._consult(self._assistant, orders, trees)
+        if isinstance(self._helper, HeadAdvisor):
+            self._consult_head(self._helper, orders, trees)
+        elif self._helper:
+            self._consult(self._helper, orders, trees)
         return [tree.draft for tree in trees.values()]
 
     def observe(self, request: Request, step: Step) -> None:
         self._guessers[request].observe(step)
+        if isinstance(self._helper, HeadAdvisor):
+            self._helper.observe(request, step)
 
     def release(self, request: Request) -> None:
         self._guessers.pop(request).remember_answer()
-        if self._assistant:
-            self._assistant.release(request)
+        if self._helper:
+            self._helper.release(request)
 
     def save(self) -> None:
         if self._file and self._memory and self._has_news:
@@ -104,6 +119,26 @@ class Auto(BatchDrafter):
             )
             return tree._replace(draft=tree.draft.first(next(weak, limit)))
         return tree
+
+    def _consult_head(self, head: HeadAdvisor, orders: Sequence[Order], trees: dict[Request, Tree]) -> None:
+        """Adds the head's guesses at the committed text, then after the likeliest doubtful nodes."""
+        chosen = {o.request: o for o in head.choose(orders, [trees[o.request].doubts[0] for o in orders])}
+        if not chosen:
+            return
+        with head.drafting(list(chosen)) as guesses:
+            places: list[tuple[Request, float]] = [(request, 0) for request in chosen]
+            for rounds_left in range(HEAD_ROUNDS, -1, -1):
+                for (request, place), entries in zip(places, guesses, strict=True):
+                    self._guessers[request].inform(place, entries, len(entries) - 1, False)
+                informed, places, questions = dict(places), [], []
+                for request in informed:
+                    trees[request] = tree = self._grow(chosen[request])
+                    for node, position in _doubtful_nodes(tree, head.block) if rounds_left else ():
+                        places.append((request, tree.ids[node + 1]))
+                        questions.append((request, position, tree.draft.tokens[node]))
+                if not places:
+                    break
+                guesses = head.guesses(questions)
 
     def _consult(self, assistant: Assistant, orders: Sequence[Order], trees: dict[Request, Tree]) -> None:
         """Asks the draft model at the likeliest doubtful places, and regrows the trees, while that pays."""
@@ -131,7 +166,7 @@ class Auto(BatchDrafter):
                 request = one.order.request
                 for index, place in enumerate(ids, len(rows) - len(ids)):
                     self._guessers[request].inform(
-                        place, rows, index, assistant.seats[request].draw_is_shared
+                        place, rows.entries[index], rows.top_count, assistant.seats[request].draw_is_shared
                     )
                 trees[request] = self._grow(one.order)
                 offers.append(
@@ -141,3 +176,15 @@ class Auto(BatchDrafter):
             places = [[trees[one.order.request].ids[node + 1] for node in one.wanted] for one in active]
             if active:
                 all_rows = assistant.extend([one.take(trees[one.order.request]) for one in active])
+
+
+def _doubtful_nodes(tree: Tree, block: int) -> list[tuple[int, int]]:
+    """The nodes that a head should be asked after, each with the position of its block that comes next."""
+    draft, depths, nodes = tree.draft, [0], []
+    for node, (parent, chance) in enumerate(zip(draft.parents, draft.chances(0), strict=True)):
+        if chance < LEAST_HEAD_GAIN:  # nor is any later node likelier
+            break
+        depths.append(depths[parent + 1] + 1)
+        if depths[-1] < block and chance * tree.doubts[node + 1] >= LEAST_HEAD_GAIN:
+            nodes.append((node, depths[-1]))
+    return nodes

@@ -4,6 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from predictor.runtime.row import Rows
 from predictor.state.draft import Draft
 from predictor.state.request import Request
@@ -45,6 +48,8 @@ class Step:
     """All that was emitted: those nodes' tokens, then the closing token unless the answer ended first."""
     rows: Rows
     """The target's rows, as the verifier saw them."""
+    hidden: NDArray[np.float32] | None = None
+    """For a draft head: [tapped layers, hidden_size], of the row that gave the last of `tokens`."""
 
 
 class Drafter(ABC):

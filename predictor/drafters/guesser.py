@@ -15,7 +15,6 @@ from predictor.drafters.base import Step
 from predictor.drafters.guess_prior import PRIOR
 from predictor.errors import PredictorError
 from predictor.ops import loading
-from predictor.runtime.row import Rows
 from predictor.state.draft import NO_DRAFT, Draft
 from predictor.state.request import Request
 
@@ -68,12 +67,12 @@ def feature_names() -> list[str]:
     return str(library().feature_names().decode()).split()
 
 
-def new_calibration(certainty: float = 20.0) -> NDArray[np.float32]:
-    """[without and with a draft model, weights and squared gradients, features]
+def new_calibration(certainty: float = 20.0, has_head: bool = False) -> NDArray[np.float32]:
+    """[without and with a draft model or head, weights and squared gradients, features]
 
     A higher `certainty` makes the first steps away from the prior smaller.
     """
-    weights = np.array([PRIOR[name] for name in feature_names()], np.float32).T
+    weights = np.array([PRIOR[name] for name in feature_names()], np.float32).T[[0, 1 + has_head]]
     return np.ascontiguousarray(np.stack([weights, np.full_like(weights, certainty)], axis=1))
 
 
@@ -109,7 +108,10 @@ class Tree(NamedTuple):
 class Guesser:
     """One request's index and tree."""
 
-    def __init__(self, request: Request, memory: Memory, calibration: NDArray[np.float32]) -> None:
+    def __init__(
+        self, request: Request, memory: Memory, calibration: NDArray[np.float32], has_head: bool = False
+    ) -> None:
+        self._sources = (*SOURCES[:-1], "draft_head") if has_head else SOURCES
         self._library = library()
         self._owners = (memory, calibration)  # the library points into both
         references = array(
@@ -135,11 +137,9 @@ class Guesser:
             step.rows.top_count,
         )
 
-    def inform(self, place: float, rows: Rows, index: int, draw_is_shared: bool) -> None:
+    def inform(self, place: float, entries: NDArray[Any], top_count: int, draw_is_shared: bool) -> None:
         """Adds a draft model's row to the evidence at a place in the tree."""
-        self._library.guesser_inform(
-            self._handle, int(place), rows.entries[index].tobytes(), rows.top_count, draw_is_shared
-        )
+        self._library.guesser_inform(self._handle, int(place), entries.tobytes(), top_count, draw_is_shared)
 
     def grow(self, limit: int, least_chance: float, least_confidence: float, is_chain: bool) -> Tree:
         if len(self._nodes) < (limit + 1) * NODE_FIELDS:
@@ -158,7 +158,7 @@ class Guesser:
             map(int, parents),
             confidences=confidences,
             margins=margins,
-            sources=[SOURCES[int(source)] for source in sources],
+            sources=[self._sources[int(source)] for source in sources],
         )
         return Tree(draft, fields[5::NODE_FIELDS], fields[6::NODE_FIELDS])
 

@@ -76,10 +76,15 @@ class Engine:
         is_decoding = all(turn.is_decoding for turn in turns)
         steps: dict[Job, Step] = {}
         with Failing(*(turn.job for turn in turns)):
+            first_row = 0
             for turn, rows in self._forward(turns):
                 with Failing(turn.job):
                     require_numbers(rows)
-                    steps[turn.job] = self._commit(turn, rows)
+                    steps[turn.job] = step = self._commit(turn, rows)
+                    if self.runner.hidden is not None:
+                        last_parent = [ROOT, *step.path][len(step.tokens) - 1]
+                        step.hidden = self.runner.hidden[first_row + last_parent + 1]
+                first_row += len(rows)
 
         committed = time.perf_counter()
         for job, step in steps.items():

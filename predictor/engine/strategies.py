@@ -11,7 +11,10 @@ from predictor.checkpoints.base import Checkpoint
 from predictor.drafters.assistant import Assistant
 from predictor.drafters.auto import Auto
 from predictor.drafters.base import Drafter
+from predictor.drafters.draft_head import DraftHead
 from predictor.drafters.draft_model import DraftModel
+from predictor.drafters.head_advisor import HeadAdvisor, load_head
+from predictor.drafters.head_file import is_head
 from predictor.drafters.inference_with_reference import InferenceWithReference
 from predictor.drafters.mask_blocks import MaskBlocks
 from predictor.drafters.memory_file import MemoryFile
@@ -34,6 +37,7 @@ from predictor.verifiers.topp_window import TopPWindow
 
 STEP_TOKENS_VARIABLE = "INFER_WITH_REFERENCE_TOKENUM_THRESHOLD"
 FIXED_DRAFT_LENGTH = 5  # when nothing else sizes the drafts of auto or draft_model
+MODEL_METHODS = ("auto", "draft_model", "draft_head")  # those that take draft_model_name_or_path
 
 
 @dataclass
@@ -56,10 +60,12 @@ class Strategies:
         is_asked = arguments.draft_model_name_or_path or arguments.reference
         self.method = arguments.speculate_method or ("auto" if is_bit_exact or is_asked else "none")
         self.policy_choice = arguments.speculate_draft_policy or (
-            "cost" if self.method in ("auto", "draft_model") else "fixed"
+            "cost" if self.method in MODEL_METHODS else "fixed"
         )
         self._prefers_top1 = os.environ.get("SPECULATE_VERIFY_USE_TOPK") == "1"
         self.verifier_choice = self._verifier_choice(arguments)
+        helper = arguments.draft_model_name_or_path
+        self._has_head = helper is not None and self.method != "none" and is_head(helper)
         self._refuse_misfits()
         self._own_drafter = None
         if not _is_built_in(self.method, DRAFTERS):
@@ -180,11 +186,18 @@ class Strategies:
     def _refuse_misfits(self) -> None:
         arguments, method = self._arguments, name_of(self.method)
         has_model = arguments.draft_model_name_or_path is not None
-        if method == "draft_model" and not has_model:
-            raise PredictorError("speculate_method draft_model needs a model; give draft_model_name_or_path")
+        if method in ("draft_model", "draft_head") and not has_model:
+            needed = method.removeprefix("draft_")
+            raise PredictorError(f"speculate_method {method} needs a {needed}; give draft_model_name_or_path")
+        if self._has_head and method == "draft_model":
+            raise PredictorError(
+                "draft_model_name_or_path is a head; use speculate_method draft_head or auto"
+            )
+        if self._has_head and arguments.draft_model_quant_type:
+            raise PredictorError("a draft head always runs in 8 bits; leave out draft_model_quant_type")
         if arguments.draft_model_quant_type and not has_model:
             raise PredictorError("draft_model_quant_type needs a draft model; give draft_model_name_or_path")
-        if has_model and method not in ("auto", "draft_model", "none"):
+        if has_model and method not in (*MODEL_METHODS, "none"):
             raise PredictorError(
                 f"{method} takes no draft_model_name_or_path; use speculate_method auto or draft_model"
             )
@@ -228,11 +241,17 @@ class Strategies:
             file = MemoryFile(
                 str(path), target.tokenizer.fingerprint(), target.runner.model.config.vocab_size
             )
-        assistant = self._assistant(target) if self._arguments.draft_model_name_or_path else None
-        return Auto(self._usual_limit(63), assistant, remembers=path != "none", file=file)
+        helper: Assistant | HeadAdvisor | None = None
+        if name := self._arguments.draft_model_name_or_path:
+            helper = load_head(name, target.runner) if self._has_head else self._assistant(target)
+        return Auto(self._usual_limit(63), helper, remembers=path != "none", file=file)
 
     def draft_model(self, target: Target) -> Drafter:
         return DraftModel(self._assistant(target), self._usual_limit(16))
+
+    def draft_head(self, target: Target) -> Drafter:
+        head = load_head(str(self._arguments.draft_model_name_or_path), target.runner)
+        return DraftHead(head, head.block if isinstance(self.policy, Fixed) else 32)
 
     def inference_with_reference(self, target: Target) -> Drafter:
         step_tokens = os.environ.get(STEP_TOKENS_VARIABLE) or "128"
@@ -248,6 +267,7 @@ DRAFTERS: dict[str, Callable[[Strategies, Target], Drafter | None]] = {
     "auto": Strategies.auto,
     "inference_with_reference": Strategies.inference_with_reference,
     "draft_model": Strategies.draft_model,
+    "draft_head": Strategies.draft_head,
 }
 POLICIES: dict[str, Callable[[PredictorArgument], DraftPolicy]] = {
     "cost": lambda _: Cost(),

@@ -1,5 +1,8 @@
 """The decoder: a flat batch and a paged cache in, hidden states and logits out."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from predictor.checkpoints.base import Checkpoint
 from predictor.models.adapters import open_fitting_adapter
 from predictor.models.base import AdapterChoice
@@ -42,10 +45,28 @@ class Decoder:
 
     def forward(self, batch: FlatBatch, cache: Cache) -> Tensor:
         """[rows, hidden_size], before the final norm."""
+        return self.ops.layers(self._embed(batch), self._stack, batch.plan, cache)
+
+    def pieces(self, depths: Sequence[int]) -> list[LayerStack]:
+        """The stack, cut after each of these numbers of layers, which rise. The last piece ends the stack."""
+        ends = sorted({*depths, self.config.num_layers})
+        return [
+            replace(self._stack, layers=self._stack.layers[start:end], first_layer=start)
+            for start, end in zip([0, *ends], ends, strict=False)
+        ]
+
+    def forward_in_pieces(self, batch: FlatBatch, cache: Cache, pieces: Sequence[LayerStack]) -> list[Tensor]:
+        """The hidden states after each piece. The last is what `forward` gives, to the bit."""
+        states = [self._embed(batch)]
+        for piece in pieces:
+            states.append(self.ops.layers(states[-1], piece, batch.plan, cache))
+        return states[1:]
+
+    def _embed(self, batch: FlatBatch) -> Tensor:
         hidden = self.ops.embed(batch.tokens, self.weights.embedding)
         if adapter := self.weights.embedding_adapter:
             hidden = self.ops.linear(self.ops.embed(batch.tokens, adapter.down), adapter.up, residual=hidden)
-        return self.ops.layers(hidden, self._stack, batch.plan, cache)
+        return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocab_size]"""

@@ -1,0 +1,49 @@
+"""`predictor train-head`: trains a draft head on the model's own answers."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from predictor.arguments import PredictorArgument
+from predictor.cli.console import say, unwind_on_sigterm
+from predictor.cli.flags import parse_flags
+from predictor.data_file import read_data_file
+from predictor.errors import PredictorError
+from predictor.options import CheckedOptions
+from predictor.training.arguments import TARGET_DEFAULTS, TARGET_OPTIONS, TrainingArgument
+
+ABOUT = (
+    "Trains a draft head for a model: writes its answers to the prompts in --data_file, then fits the head "
+    "to them. Run the same command again to resume. Some defaults differ here: "
+    + ", ".join(f"{name} {value}" for name, value in TARGET_DEFAULTS.items())
+    + "."
+)
+TargetArgument = dataclasses.make_dataclass(
+    "TargetArgument",
+    [
+        (field.name, field.type, dataclasses.field(default=field.default, metadata=field.metadata))
+        for field in dataclasses.fields(PredictorArgument)
+        if field.name in TARGET_OPTIONS
+    ],
+    bases=(CheckedOptions,),
+)
+
+
+def run(words: Sequence[str]) -> int:
+    given = parse_flags(words, "predictor train-head", ABOUT, TrainingArgument, TargetArgument)
+    own, arguments = given.build(TrainingArgument), given.build(PredictorArgument, **TARGET_DEFAULTS)
+    if own.data_file is None or own.output_dir is None:
+        raise PredictorError("train-head needs prompts and a folder; give --data_file and --output_dir")
+    prompts = [example.prompt for example in read_data_file(own.data_file)]
+
+    from predictor.training.run import Run  # not before now: this loads Paddle
+
+    unwind_on_sigterm()  # importing Paddle replaces the handler
+    try:
+        Run(arguments, own, prompts, say).run()
+    except OSError as error:
+        raise PredictorError(
+            f"cannot write to {own.output_dir}: {error.strerror}; mend that, and run the command again"
+        ) from None
+    return 0

@@ -1,0 +1,115 @@
+"""A draft head at work: keeps what it reads for each request, and tracks whether it pays."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from predictor.drafters.base import Order, Step
+from predictor.drafters.head_file import read_head
+from predictor.drafters.head_network import HeadNetwork
+from predictor.runtime.row import RAW_LOGPROB, TOKEN
+from predictor.runtime.runner import ModelRunner
+from predictor.state.request import Request
+
+LONGEST_REST = 32  # steps, after which a head that does not pay is tried again
+
+
+class Record:
+    """How the head's best guesses at the next token have fared. It starts as if a few had been fair."""
+
+    DECAY = 0.995
+
+    def __init__(self) -> None:
+        self._tries, self._hits, self._foretold = 20.0, 6.0, 6.0
+
+    @property
+    def hit_rate(self) -> float:
+        return self._hits / self._tries
+
+    @property
+    def trust(self) -> float:
+        """What the head's own probabilities must be multiplied by."""
+        return self._hits / self._foretold
+
+    def add(self, probability: float, is_hit: bool) -> None:
+        self._tries = self._tries * self.DECAY + 1
+        self._hits = self._hits * self.DECAY + is_hit
+        self._foretold = self._foretold * self.DECAY + max(probability, 1e-3)
+
+
+@dataclass
+class Seat:
+    record: Record
+    hidden: Any = None  # of the row that gave the request's last token
+    block: Any = None  # [positions, width], in the step that it was drafted for
+    first_guess: tuple[int, float] | None = None
+
+
+class HeadAdvisor:
+    def __init__(self, network: HeadNetwork) -> None:
+        self.block = network.block
+        self.seats: dict[Request, Seat] = {}
+        self._network = network
+        self._records = {is_greedy: Record() for is_greedy in (False, True)}
+        self._seconds = 0.0  # that a step with the head has taken of late
+        self._rested = 0
+
+    def start(self, request: Request, is_isolated: bool) -> None:
+        self.seats[request] = Seat(Record() if is_isolated else self._records[request.settings.greedy])
+
+    def observe(self, request: Request, step: Step) -> None:
+        seat = self.seats[request]
+        if seat.first_guess:
+            token, probability = seat.first_guess
+            seat.record.add(probability, token == step.tokens[0])
+        seat.hidden, seat.first_guess = step.hidden, None
+
+    def release(self, request: Request) -> None:
+        del self.seats[request]
+
+    def choose(self, orders: Sequence[Order], doubts: Sequence[float]) -> list[Order]:
+        """The orders to run the head for, given the chance that each misses its next token without it."""
+        priced = [
+            (order, doubt) for order, doubt in zip(orders, doubts, strict=True) if order.terms.token_rate
+        ]
+        if priced:
+            gain = sum(self.seats[order.request].record.hit_rate * doubt for order, doubt in priced)
+            if gain <= priced[0][0].terms.token_rate * self._seconds and self._rested < LONGEST_REST:
+                self._rested += 1
+                return [order for order in orders if not order.terms.token_rate]
+            self._rested = 0
+        return list(orders)
+
+    @contextlib.contextmanager
+    def drafting(self, requests: Sequence[Request]) -> Iterator[NDArray[Any]]:
+        """Runs the head's one pass, and gives its `guesses` at each request's next token.
+
+        All the time within the context counts as the head's cost.
+        """
+        started, seats = time.perf_counter(), [self.seats[request] for request in requests]
+        last = [request.tokens[-1] for request in requests]
+        blocks = self._network.blocks([seat.hidden for seat in seats], last)
+        guesses = self._network.guesses([block[0] for block in blocks], last)
+        for seat, block, best in zip(seats, blocks, guesses[:, 1].tolist(), strict=True):
+            seat.block, seat.first_guess = block, (int(best[TOKEN]), math.exp(best[RAW_LOGPROB]))
+        yield guesses
+        seconds = time.perf_counter() - started
+        usual = self._seconds or seconds
+        self._seconds = usual + 0.2 * (min(seconds, 2 * usual) - usual)
+
+    def guesses(self, places: Sequence[tuple[Request, int, int]]) -> NDArray[Any]:
+        """While `drafting`: each place is a request, a position of its block, and the token before it."""
+        slots = [self.seats[request].block[position] for request, position, _ in places]
+        return self._network.guesses(slots, [token for *_, token in places])
+
+
+def load_head(path: str, runner: ModelRunner) -> HeadAdvisor:
+    """Also has the runner keep the hidden states that the head reads."""
+    file = read_head(path, runner.decoder())
+    runner.tap(file.depths)
+    return HeadAdvisor(HeadNetwork(file, runner.decoder()))

@@ -1,0 +1,160 @@
+import fcntl
+import itertools
+import os
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from predictor import PredictorError
+from predictor.drafters.head_file import WEIGHTS, read_head
+from predictor.drafters.head_network import HeadNetwork, features, output_rows, unit_rms
+from predictor.evaluation.internals import engine_of
+from predictor.ops.framework import paddle
+from predictor.ops.loading import load_ops
+from predictor.training import run
+from predictor.training.answers import Answers
+from predictor.training.network import Network
+from predictor.training.products import Products
+from predictor.training.trainer import Trainer
+from tests.heads import summary, train, write_prompts
+from tests.scripted import load
+
+BRIEF = ["--answers", 12, "--steps", 8]
+
+
+def weights_of(folder):
+    return (folder / WEIGHTS).read_bytes()
+
+
+def interrupt_step(patch, at):
+    step = Trainer.step
+
+    def interrupted(self, number, total):
+        if number == at:
+            raise KeyboardInterrupt
+        return step(self, number, total)
+
+    patch.setattr(Trainer, "step", interrupted)
+
+
+def interrupt_answers(patch, after):
+    write = Answers.write
+
+    def interrupted(*arguments):
+        yield from itertools.islice(write(*arguments), after)
+        raise KeyboardInterrupt
+
+    patch.setattr(Answers, "write", interrupted)
+
+
+@pytest.fixture(scope="module")
+def brief(head_target, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("brief") / "head"
+    assert train(head_target, folder, *BRIEF) == 0
+    return folder
+
+
+def test_it_learns(brief, trained_head):
+    before, after = (summary(folder)["curve"][-1]["acceptance"] for folder in (brief, trained_head))
+    assert before[0] < 0.2 < 0.35 < after[0]
+    assert before[1] < 0.2 < 0.3 < after[1]
+    assert sorted(path.name for path in brief.iterdir()) == ["draft_head.json", "draft_head.safetensors"]
+
+
+def test_an_interrupted_run_ends_in_the_same_head(head_target, brief, tmp_path, monkeypatch, capfd):
+    folder = tmp_path / "head"
+    monkeypatch.setattr(run, "SAVE_SECONDS", 0)
+    for interrupt, at in ((interrupt_answers, 9), (interrupt_step, 5)):
+        with monkeypatch.context() as patch:
+            interrupt(patch, at)
+            assert train(head_target, folder, *BRIEF, "--batch_size", 5) == 130
+        with (folder / "training/records.bin").open("ab") as records:
+            records.write(b"what a kill leaves half written")
+    with pytest.raises(PredictorError, match="unfinished"):
+        load(head_target, "auto", draft_model_name_or_path=str(folder))
+    assert train(head_target, folder, *BRIEF, "--seed", 1) == 1
+    assert "began with another seed" in capfd.readouterr().err
+
+    lock = os.open(folder, os.O_RDONLY)
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    assert train(head_target, folder, *BRIEF) == 1
+    assert "another run is training" in capfd.readouterr().err
+    os.close(lock)
+
+    assert train(head_target, folder, *BRIEF, "--num_threads", 2) == 0
+    log = capfd.readouterr().err
+    assert "Resuming after 18 answers and 5 steps" in log
+    assert "held-out acceptance by position" in log
+    assert weights_of(folder) == weights_of(brief)
+
+
+def test_a_run_keeps_to_its_minutes_and_its_counts_repeat_it(head_target, tmp_path, monkeypatch):
+    ticks = itertools.count()  # a second passes whenever the run looks at the clock
+    monkeypatch.setattr(run, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
+    assert train(head_target, tmp_path / "timed", "--minutes", 1.5) == 0
+    done = summary(tmp_path / "timed")
+    assert 80 < done["seconds"] <= 90
+    assert (
+        train(head_target, tmp_path / "counted", "--answers", done["answers"], "--steps", done["steps"]) == 0
+    )
+    assert weights_of(tmp_path / "timed") == weights_of(tmp_path / "counted")
+
+
+def test_the_records_stay_within_max_disk(head_target, tmp_path, capfd):
+    assert train(head_target, tmp_path / "head", "--max_disk", 20_000, "--steps", 1) == 1
+    assert "raise it" in capfd.readouterr().err
+    assert train(head_target, tmp_path / "head", "--max_disk", 200_000, "--steps", 1, "--keep_data") == 0
+    assert 180_000 < (tmp_path / "head/training/records.bin").stat().st_size <= 200_000
+
+
+def test_refusals_leave_files_alone(head_target, brief, tmp_path, capfd):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/notes").write_text("mine")
+    before, one = weights_of(brief), write_prompts(tmp_path / "one.jsonl", 1)
+    for folder, flags, cause in [
+        (brief, [], "already holds a head"),
+        (tmp_path / "mine", [], "not an empty folder"),
+        (tmp_path / "new", ["--output_dir", tmp_path / "mine/notes"], "not an empty folder"),
+        (tmp_path / "new", ["--output_dir", tmp_path / "mine/notes/head"], "cannot write"),
+        (tmp_path / "new", ["--data_file", one], "2 different prompts"),
+        (tmp_path / "new", ["--speculate_method", "auto"], "unknown flag"),
+    ]:
+        assert train(head_target, folder, *BRIEF, *flags) == 1
+        assert cause in capfd.readouterr().err
+    assert weights_of(brief) == before
+    assert (tmp_path / "mine/notes").read_text() == "mine"
+    assert not (tmp_path / "new").exists()
+
+
+def test_our_products_have_paddles_gradients():
+    rng, products = np.random.default_rng(0), Products(load_ops(1))
+    for _ in range(2):  # the second round reuses the buffers
+        arrays = [rng.standard_normal(shape, np.float32) for shape in ((37, 64), (45, 64), (37, 45))]
+        results = []
+        for linear in (products.linear, lambda x, weight: x @ weight.T):
+            x, weight, slope = (paddle.to_tensor(array, stop_gradient=False) for array in arrays)
+            y = linear(x, weight)
+            (y * slope).sum().backward()
+            results.append([y.numpy(), x.grad.numpy(), weight.grad.numpy()])
+        for ours, theirs in zip(*results, strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=0.15)
+
+
+@pytest.mark.parametrize("kernels", [None, "plain"])
+def test_the_engine_runs_the_network_that_was_trained(head_target, trained_head, kernels, monkeypatch):
+    if kernels:
+        monkeypatch.setenv("PREDICTOR_KERNELS", kernels)
+    target = engine_of(load(head_target)).runner.model
+    file, tokens = read_head(str(trained_head), target), [3, 50, 259]
+    hidden = np.random.default_rng(0).standard_normal((3, len(file.depths), 64), np.float32)
+    weights = {k: v for k, v in load_file(trained_head / WEIGHTS).items() if not k.startswith("target")}
+    previous = output_rows(weights["vocabulary"], 260)[tokens]
+    trained = Network(weights, load_ops(1, "plain")).logits(
+        features(unit_rms(hidden), tokens, target), [previous] * 6
+    )
+    network = HeadNetwork(file, target)
+    slots = network.blocks(hidden, tokens).swapaxes(0, 1).reshape(18, -1)
+    ours, theirs = network.logits(slots, tokens * 6).numpy(), trained.numpy()
+    assert np.abs(ours - theirs).max() < 0.1 * theirs.std()
