@@ -22,10 +22,10 @@ WORDS = {
     "language": "Python, Python, JavaScript, C++, Java",
     "thing": "apples, books, tickets, pencils, eggs, chairs, cookies, stamps, bottles, shirts, cards, toys",
     "name": "Anna, Ben, Carlos, Dana, Emil, Fatima, George, Hana, John, Mary, Tom, Lisa",
-    "work": "a short story, a poem, a blog post, an email, a speech, a news report, a review, a dialogue",
+    "work": "a short story, a poem, a blog post, an email, a speech, a news report, a review, a play",
     "subject": "Der Minister, Die Polizei, Unsere Stadt, Das Unternehmen, Meine Schwester, Die Regierung",
-    "deed": "hat am Montag einen neuen Plan vorgestellt, will im nächsten Jahr mehr Geld ausgeben, sucht seit "
-    "Wochen nach einer Lösung, konnte die Frage nicht beantworten, rechnet mit steigenden Preisen",
+    "deed": "hat am Montag einen neuen Plan vorgestellt, will im nächsten Jahr mehr Geld ausgeben, sucht "
+    "seit Wochen nach einer Lösung, konnte die Frage nicht beantworten, rechnet mit steigenden Preisen",
 }
 TEMPLATES = (
     "Explain {topic} to {person}.",
