@@ -69,9 +69,9 @@ class HeadNetwork:
         x = linear(self._ops.tensor((joined - self._mean) * self._scale), self._input)
         for gate_up, down in self._layers:
             x = linear(linear(x, gate_up, norm=self._ones, epsilon=EPSILON, gated=True), down, residual=x)
-        slots: NDArray[Any] = linear(x, self._slots, norm=self._ones, epsilon=EPSILON).numpy()
-        slots = slots.reshape(len(tokens), self.block, -1) + self._slot_bias
-        return slots
+        slots = linear(x, self._slots, norm=self._ones, epsilon=EPSILON).numpy()
+        blocks: NDArray[Any] = slots.reshape(len(tokens), self.block, -1) + self._slot_bias
+        return blocks
 
     def logits(self, slots: Sequence[NDArray[Any]], previous: Sequence[int]) -> Tensor:
         """[rows, output rows], for positions of blocks, each after the token that is drafted before it."""

@@ -48,7 +48,7 @@ def starting_weights(records: NDArray[Any], target: Decoder, sizes: TrainingArgu
     slot_bias[:, -1] = 8
 
     def normal(gain: float, *shape: int) -> NDArray[Any]:
-        return rng.standard_normal(shape) * (gain / np.sqrt(shape[-1]))
+        return rng.normal(0, gain / shape[-1] ** 0.5, shape)
 
     floats = {
         "mean": joined.mean(0),

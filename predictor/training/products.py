@@ -43,7 +43,7 @@ class Products:
         return self._buffers[rows.shape]
 
 
-class _Linear(paddle.autograd.PyLayer):  # type: ignore[misc,name-defined]
+class _Linear(paddle.autograd.PyLayer):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, products: Products) -> Tensor:
         context.operands = (x.detach(), x.stop_gradient, weight, products)

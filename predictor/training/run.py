@@ -23,7 +23,7 @@ from predictor.training.network import Weights, starting_weights
 from predictor.training.trainer import Trainer
 from predictor.training.workspace import RECORDS, Progress, Workspace
 
-ANSWER_SHARE = 0.65  # of the time
+ANSWER_SHARE = 0.75  # of the time; a head is short of text sooner than of steps
 DEPTH_SHARES = (0.5, 0.75, 1)  # of the target's layers, after which the head reads
 SAVE_SECONDS = 30
 REPORTS = 10
