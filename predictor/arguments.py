@@ -222,7 +222,9 @@ class PredictorArgument(GenerationSettings):
         "", QUANT_TYPES, "Quantize the weights while loading them.", refused=CALIBRATED_QUANT_TYPES
     )
     lora_path: str | None = MODEL.option(
-        None, Location("a folder or a file"), "A LoRA adapter: a PEFT or PaddleNLP folder, or a GGUF file."
+        None,
+        Location("a folder, a file or a hub name"),
+        "A LoRA adapter: a PEFT or PaddleNLP folder, a PEFT adapter's hub name, or a GGUF file.",
     )
     lora_scale: float = MODEL.option(
         1.0, Number(-100, 100), "Multiplies the adapter's change. It has no effect without lora_path."

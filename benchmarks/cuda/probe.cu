@@ -111,8 +111,8 @@ PROBE probe_move_slots(const Cache* cache, const Move* moves, int count) {
 }
 
 PROBE probe_sample(const float* logits, int rows, int vocabulary, const RowSettings* settings,
-                   const int32_t* tokens, const float* biases, int token_count, int bias_count, int top_count,
-                   int asked_width, Entry* out) {
+                   const int32_t* tokens, const double* biases, int token_count, int bias_count,
+                   int top_count, int asked_width, Entry* out) {
   return Try([&] {
     Sample({logits, rows, vocabulary, settings, tokens, biases, token_count, bias_count, top_count,
             asked_width, out},

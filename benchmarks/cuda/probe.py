@@ -133,7 +133,7 @@ class Probe:
 
     def sample(self, logits, settings, tokens, biases, top_count, asked_width):
         out = np.empty((len(logits), 1 + 2 * top_count + asked_width, 3))
-        request = np.array(settings, np.float64), indices(tokens), np.array(biases, np.float32)
+        request = np.array(settings, np.float64), indices(tokens), np.array(biases, np.float64)
         sizes = len(tokens), len(biases), top_count, asked_width
         self.call("sample", self.upload(logits), *logits.shape, *request, *sizes, out)
         return out

@@ -36,10 +36,10 @@ Job AsSampleJob(const Tensor& logits, const Tensor& settings, const Tensor& toke
   job.settings = Data<RowSettings>(settings, "settings", DataType::FLOAT64,
                                    {job.rows, sizeof(RowSettings) / sizeof(double)}, phi::CPUPlace());
   job.tokens = Indices(tokens, "tokens", {kAnySize}, job.vocabulary);
-  job.biases = Data<float>(biases, "biases", DataType::FLOAT32, {kAnySize}, phi::CPUPlace());
-  Require(
-      std::all_of(job.biases, job.biases + Size(biases, 0), [](float bias) { return std::isfinite(bias); }),
-      "biases", "must be finite");
+  job.biases = Data<double>(biases, "biases", DataType::FLOAT64, {kAnySize}, phi::CPUPlace());
+  Require(std::all_of(job.biases, job.biases + Size(biases, 0),
+                      [](double bias) { return Within(bias, -1e30, 1e30); }),
+          "biases", "holds a value out of range");
   Require(Within(top_count, 1, job.vocabulary), "top_count", "is out of range");
   Require(Within(asked_width, 0, Size(tokens, 0)), "asked_width", "is out of range");
   job.top_count = top_count;

@@ -66,7 +66,7 @@ struct SampleJob {
   int rows, vocabulary;
   const RowSettings* settings;
   const int32_t* tokens;  // the pool that spans point into
-  const float* biases;
+  const double* biases;
   int top_count, asked_width;
   Entry* out;  // [rows][Width()]
 

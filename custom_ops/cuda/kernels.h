@@ -102,7 +102,7 @@ struct SampleJob {
   int rows, vocabulary;
   const RowSettings* settings;  // host
   const int32_t* tokens;        // host, the pool that spans point into
-  const float* biases;          // host
+  const double* biases;         // host
   int token_count, bias_count, top_count, asked_width;
   Entry* out;  // host, [rows][Width()]
 

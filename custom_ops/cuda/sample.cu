@@ -138,9 +138,10 @@ class RowSampler {
   }
 
   __device__ __forceinline__ void Penalise() {
-    const float* biases = biases_ + static_cast<size_t>(settings_.first_bias);
-    ForEachIn(settings_.biased,
-              [&](int token, int i) { logits_[token] = fminf(logits_[token] + biases[i], 1e30f); });
+    const double* biases = biases_ + static_cast<size_t>(settings_.first_bias);
+    ForEachIn(settings_.biased, [&](int token, int i) {
+      logits_[token] = fminf(logits_[token] + static_cast<float>(biases[i]), 1e30f);
+    });
     __syncthreads();
     const double repetition = settings_.repetition_penalty;
     if (repetition != 1 || settings_.presence_penalty != 0 || settings_.frequency_penalty != 0) {
@@ -230,7 +231,7 @@ class RowSampler {
 
   const RowSettings& settings_;
   const int32_t* tokens_;
-  const float* biases_;
+  const double* biases_;
   const int vocabulary_;
   const float* raw_;
   float *logits_, *weights_;
@@ -255,7 +256,7 @@ void Sample(SampleJob job, Device& device) {
   std::tie(job.settings, job.tokens, job.biases) =
       device.Stage(HostSpan<RowSettings>{job.settings, rows},
                    HostSpan<int32_t>{job.tokens, static_cast<size_t>(job.token_count)},
-                   HostSpan<float>{job.biases, static_cast<size_t>(job.bias_count)});
+                   HostSpan<double>{job.biases, static_cast<size_t>(job.bias_count)});
   const Pass pass{job, device.Get<float>(Scratch::kScores, 2 * rows * job.vocabulary),
                   device.Get<int>(Scratch::kMarks, rows * job.vocabulary)};
   device.Launch("sampling", SampleKernel, dim3(job.rows), kThreads, pass);

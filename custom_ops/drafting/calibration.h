@@ -11,18 +11,16 @@
 namespace predictor::drafting {
 
 // predictor/drafters/guess_prior.py has a starting weight for each, by name.
-#define PREDICTOR_FEATURES(X)                                                                                \
-  X(bias)                                                                                                    \
-  X(match_1)                                                                                                 \
-  X(match_2)                                                                                                 \
-  X(match_3)                                                                                                 \
-  X(match_4) X(match_long) X(match_length) X(match_shortfall) X(match_count) X(match_share)                  \
-      X(match_share_long) X(match_age) X(match_in_answer) X(match_in_reference) X(match_streak)              \
-          X(match_absent) X(cursor_next) X(cursor_run) X(cursor_insertion) X(cursor_replacement)             \
-              X(cursor_near) X(cursor_nearness) X(answer_match) X(answer_length) X(answer_share)             \
-                  X(guess_blend) X(guess_blend_log) X(guess_1) X(guess_1_log) X(guess_2) X(guess_2_log)      \
-                      X(guess_3) X(guess_3_log) X(guess_4) X(guess_4_log) X(guess_absent) X(guess_and_match) \
-                          X(model_listed) X(model_log) X(model_odds) X(model_drawn) X(drought)
+// clang-format off
+#define PREDICTOR_FEATURES(X) \
+  X(bias) X(match_1) X(match_2) X(match_3) X(match_4) X(match_long) X(match_length) X(match_shortfall) \
+  X(match_count) X(match_share) X(match_share_long) X(match_age) X(match_in_answer) X(match_in_reference) \
+  X(match_streak) X(match_absent) X(cursor_next) X(cursor_run) X(cursor_insertion) X(cursor_replacement) \
+  X(cursor_near) X(cursor_nearness) X(answer_match) X(answer_length) X(answer_share) X(guess_blend) \
+  X(guess_blend_log) X(guess_1) X(guess_1_log) X(guess_2) X(guess_2_log) X(guess_3) X(guess_3_log) \
+  X(guess_4) X(guess_4_log) X(guess_absent) X(guess_and_match) X(model_listed) X(model_log) X(model_odds) \
+  X(model_drawn) X(drought)
+// clang-format on
 
 #define PREDICTOR_ENUMERATOR(name) name,
 #define PREDICTOR_SPELLING(name) #name " "

@@ -29,8 +29,9 @@ if TYPE_CHECKING:
 ABOUT = (
     "Answers the prompts in --data_file, or streams the answer to --prompt. With neither, it runs a "
     "built-in example that shows speculative decoding at work. Other commands, each with its own --help: "
-    "`predictor bench` measures speed and compares strategies, `predictor check` tests the installation, "
-    "and `predictor trace` turns a trace into a web page."
+    "`predictor serve` answers over HTTP, `predictor bench` measures speed and compares strategies, "
+    "`predictor check` tests the installation, `predictor trace` turns a trace into a web page, and "
+    "`predictor train-head` trains a draft head."
 )
 _WAS_CUT = "the prompt lost its beginning to fit src_length"
 

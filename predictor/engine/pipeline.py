@@ -106,7 +106,7 @@ class Pipeline:
             shared = self.arguments.seed
             seed = secrets.randbits(63) if shared is None else derive(shared, index) >> 1
         request = Request(tokens, len(tokens), settings, seed, references)
-        stream = TextStream(self.tokenizer, settings.stop)
+        stream = TextStream(self.tokenizer, settings.stop, prompt.is_continued)
         return Job(request, index, stream, self._end_tokens, runner.context, prompt.was_cut)
 
     def _refuse_misfit_blocks(self, settings: GenerationSettings) -> None:

@@ -49,8 +49,12 @@ def import_paddle() -> Any:
 
 paddle = import_paddle()
 _CPU = paddle.CPUPlace()
+# Paddle wraps this constructor in Python, and each call through the wrapper leaks 64 bytes.
+_construct = getattr(paddle, "original_init", paddle.Tensor.__init__)
 
 
 def share(array: NDArray[Any]) -> Tensor:
     """A CPU tensor on a C-contiguous array's own memory, which it keeps alive. uint16 is bfloat16."""
-    return paddle.Tensor(array, _CPU, False, True)
+    tensor = paddle.Tensor.__new__(paddle.Tensor)
+    _construct(tensor, array, _CPU, False, True)
+    return tensor

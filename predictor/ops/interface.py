@@ -232,7 +232,7 @@ class Ops(ABC):
     ) -> Tensor:
         """Biases, penalties, temperature, top-k, min-p, top-p and the keyed draw, for each row.
 
-        `settings` is a float64 RowSettings a row, which points into the int32 `tokens` and float32 `biases`.
+        `settings` is a float64 RowSettings a row, which points into the int32 `tokens` and float64 `biases`.
         Returns float64 [rows, 1 + 2 * top_count + asked_width, 3]: the draw, the top tokens after and then
         before penalties, and the tokens asked for, each as (token, final probability, raw log-probability).
         An unused entry has token -1; so has the draw if the logits hold NaN or every token is banned.

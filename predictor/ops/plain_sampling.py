@@ -16,7 +16,7 @@ def _span(pool: NDArray[Any], start: float, count: float) -> NDArray[Any]:
 
 
 def _penalise(
-    logits: Tensor, row: RowSettings, pool: NDArray[np.int32], biases: NDArray[np.float32]
+    logits: Tensor, row: RowSettings, pool: NDArray[np.int32], biases: NDArray[np.float64]
 ) -> Tensor:
     def uses(start: float, count: float) -> Tensor:
         return share(np.bincount(_span(pool, start, count), minlength=logits.shape[0]).astype(np.float64))
@@ -58,7 +58,7 @@ def summarise_row(
     logits: Tensor,
     row: RowSettings,
     pool: NDArray[np.int32],
-    biases: NDArray[np.float32],
+    biases: NDArray[np.float64],
     top_count: int,
     asked_width: int,
 ) -> NDArray[Any]:

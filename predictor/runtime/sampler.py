@@ -107,7 +107,7 @@ class Sampler:
 
     def _summarise(self, logits: Tensor, table: _Table, top_count: int) -> NDArray[Any]:
         asked_width = int(max(line[ASKED_COUNT] for line in table.lines))
-        arrays = map(np.array, table, (np.float64, np.int32, np.float32))
+        arrays = map(np.array, table, (np.float64, np.int32, np.float64))
         settings, tokens, biases = map(self._ops.tensor, arrays)
         summary: NDArray[Any] = self._ops.sample(
             logits, settings, tokens, biases, top_count, asked_width

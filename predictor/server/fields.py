@@ -108,7 +108,7 @@ class Fields:
                 own[setting], spelt[setting] = _checked(field, setting, value), field
         if "samplers" in self._values:
             own.setdefault("temperature_last", _puts_temperature_last(self._values["samplers"]))
-        if "temperature" in own:  # or --decode_strategy greedy_search would silence it
+        if "temperature" in own and arguments.decode_strategy == "greedy_search":  # which would silence it
             own.setdefault("decode_strategy", "sampling")
         values = {name: value for name, value in defaults.items() if name not in arguments.given} | own
         longest = values.get("max_length", arguments.max_length)

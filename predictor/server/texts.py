@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from predictor.arguments import PredictorArgument
 from predictor.errors import PredictorError
@@ -38,12 +39,13 @@ class Texts:
         self._refuse_hopeless("prompt", sum(len(p) for p in pieces if isinstance(p, str)), src_length)
         if len(pieces) == 1 and isinstance(pieces[0], str):
             with _blaming("prompt"):
-                return self._fitting("prompt", self._bare.encode_prompt(pieces[0], src_length))
+                prompt = self._bare.encode_prompt(pieces[0], src_length)
+            return self._fitting("prompt", replace(prompt, is_continued=True))
         tokens = self.encode("prompt", pieces, adds_special=True)
         if not tokens:
             raise bad_field("prompt", "is empty, so there is nothing to continue; give some text")
         kept = tokens[-src_length:] if src_length else tokens
-        return self._fitting("prompt", EncodedPrompt(kept, was_cut=len(kept) < len(tokens)))
+        return self._fitting("prompt", EncodedPrompt(kept, len(kept) < len(tokens), is_continued=True))
 
     def prediction(self, text: str, has_crlf: bool) -> list[list[int]]:
         refuse_long_text("prediction", len(text))
@@ -70,7 +72,7 @@ class Texts:
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds to an answer: nothing, if it is special."""
-        return self._bare._token_bytes[token] or b""
+        return self._bare.token_bytes(token)
 
     def spelt_bytes(self, token: int) -> bytes:
         return self.token_bytes(token) or "".join(self._spellings[token : token + 1]).encode()

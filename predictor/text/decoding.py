@@ -80,10 +80,11 @@ class TokenBytes(dict[int, bytes | None]):
 class IncrementalDecoder:
     """Decodes one text. It holds back at most the three bytes of an unfinished character."""
 
-    def __init__(self, table: TokenBytes) -> None:
+    def __init__(self, table: TokenBytes, continues: bool = False) -> None:
+        """A text that `continues` another keeps the space that a tokenizer takes off a beginning."""
         self._table = table
-        self._is_first = True
-        self._to_strip = table.strip_count
+        self._is_first = not continues
+        self._to_strip = 0 if continues else table.strip_count
         self._unfinished = b""
 
     def push(self, token: int) -> str:

@@ -15,6 +15,7 @@ Messages: TypeAlias = list[dict[str, Any]]
 class EncodedPrompt:
     token_ids: list[int]
     was_cut: bool
+    is_continued: bool = False  # the answer will be joined to the prompt's text, not shown by itself
 
 
 def as_messages(prompt: object) -> Messages:

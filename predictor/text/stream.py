@@ -9,11 +9,11 @@ from predictor.text.tokenizer import Tokenizer
 class TextStream:
     """The pieces it returns join to the decoded tokens, cut before the earliest stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), continues: bool = False) -> None:
         self._stops = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(string, str) and string for string in self._stops):
             raise PredictorError("a stop string is empty or is not text; give at least one character")
-        self._decoder = tokenizer.incremental_decoder()
+        self._decoder = tokenizer.incremental_decoder(continues)
         self._held = ""  # decoded, but the beginning of a stop string: shorter than the longest of them
         self._released: list[str] = []
         self.stop_string: str | None = None

@@ -67,8 +67,12 @@ class Tokenizer:
         decoder = self.incremental_decoder()
         return "".join(map(decoder.push, ids)) + decoder.finish()
 
-    def incremental_decoder(self) -> IncrementalDecoder:
-        return IncrementalDecoder(self._token_bytes)
+    def incremental_decoder(self, continues: bool = False) -> IncrementalDecoder:
+        return IncrementalDecoder(self._token_bytes, continues)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds to an answer: nothing, if it is special."""
+        return self._token_bytes[token] or b""
 
     def vocabulary(self) -> list[str]:
         """Token strings by id. An id that no token has is an empty string."""
@@ -130,7 +134,8 @@ class Tokenizer:
                 f"the text holds a lone surrogate (U+{ord(text[error.start]):04X}), which is not a "
                 "character; remove it, or check the text's encoding"
             ) from error
-        return self._backend.encode(text, add_special_tokens=add_special_tokens)
+        # Unlike encode, this gives up the GIL, so a long text holds up no other thread of a server.
+        return self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
     def _spelling(self, token: int) -> str | None:
         if token in self._silent_ids or not 0 <= token < 2**32:

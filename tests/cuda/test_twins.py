@@ -109,7 +109,7 @@ def test_sample(both):
         RowSettings(*own, 1.2, 0.3, 0.1, row, 7, *spans, 0.5 * (row % 2)) for row, own in enumerate(filters)
     ]
     pool = np.random.default_rng(0).integers(0, 700, 60, np.int32)
-    inputs = (2 * normal(4, 5, 700), np.array(settings, np.float64), pool, np.float32([0, 9, 8]))
+    inputs = (2 * normal(4, 5, 700), np.array(settings, np.float64), pool, np.float64([0, 9, 8]))
     ours, twin = both(lambda ops: ops.sample(*map(ops.tensor, inputs), 4, 3).numpy())
     assert_array_equal(ours[..., 0], twin[..., 0])
     assert_allclose(ours, twin, atol=1e-5)

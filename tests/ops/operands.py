@@ -94,7 +94,7 @@ def sample(ops, logits, settings, pool=(0,), top_count=1, biases=(2.5, -1, 7, 0.
         np.asarray(logits, np.float32),
         np.array(settings, np.float64),
         np.array(pool, np.int32),
-        np.array(biases, np.float32),
+        np.array(biases, np.float64),
     )
     return ops.sample(*map(ops.tensor, operands), top_count, max(s.asked_count for s in settings)).numpy()
 

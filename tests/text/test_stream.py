@@ -36,6 +36,13 @@ def test_invalid_bytes_decode_as_in_the_library(both, ids):
     assert ours.decode(ids) == theirs.decode(ids)
 
 
+def test_a_text_that_continues_a_prompt_keeps_its_first_space(piece_folder):
+    tokenizer = Tokenizer.from_folder(piece_folder)
+    first = tokenizer.encode("a")[0]
+    alone, continued = (TextStream(tokenizer, continues=choice).push(first) for choice in (False, True))
+    assert continued == " " + alone
+
+
 def test_an_invalid_fallback_byte_leaves_its_neighbours_alone(piece_folder):
     assert Tokenizer.from_folder(piece_folder).decode([*"😀\n".encode(), 0xF0]) == "😀\n\ufffd"
 

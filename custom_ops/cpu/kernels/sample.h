@@ -101,9 +101,10 @@ class RowSampler {
 
   // True if any logit may have changed.
   bool Penalise() {
-    const float* bias = job_.biases + static_cast<size_t>(settings_.first_bias);
-    ForEachToken(settings_.biased,
-                 [&](int token) { logits_[token] = std::min(logits_[token] + *bias++, 1e30f); });
+    const double* bias = job_.biases + static_cast<size_t>(settings_.first_bias);
+    ForEachToken(settings_.biased, [&](int token) {
+      logits_[token] = std::min(logits_[token] + static_cast<float>(*bias++), 1e30f);
+    });
     const bool has_penalty = settings_.repetition_penalty != 1 || settings_.presence_penalty != 0 ||
                              settings_.frequency_penalty != 0;
     if (has_penalty) {
