@@ -13,7 +13,9 @@ from predictor.checkpoints import files
 _SMALL_FILES = (
     files.CONFIG,
     files.GENERATION_CONFIG,
-    files.TOKENIZER,
+    *files.TOKENIZER_FILES,
+    files.MERGES,
+    files.ADDED_TOKENS,
     files.TOKENIZER_CONFIG,
     files.SPECIAL_TOKENS,
     files.JINJA_TEMPLATE,

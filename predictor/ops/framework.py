@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import logging
 import os
 import sys
 import warnings
@@ -21,6 +22,9 @@ def _silenced() -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         sink = stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
+        root = logging.getLogger()  # Paddle gives it a handler and lowers its level
+        stack.callback(root.setLevel, root.level)
+        stack.callback(setattr, root, "handlers", [*root.handlers])
         with contextlib.suppress(OSError, AttributeError):  # the process has no stderr
             sys.stderr.flush()
             saved = os.dup(2)
