@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from predictor.runtime.runner import ModelRunner
 from predictor.state.request import Request
 
 LONGEST_REST = 32  # steps, after which a head that does not pay is tried again
+TIMED_STEPS = 8
 
 
 class Record:
@@ -56,7 +58,8 @@ class HeadAdvisor:
         self.seats: dict[Request, Seat] = {}
         self._network = network
         self._records = {is_greedy: Record() for is_greedy in (False, True)}
-        self._seconds = 0.0  # that a step with the head has taken of late
+        # What the last steps with the head took. The least counts, so a cold start or a stall can't rest it.
+        self._seconds = deque([0.0], maxlen=TIMED_STEPS)
         self._rested = 0
 
     def start(self, request: Request, is_isolated: bool) -> None:
@@ -79,7 +82,7 @@ class HeadAdvisor:
         ]
         if priced:
             gain = sum(self.seats[order.request].record.hit_rate * doubt for order, doubt in priced)
-            if gain <= priced[0][0].terms.token_rate * self._seconds and self._rested < LONGEST_REST:
+            if gain <= priced[0][0].terms.token_rate * min(self._seconds) and self._rested < LONGEST_REST:
                 self._rested += 1
                 return [order for order in orders if not order.terms.token_rate]
             self._rested = 0
@@ -98,9 +101,7 @@ class HeadAdvisor:
         for seat, block, best in zip(seats, blocks, guesses[:, 1].tolist(), strict=True):
             seat.block, seat.first_guess = block, (int(best[TOKEN]), math.exp(best[RAW_LOGPROB]))
         yield guesses
-        seconds = time.perf_counter() - started
-        usual = self._seconds or seconds
-        self._seconds = usual + 0.2 * (min(seconds, 2 * usual) - usual)
+        self._seconds.append(time.perf_counter() - started)
 
     def guesses(self, places: Sequence[tuple[Request, int, int]]) -> NDArray[Any]:
         """While `drafting`: each place is a request, a position of its block, and the token before it."""

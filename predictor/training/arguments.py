@@ -40,7 +40,7 @@ class TrainingArgument(CheckedOptions):
         False, Boolean(), "Keep the answers and their hidden states, in the folder `training` of the head."
     )
     head_block: int = TRAINING.option(6, Integer(1, 16), "The positions that the head drafts.")
-    head_width: int = TRAINING.option(512, Integer(32, 8192, step=32), "The width of the head's layers.")
+    head_width: int = TRAINING.option(256, Integer(32, 8192, step=32), "The width of the head's layers.")
     head_layers: int = TRAINING.option(2, Integer(1, 16), "The head's gated layers.")
     head_vocabulary: int = TRAINING.option(
         4096, Integer(32, 1 << 18), "The rows of the head's output layer: the most frequent tokens."

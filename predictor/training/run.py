@@ -23,10 +23,10 @@ from predictor.training.network import Weights, starting_weights
 from predictor.training.trainer import Trainer
 from predictor.training.workspace import RECORDS, Progress, Workspace
 
-ANSWER_SHARE = 0.75  # of the time; a head is short of text sooner than of steps
+ANSWER_SHARE = 0.7  # of the time; on a CPU, the rest then goes over the text about four times
 DEPTH_SHARES = (0.5, 0.75, 1)  # of the target's layers, after which the head reads
 SAVE_SECONDS = 30
-REPORTS = 10
+REPORTS, LEAST_REPORT_SECONDS = 10, 5
 SPARE_SHARE, SPARE_SECONDS = 0.02, 4  # for the last report, and in case the later steps are slower
 
 
@@ -130,7 +130,7 @@ class Run:
         trainer = Trainer(records, first, self._target, state, self._seed)
         progress.total_steps = progress.total_steps or own.steps
         began, first_step, losses = self._elapsed(), progress.steps, []
-        interval = max(self._seconds - began, 1) / REPORTS
+        interval = max((self._seconds - began) / REPORTS, LEAST_REPORT_SECONDS)
         planned_end = (1 - SPARE_SHARE) * self._seconds - min(SPARE_SECONDS, self._seconds / 10)
         reported = saved = began
         while progress.steps != progress.total_steps:

@@ -12,7 +12,8 @@ from predictor.ops.interface import Tensor
 from predictor.training.network import Network, Weights
 
 BATCH_ROWS = 512
-LEARNING_RATE, WARM_UP_STEPS = 1.5e-3, 20
+LEARNING_RATE, USUAL_WIDTH = 3e-3, 256  # a wider head learns at a rate that much lower
+WARM_UP_STEPS = 20
 TABLE_RATE = 10  # times that, for the bias's table, as a step reaches few of its rows
 BETAS, WEIGHT_DECAY = (0.9, 0.98), 0.1
 TEACHER_TEMPERATURE = 0.5  # a sharpened target is nearer to what gets accepted
@@ -28,7 +29,8 @@ class Trainer:
         self._answers, self._tokens = np.array(records["answer"]), np.array(records["token"])
         self._row_of = output_rows(state["vocabulary"], target.config.vocab_size)
         self._other = len(state["vocabulary"])
-        self._block = len(state["slots"])
+        self._block, width = state["slot_bias"].shape
+        self._rate = LEARNING_RATE * min(1, USUAL_WIDTH / width)
         weights = {name: array for name, array in state.items() if not name.startswith(MOMENT)}
         self.network = network = Network(weights, target.ops)
         self._moments = {
@@ -58,7 +60,7 @@ class Trainer:
         loss = ((1 - DISTANCE_SHARE) * cross_entropy + DISTANCE_SHARE * distance) / len(places)
         loss.backward()
         share = min(1, (number + 1) / WARM_UP_STEPS) * (min(1, 2 * (1 - number / total)) if total else 1)
-        self._update(LEARNING_RATE * share, number)
+        self._update(self._rate * share, number)
         return float(loss)
 
     def acceptance(self) -> list[float]:

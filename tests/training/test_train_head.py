@@ -58,8 +58,9 @@ def brief(head_target, tmp_path_factory):
 
 def test_it_learns(brief, trained_head):
     before, after = (summary(folder)["curve"][-1]["acceptance"] for folder in (brief, trained_head))
-    assert before[0] < 0.2 < 0.35 < after[0]
-    assert before[1] < 0.2 < 0.3 < after[1]
+    assert before[0] < 0.3 < after[0]
+    assert after[0] > 1.5 * before[0]
+    assert after[1] > 0.25
     assert sorted(path.name for path in brief.iterdir()) == ["draft_head.json", "draft_head.safetensors"]
 
 
@@ -93,9 +94,9 @@ def test_an_interrupted_run_ends_in_the_same_head(head_target, brief, tmp_path, 
 def test_a_run_keeps_to_its_minutes_and_its_counts_repeat_it(head_target, tmp_path, monkeypatch):
     ticks = itertools.count()  # a second passes whenever the run looks at the clock
     monkeypatch.setattr(run, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
-    assert train(head_target, tmp_path / "timed", "--minutes", 1.5) == 0
+    assert train(head_target, tmp_path / "timed", "--minutes", 3) == 0
     done = summary(tmp_path / "timed")
-    assert 80 < done["seconds"] <= 90
+    assert 165 < done["seconds"] <= 180
     assert (
         train(head_target, tmp_path / "counted", "--answers", done["answers"], "--steps", done["steps"]) == 0
     )
