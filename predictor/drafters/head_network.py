@@ -60,7 +60,7 @@ class HeadNetwork:
         # The row for cut tokens takes its share of the probability, but is never listed.
         self._banned = self._ops.tensor(np.array([len(vocabulary)], np.int32))
         self._line = np.array(RowSettings(0, 0, 1, 0, 1, 0, 0, 0, 0, banned_count=1), np.float64)
-        self._no_biases = self._ops.tensor(np.zeros(1, np.float32))
+        self._no_biases = self._ops.tensor(np.zeros(1, np.float64))
 
     def blocks(self, hidden: Sequence[NDArray[Any]], tokens: Sequence[int]) -> NDArray[Any]:
         """The one pass: [requests, block, width], from each one's hidden states and its last token."""
