@@ -57,7 +57,10 @@ class SentencePieceBackend:
             steps.append(decoders.Strip(" ", 1, 0))
         self.decoder = decoders.Sequence(steps)
 
-    def encode(self, text: str, add_special_tokens: bool) -> Encoding:
+    def encode_batch(self, texts: Sequence[str], add_special_tokens: bool) -> list[Encoding]:
+        return [self._encode(text, add_special_tokens) for text in texts]
+
+    def _encode(self, text: str, add_special_tokens: bool) -> Encoding:
         before, after = (self._before, self._after) if add_special_tokens else ([], [])
         tokens = list(self._tokens(text))
         return Encoding(
