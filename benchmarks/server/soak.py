@@ -20,8 +20,10 @@ from benchmarks.server.process import ServerProcess, events_of
 
 # The context bounds the KV cache, so that it is full, and has stopped growing, before memory is compared.
 FLAGS = ("--batch_size", 8, "--total_max_length", 256, "--block_size", 16)
+# The drafter's shared memory is bounded too, but would be filling all through a run, and so hide a leak.
+FLAGS += ("--draft_memory", "none")
 STRETCHES = 10  # memory is read after each, and the first two are for warming up
-MOST_BYTES_A_REQUEST = 1536  # the drafter's memory takes some, until it is full
+MOST_BYTES_A_STRETCH = 128 << 10  # the allocator's noise, which a longer run does not raise
 MOST_GROWTH = 32 << 20
 WORDS = "the cat sat on a mat and one two three héllo 世界 def return".split()  # noqa: SIM905
 BAD = [
@@ -98,9 +100,9 @@ def act(server, known, rng):
 def stays_level(sizes, requests_each):
     """A leak shows in most stretches. A buffer that grows to a new high-water mark shows in one."""
     steps = [after - before for before, after in pairwise(sizes[1:])]
-    usual = statistics.median(steps) / requests_each
-    seen = f"a median of {usual:.0f} bytes a request; {sum(steps) / 2**20:+.1f} MiB in all"
-    return usual <= MOST_BYTES_A_REQUEST and sum(steps) <= MOST_GROWTH, seen
+    usual = statistics.median(steps)
+    seen = f"a median of {usual / requests_each:.0f} bytes a request; {sum(steps) / 2**20:+.1f} MiB in all"
+    return usual <= MOST_BYTES_A_STRETCH and sum(steps) <= MOST_GROWTH, seen
 
 
 def soak(server, clients, requests):

@@ -45,7 +45,8 @@ def test_a_short_soak(server):
 
 def test_the_soak_tells_a_leak_from_a_buffer():
     assert soak.stays_level([0] * 5 + [8 << 20] * 5, 200)[0]
-    assert not soak.stays_level([step * 500_000 for step in range(10)], 200)[0]
+    assert not soak.stays_level([step * 200 * 700 for step in range(10)], 200)[0]
+    assert not soak.stays_level([step * 1000 * 150 for step in range(10)], 1000)[0]
 
 
 def test_the_speed_benchmark_runs(server, model):
