@@ -37,7 +37,7 @@ class Exchange(ABC):
         self.choice_count = len(self.prompts) * self.choices_each
         if self.choice_count > MOST_CHOICES:
             raise bad_field("n", f"asks for {self.choice_count} choices in all; the limit is {MOST_CHOICES}")
-        prediction = texts.prediction(fields.prediction(), has_crlf)
+        prediction = texts.prediction(fields.prediction(), has_crlf, self.choice_count)
         self.submission = Submit(
             0,
             self.prompts,

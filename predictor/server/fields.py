@@ -31,7 +31,7 @@ _OPTIONS["speculate_verify_strategy"] = replace(
 )
 _SETTING_OF = ALIASES | {name: name for name in _OPTIONS}
 _START_UP_ONLY = options_of(PredictorArgument).keys() - _OPTIONS.keys() - {"prompt", "verbose", "mode"}
-_TAKE_TEXT = ("stop", "decode_strategy", "speculate_verify_strategy")
+_TAKE_TEXT = ("stop", "decode_strategy", "speculate_verify_strategy", "confidence_measure")
 _KNOWN = (*_SETTING_OF, "messages", "prompt", "stream", "prediction", "logprobs", "top_logprobs", "n_probs")
 _RANDOM_SEEDS = (-1, 2**32 - 1)  # llama.cpp's
 
@@ -117,6 +117,8 @@ class Fields:
             raise bad_field(spelt["min_length"], f"is above {limit}, which is {longest}; lower it")
         settings = arguments.request_settings(values)
         texts.require_known("logit_bias", list(settings.logit_bias))
+        if settings.fills_blocks and texts.refusal_of_blocks:
+            raise ApiError(400, texts.refusal_of_blocks, "decode_strategy")
         return settings
 
 

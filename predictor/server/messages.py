@@ -36,6 +36,7 @@ class Ready(NamedTuple):
     vocabulary: int
     total_blocks: int
     speculates: bool  # at the server's own settings
+    refusal_of_blocks: str | None  # why no request may ask for block_confidence
 
 
 class LoadFailed(NamedTuple):

@@ -26,6 +26,7 @@ class Texts:
         self._chat = load_tokenizer(checkpoint, arguments.chat_template)
         self._bare = load_tokenizer(checkpoint, "none")
         self._model = model
+        self.refusal_of_blocks = model.refusal_of_blocks
         self._spellings = self._bare.vocabulary()
         self._longest_token = max(map(len, self._spellings))
 
@@ -47,8 +48,14 @@ class Texts:
         kept = tokens[-src_length:] if src_length else tokens
         return self._fitting("prompt", EncodedPrompt(kept, len(kept) < len(tokens), is_continued=True))
 
-    def prediction(self, text: str, has_crlf: bool) -> list[list[int]]:
+    def prediction(self, text: str, has_crlf: bool, choices: int) -> list[list[int]]:
         refuse_long_text("prediction", len(text))
+        if len(text) * choices > MOST_CHARACTERS:  # the engine indexes it for each, while the others wait
+            raise bad_field(
+                "prediction",
+                f"has {len(text)} characters for each of {choices} choices, and the limit is "
+                f"{MOST_CHARACTERS} in all; send less, or lower n",
+            )
         with _blaming("prediction"):
             encoder = ReferenceEncoder(self._bare, self._model.vocabulary)
             return encoder.encode(reference_texts(text), "\r\n" * has_crlf)

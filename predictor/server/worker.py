@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from itertools import count, product
 from typing import Any, Literal
 
-from predictor.arguments import PredictorArgument
+from predictor.arguments import GenerationSettings, PredictorArgument
 from predictor.drafters.base import Step
 from predictor.engine.job import Job
 from predictor.engine.loop import Timing
@@ -21,6 +21,7 @@ from predictor.ops.noise import derive
 from predictor.server import messages
 from predictor.server.messages import Ending, Status, Submit, Update
 from predictor.server.prediction import Prediction
+from predictor.text.prompt import EncodedPrompt
 from predictor.text.references import ReferenceEncoder
 
 IDLE_SECONDS_BEFORE_SAVING = 5.0
@@ -94,6 +95,7 @@ class Worker:
             vocabulary,
             engine.runner.cache.total_blocks,
             engine.speculation.speculates(arguments),
+            _refusal_of_blocks(pipeline),
         )
         self._jobs: dict[int, Job] = {}
         self._entries: dict[Job, Entry] = {}
@@ -172,6 +174,8 @@ class Worker:
             if job.fault or len(job.logprobs) > self._entries[job].reported:
                 updates.append(self._update(job))
         for job in ended:
+            if job.fault:  # it may have been preempted in the step in which it failed
+                self._engine.cancel(job)
             del self._jobs[self._entries.pop(job).key], self._slots[job]
         status.slots = {}
         for job, number in self._slots.items():
@@ -214,6 +218,16 @@ class Worker:
             ending,
             str(job.fault) if job.fault else None,
         )
+
+
+def _refusal_of_blocks(pipeline: Pipeline) -> str | None:
+    """Found once, so that the HTTP process can give a 400 before a stream has begun."""
+    try:
+        settings = GenerationSettings(decode_strategy="block_confidence")
+        pipeline.job_from_tokens(EncodedPrompt([0], False), settings, (), 0)
+    except PredictorError as error:
+        return str(error)
+    return None
 
 
 def main(descriptor: int) -> None:

@@ -15,6 +15,7 @@ import pytest
 from benchmarks.server.process import ServerProcess, events_of, wait_until
 from predictor.cli.main import main
 from predictor.cli.serve import REFUSED, parse_arguments
+from tests.scripted import load
 from tests.server.conftest import SMALL
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
@@ -42,7 +43,7 @@ def guarded(model, folder):
     """Two slots, two places in the queue, and a cache that holds one context."""
     limits = ("--batch_size", 2, "--max_queue_length", 2, "--max_body_size", "64KiB")
     cache = ("--total_max_length", CONTEXT, "--kv_cache_memory", CONTEXT * 512)
-    defaults = ("--top_k", 3, "--decode_strategy", "greedy_search")
+    defaults = ("--top_k", 3, "--decode_strategy", "greedy_search", "--mask_token_id", 255)
     env = {"PREDICTOR_API_KEY": KEY}
     with puppet_server(model, folder, *limits, *cache, *defaults, key=KEY, env=env) as process:
         yield process.ready()
@@ -79,6 +80,14 @@ def test_given_flags_are_the_defaults(guarded, solo):
     assert text(temperature=2, seed=1) == solo("ab", temperature=2, seed=1, top_k=3).text != text()
     params = guarded.json("/props")["default_generation_settings"]["params"]
     assert (params["top_k"], params["min_p"]) == (3, 0.05)
+
+
+def test_a_request_may_ask_for_blocks(guarded, solo, model):
+    settings = {"decode_strategy": "block_confidence", "confidence_measure": "entropy_conf"}
+    settings |= {"n_future_tokens": 3, "confidence_threshold": 0, "temperature": 0, "max_length": 12}
+    reply = guarded.json("/completion", {"prompt": "ab", "return_tokens": True} | settings)
+    (blocks,) = load(model, mask_token_id=255).generate(["ab"], **settings)
+    assert reply["tokens"] == blocks.token_ids != solo("ab", temperature=0, max_length=12).token_ids
 
 
 def test_an_oversized_body(guarded):
