@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from predictor.checkpoints import files
 
+FLOAT_TYPES = ("float32", "bfloat16", "float16")
+
 _SMALL_FILES = (
     files.CONFIG,
     files.GENERATION_CONFIG,

@@ -5,11 +5,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from predictor.checkpoints import files, paddlenlp
 from predictor.checkpoints.base import Checkpoint, TensorSource
 from predictor.checkpoints.gguf_checkpoint import open_gguf
+from predictor.checkpoints.lora import EMBEDDING, OUTPUT
 from predictor.checkpoints.weights import SafetensorsWeights
 from predictor.errors import PredictorError
+
+_COMPARED_ROWS = 1024
 
 
 def open_checkpoint(
@@ -37,11 +42,27 @@ def open_checkpoint(
             config["tie_word_embeddings"] = False
     else:
         weights = SafetensorsWeights(paths)
+        if config.get("tie_word_embeddings") is True and _stores_two_tables(weights):
+            config["tie_word_embeddings"] = False
     _require(folder, *files.TOKENIZER_FILES)
     generation = files.read_optional_json(folder / files.GENERATION_CONFIG)
     end_token_ids = _end_tokens(config, folder / files.CONFIG)
     end_token_ids |= _end_tokens(generation, folder / files.GENERATION_CONFIG)
     return Checkpoint(name, folder, config, end_token_ids, weights)
+
+
+def _stores_two_tables(weights: TensorSource) -> bool:
+    """A fine-tune may untie the output layer and keep its base's config. transformers trusts the weights."""
+    names = (f"{EMBEDDING}.weight", f"{OUTPUT}.weight")
+    if not all(name in weights and len(weights.shape(name)) == 2 for name in names):
+        return False
+    for start in range(0, weights.shape(names[0])[0], _COMPARED_ROWS):
+        pair = [weights.read(name, start, start + _COMPARED_ROWS) for name in names]
+        if pair[0].dtype != pair[1].dtype:
+            pair = [rows.astype(np.float32) for rows in pair]
+        if pair[0].tobytes() != pair[1].tobytes():
+            return True
+    return False
 
 
 def _local_folder(name: str) -> Path | None:

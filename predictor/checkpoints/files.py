@@ -21,6 +21,7 @@ WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 PDPARAMS = "model_state.pdparams"
 PDPARAMS_INDEX = "model_state.pdparams.index.json"
+PEFT_CONFIG, PADDLENLP_LORA_CONFIG = "adapter_config.json", "lora_config.json"
 ADDED_TOKENS = "added_tokens.json"
 VOCABULARY, MERGES = "vocab.json", "merges.txt"
 
@@ -117,6 +118,12 @@ def weight_files(first: Path) -> list[Path]:
     return [first.parent / name for name in shard_names(first)] if first.suffix == ".json" else [first]
 
 
+def adapter_as_model(name: object) -> PredictorError:
+    return PredictorError(
+        f"{name} is an adapter, not a model; give it as lora_path, beside the model that it adapts"
+    )
+
+
 def lacks_file(model: str, wanted: str, present: Iterable[str]) -> PredictorError:
     """The error for a model without an essential file, given the files it does have."""
     names = sorted(present)
@@ -125,6 +132,8 @@ def lacks_file(model: str, wanted: str, present: Iterable[str]) -> PredictorErro
             f"{model} has no {TOKENIZER}, SentencePiece model or {VOCABULARY}; "
             "copy the tokenizer's files from the original model"
         )
+    if wanted in (CONFIG, WEIGHTS) and {PEFT_CONFIG, PADDLENLP_LORA_CONFIG} & set(names):
+        return adapter_as_model(model)
     has_weights = any(name.endswith((".safetensors", ".pdparams")) for name in names)
     ggufs = [name for name in names if name.lower().endswith(".gguf")]
     if ggufs and (wanted.lower().endswith(".gguf") or not has_weights):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from predictor.checkpoints.files import adapter_as_model
 from predictor.checkpoints.gguf_file import GgufFile
 from predictor.errors import PredictorError
 
@@ -28,9 +29,7 @@ def check_is_model(file: GgufFile) -> str:
     """Returns the architecture."""
     kind, architecture = file.metadata.get("general.type"), file.metadata.get("general.architecture")
     if kind == "adapter":
-        raise PredictorError(
-            f"{file.path} is an adapter, not a model; give it as lora_path, beside the model that it adapts"
-        )
+        raise adapter_as_model(file.path)
     if kind in ("mmproj", "clip-vision") or architecture == "clip":
         raise PredictorError(
             f"{file.path} is a projector for images or sound (mmproj); give the language model's own file"
@@ -57,10 +56,13 @@ class _Settings:
     def take(self, key: str, default: Any = None) -> Any:
         return self._left.pop(self._prefix + key, default)
 
-    def size(self, key: str, default: int | None = None) -> int:
-        value = self.take(key, default)
-        if value is None:
+    def require(self, key: str, default: Any = None) -> Any:
+        if (value := self.take(key, default)) is None:
             raise PredictorError(f"{self._path} lacks {self._prefix}{key}; convert or download it again")
+        return value
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.require(key, default)
         if type(value) is not int or value < 1:
             raise self.unsupported(key, value)
         return value
@@ -102,7 +104,7 @@ def read_config(file: GgufFile, architecture: str) -> dict[str, Any]:
         "num_key_value_heads": settings.size("attention.head_count_kv", heads),
         "head_dim": head_dim,
         "max_position_embeddings": context,
-        "rms_norm_eps": settings.take("attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps": settings.require("attention.layer_norm_rms_epsilon"),
         "tie_word_embeddings": "output.weight" not in file,
         "rope_parameters": _rotary(file, settings, head_dim, context),
     }

@@ -16,7 +16,7 @@ from predictor.checkpoints.lora_safetensors import read_factors
 from predictor.checkpoints.pdparams import index_pdparams
 from predictor.errors import PredictorError
 
-CONFIG = "lora_config.json"
+CONFIG = files.PADDLENLP_LORA_CONFIG
 _PDPARAMS = "lora_model_state.pdparams"
 _SAFETENSORS = "peft_model.safetensors"
 _INDEX = "peft_model.safetensors.index.json"

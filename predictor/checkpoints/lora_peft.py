@@ -13,7 +13,7 @@ from predictor.checkpoints.lora_safetensors import read_factors
 from predictor.checkpoints.weights import SafetensorsWeights
 from predictor.errors import PredictorError
 
-CONFIG = "adapter_config.json"
+CONFIG = files.PEFT_CONFIG
 WEIGHTS = "adapter_model.safetensors"
 _PICKLED_WEIGHTS = "adapter_model.bin"
 

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.checkpoints import files
+from predictor.checkpoints.base import FLOAT_TYPES
 from predictor.checkpoints.pdparams import index_pdparams
 from predictor.checkpoints.stored_array import StoredArray
 from predictor.checkpoints.weights import describe_safetensors, index_safetensors, unsupported_type
 from predictor.errors import PredictorError
 
 VERSION_KEY = "paddlenlp_version"
-FLOAT_TYPES = ("float32", "bfloat16", "float16")
 
 _PREFIX = re.compile(r"^(llama|mistral|qwen2|qwen3)\.")
 _EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"

@@ -22,6 +22,8 @@ class Family:
     sliding_layers: Literal["none", "all", "upper"] = "none"
     # What transformers assumes for a key that is absent, which need not be what null means.
     defaults: Mapping[str, int] = field(default_factory=dict, hash=False)
+    # Modules that an auto_map may name, whose class has this family's maths under another name. None is run.
+    renamed_in: tuple[str, ...] = ()
 
 
 _MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
@@ -36,7 +38,14 @@ FAMILIES = (
     Family("Llama", "llama", "LlamaForCausalLM", "llama"),
     Family("Mistral", "mistral", "MistralForCausalLM", "llama", sliding_layers="all", defaults=_MISTRAL),
     Family(
-        "Qwen2", "qwen2", "Qwen2ForCausalLM", "qwen2", qkv_bias=True, sliding_layers="upper", defaults=_QWEN
+        "Qwen2",
+        "qwen2",
+        "Qwen2ForCausalLM",
+        "qwen2",
+        qkv_bias=True,
+        sliding_layers="upper",
+        defaults=_QWEN,
+        renamed_in=("modeling_sdlm",),
     ),
     Family(
         "Qwen3",
@@ -82,6 +91,14 @@ def _match(raw: Mapping[str, Any]) -> Family | None:
     model_type, architectures = raw.get("model_type"), [name.lower() for name in _architectures(raw)]
     for family in FAMILIES:
         named, typed = family.architecture.lower() in architectures, model_type == family.model_type
-        if (named and (typed or not model_type)) or (typed and not architectures):
+        renamed = _own_module(raw) in family.renamed_in
+        if (named and (typed or not model_type)) or (typed and (renamed or not architectures)):
             return family
     return None
+
+
+def _own_module(raw: Mapping[str, Any]) -> str | None:
+    """Where the model's authors define its class. auto_map has "[repository--]module.Class"."""
+    classes = raw.get("auto_map")
+    target = classes.get("AutoModelForCausalLM") if isinstance(classes, dict) else None
+    return target.rpartition("--")[2].partition(".")[0] if isinstance(target, str) else None

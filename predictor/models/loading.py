@@ -14,7 +14,7 @@ from predictor.ops.interface import Ops
 
 
 def open_target(name_or_path: str) -> Checkpoint:
-    """Reads no weights. A model that nothing here can run is refused before they are fetched."""
+    """Loads no weights. A model that nothing here can run is refused before they are fetched."""
     return open_checkpoint(name_or_path, _check_config)
 
 

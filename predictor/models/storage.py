@@ -3,10 +3,9 @@
 from collections import Counter
 from collections.abc import Collection, Iterable
 
+from predictor.checkpoints.base import FLOAT_TYPES
 from predictor.models.blocks import BLOCK_FORMATS
 from predictor.ops.interface import FORMAT_BITS
-
-FLOAT_TYPES = ("float32", "bfloat16", "float16")
 
 # The format of the layers, then of the output layer and embedding, whose errors reach the logits directly.
 QUANTIZED_FORMATS = {"weight_only_int8": ("int8", "int8"), "weight_only_int4": ("int4", "int6")}

@@ -101,7 +101,23 @@ def _find_parts(checkpoint: Checkpoint, config: ModelConfig, adapter: Adapter | 
                 f"{part.name} in {checkpoint.name} has shape {list(part.shape)}, but config.json implies "
                 f"{list(shapes[name])}; use the config.json that came with these weights"
             )
+    for name in _telltale_names(config):
+        if name in tensors and name not in shapes:
+            logger.warning(
+                "%s has %s, which its config.json has no place for, so such tensors are left out; "
+                "if the answers are poor, use the config.json that came with these weights",
+                checkpoint.name,
+                name,
+            )
+            break
     return parts | {name: Part(*place) for name, place in (adapter.replacements if adapter else {}).items()}
+
+
+def _telltale_names(config: ModelConfig) -> list[str]:
+    """Tensors that weights have if they are of a deeper model, or of another family."""
+    biases = [f"{module}.bias" for joined in layout.layer_matrices(config, 0) for module in joined.modules]
+    deeper = f"model.layers.{config.num_layers}.input_layernorm.weight"
+    return [deeper, *biases, "model.layers.0.self_attn.q_norm.weight"]
 
 
 def _choose_sources(

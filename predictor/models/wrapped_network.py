@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from predictor.checkpoints.base import Checkpoint
+from predictor.checkpoints.base import FLOAT_TYPES, Checkpoint
 from predictor.checkpoints.files import one_line
-from predictor.checkpoints.paddlenlp import FLOAT_TYPES, PaddleNLPWeights
+from predictor.checkpoints.paddlenlp import PaddleNLPWeights
 from predictor.checkpoints.paddlenlp_package import import_paddlenlp
 from predictor.checkpoints.stored_array import StoredArray
 from predictor.checkpoints.weights import unsupported_type

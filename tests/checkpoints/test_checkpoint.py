@@ -206,3 +206,10 @@ def test_an_oversized_config_is_refused_unread(folder):
     os.truncate(folder / files.CONFIG, 2**28 + 1)
     with refused("over 256 MiB"):
         open_checkpoint(str(folder))
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "lora_config.json"])
+def test_an_adapter_given_as_the_model_is_sent_to_lora_path(tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with refused("is an adapter, not a model; give it as lora_path"):
+        open_checkpoint(str(tmp_path))

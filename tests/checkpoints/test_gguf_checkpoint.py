@@ -159,3 +159,8 @@ def test_a_gated_or_misspelt_hub_name_is_explained(hub, refusal, message):  # no
     hub.refusal = refusal
     with refused(message):
         open_checkpoint(f"{NAME}/m.gguf")
+
+
+def test_the_norms_epsilon_is_not_guessed(opened):
+    with refused("lacks llama.attention.layer_norm_rms_epsilon"):
+        opened({"llama.attention.layer_norm_rms_epsilon": None})

@@ -210,3 +210,14 @@ def test_a_family_is_known_whatever_its_settings():
     assert not is_known({"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]})
     assert not is_known({"model_type": "qwen2", "architectures": ["LlamaForCausalLM"]})
     assert not is_known({})
+
+
+@pytest.mark.parametrize("repository", ["", "OpenGVLab/SDLM-3B-D4--"])
+def test_sdlm_is_qwen2_whatever_its_class_is_called(repository):
+    def renamed(module, model_type="qwen2"):
+        auto_map = {"AutoModelForCausalLM": f"{repository}{module}.Own"}
+        return BASE | of(model_type) | {"architectures": ["Own"], "auto_map": auto_map}
+
+    assert parse_config(renamed("modeling_sdlm")) == parse_config(BASE | of("qwen2"))
+    assert not is_known(renamed("modeling_other"))
+    assert not is_known(renamed("modeling_sdlm", "llama"))

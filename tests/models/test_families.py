@@ -2,9 +2,12 @@ import copy
 import json
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
+from predictor.checkpoints.checkpoint import open_checkpoint
 from predictor.models.families import FAMILIES
 from tests.internals import poison_cache
+from tests.models.adapters import change_settings
 from tests.models.saved import SAMPLED, distance, save_with_transformers
 from tests.reference import load_reference
 from tests.scripted import PROMPTS, TreeOracle, answers, load, total
@@ -76,3 +79,32 @@ def test_trees_stay_bit_equal_past_the_window(saved, name, storage):
     results = predictor.generate(PROMPTS)
     assert answers(results) == answers(plain)
     assert total(results, "accepted") > 100
+
+
+def test_a_stored_output_layer_is_tied_only_if_it_equals_the_embedding(tmp_path):
+    path = save_with_transformers(tmp_path, vocab_size=1100) / "model.safetensors"
+    change_settings(tmp_path / "config.json", tie_word_embeddings=True)
+    assert distance(load(tmp_path, max_length=4), load_reference(tmp_path)) < 1e-4
+    tensors = load_file(path)
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
+    save_file(tensors, path)
+    assert open_checkpoint(str(tmp_path)).config["tie_word_embeddings"]
+    tensors["lm_head.weight"][-1, -1] += 1
+    save_file(tensors, path)
+    assert not open_checkpoint(str(tmp_path)).config["tie_word_embeddings"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "name"),
+    [
+        ("llama", {"num_hidden_layers": 2}, "layers.2.input_layernorm"),
+        ("qwen2", {"model_type": "llama", "architectures": None}, "q_proj.bias"),
+        ("qwen3", {"model_type": "llama", "architectures": None}, "q_norm"),
+    ],
+)
+def test_tensors_that_the_config_leaves_out_get_a_warning(tmp_path, caplog, kind, changes, name):
+    load(save_with_transformers(tmp_path, kind))
+    assert "no place for" not in caplog.text
+    change_settings(tmp_path / "config.json", **changes)
+    load(tmp_path)
+    assert name in caplog.text
