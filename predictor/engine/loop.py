@@ -62,7 +62,8 @@ class Engine:
                 self._step()
             finally:
                 self._is_stepping = False
-                self._leaving += [job for job in self.scheduler.running if job.has_ended]
+                jobs = (*self.scheduler.running, *self.scheduler.waiting)  # one may fail as it is preempted
+                self._leaving += [job for job in jobs if job.has_ended]
                 self._drop_leaving()
 
     def _step(self) -> None:

@@ -174,8 +174,6 @@ class Worker:
             if job.fault or len(job.logprobs) > self._entries[job].reported:
                 updates.append(self._update(job))
         for job in ended:
-            if job.fault:  # it may have been preempted in the step in which it failed
-                self._engine.cancel(job)
             del self._jobs[self._entries.pop(job).key], self._slots[job]
         status.slots = {}
         for job, number in self._slots.items():

@@ -52,11 +52,8 @@ class TextStream:
 
     def _safe_length(self, text: str) -> int:
         """Where the longest ending of `text` that begins a stop string starts."""
-        end = len(text)
-        for stop in self._stops:
-            start = text.find(stop[0], max(0, len(text) - len(stop) + 1), end)
-            while start >= 0 and not stop.startswith(text[start:]):
-                start = text.find(stop[0], start + 1, end)
-            if start >= 0:
-                end = start
-        return end
+        for start in range(len(text)):
+            ending = text[start:]
+            if any(stop.startswith(ending) for stop in self._stops):
+                return start
+        return len(text)
