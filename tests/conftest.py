@@ -1,8 +1,27 @@
+import signal
+
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.heads import train
 from tests.tiny_model import write_tiny_model
+
+SHARE_FIXTURES = ("cuda", "cluster")  # folders whose session fixtures are too slow to make in each process
+
+
+def pytest_configure():
+    # A shell starts a background job with SIGINT ignored, and the processes under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `-n 2 --dist loadgroup`, tests that share fixtures stay in one process."""
+    for item in items:
+        folder = item.path.parent.name
+        item.add_marker(
+            pytest.mark.xdist_group(folder if folder in SHARE_FIXTURES else f"{folder}-{item.path.stem}")
+        )
 
 
 @pytest.fixture(scope="session")
