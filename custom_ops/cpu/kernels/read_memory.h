@@ -8,7 +8,7 @@ uint32_t ReadMemory(const uint8_t* data, size_t bytes, Team& team) {
     Prefetcher ahead{reinterpret_cast<uintptr_t>(data) + start + kPrefetchBytes, 64};
     Words folded{};
     for (size_t at = start; at < end; at += 256) {
-      ahead.Lines(4);
+      ahead.Lines<kIntoL1>(4);  // the quicker way for a bare read
       PREDICTOR_UNROLL
       for (size_t offset = 0; offset < 256; offset += sizeof(Words))
         folded ^= Load<Words>(data + at + offset);
