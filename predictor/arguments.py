@@ -198,6 +198,13 @@ class GenerationSettings(CheckedOptions):
         return self.decode_strategy == "block_confidence"
 
 
+# As one request may set them: no request may name code to load.
+REQUEST_OPTIONS = dict(options_of(GenerationSettings))
+REQUEST_OPTIONS["speculate_verify_strategy"] = replace(
+    REQUEST_OPTIONS["speculate_verify_strategy"], kind=Choice(VERIFY_STRATEGIES)
+)
+
+
 @dataclass(kw_only=True)
 class PredictorArgument(GenerationSettings):
     """How to load and run a model, and the settings that its requests start from."""
@@ -381,13 +388,10 @@ class PredictorArgument(GenerationSettings):
 
         The result's seed is the request's own or None, never the shared one from which others derive.
         """
-        options = options_of(GenerationSettings)
+        options = REQUEST_OPTIONS
         refuse_unknown(overrides, options, "request setting")
         values = {name: getattr(self, name) for name in options}
         values.update(seed=None, ignore_eos=self.ignore_eos or self.benchmark)
-        # No request may name code to load.
-        strategy = replace(options["speculate_verify_strategy"], kind=Choice(VERIFY_STRATEGIES))
-        options = {**options, "speculate_verify_strategy": strategy}
         for name, value in overrides.items():
             if value is not None:
                 values[name] = options[name].checked(name, value)

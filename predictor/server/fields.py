@@ -3,18 +3,12 @@
 import difflib
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from predictor.arguments import (
-    MAX_TOKENS,
-    VERIFY_STRATEGIES,
-    GenerationSettings,
-    PredictorArgument,
-)
+from predictor.arguments import MAX_TOKENS, REQUEST_OPTIONS, GenerationSettings, PredictorArgument
 from predictor.errors import PredictorError
-from predictor.options import Choice, options_of
+from predictor.options import options_of
 from predictor.server.errors import ApiError, bad_field
 from predictor.server.field_names import ALIASES, LACKING, SAMPLER_ORDERS
 from predictor.server.texts import RawPrompt, Texts
@@ -24,13 +18,8 @@ MOST_CHOICES = 128  # of one request: its prompts times n
 MOST_BIASES = 16384
 LONGEST_BIASED_TEXT = 256
 
-_OPTIONS = dict(options_of(GenerationSettings))
-# No request may name code to load.
-_OPTIONS["speculate_verify_strategy"] = replace(
-    _OPTIONS["speculate_verify_strategy"], kind=Choice(VERIFY_STRATEGIES)
-)
-_SETTING_OF = ALIASES | {name: name for name in _OPTIONS}
-_START_UP_ONLY = options_of(PredictorArgument).keys() - _OPTIONS.keys() - {"prompt", "verbose", "mode"}
+_SETTING_OF = ALIASES | {name: name for name in REQUEST_OPTIONS}
+_START_UP_ONLY = options_of(PredictorArgument).keys() - REQUEST_OPTIONS.keys() - {"prompt", "verbose", "mode"}
 _TAKE_TEXT = ("stop", "decode_strategy", "speculate_verify_strategy", "confidence_measure")
 _KNOWN = (*_SETTING_OF, "messages", "prompt", "stream", "prediction", "logprobs", "top_logprobs", "n_probs")
 _RANDOM_SEEDS = (-1, 2**32 - 1)  # llama.cpp's
@@ -102,7 +91,7 @@ class Fields:
                 continue
             value = _whole(self._values[field])
             if isinstance(value, str) and setting not in _TAKE_TEXT:
-                raise bad_field(field, f"must be {_OPTIONS[setting].kind.accepts}, not a string")
+                raise bad_field(field, f"must be {REQUEST_OPTIONS[setting].kind.accepts}, not a string")
             value = _biases(value, texts) if setting == "logit_bias" else _translated(field, setting, value)
             if value is not None:
                 own[setting], spelt[setting] = _checked(field, setting, value), field
@@ -211,6 +200,6 @@ def _puts_temperature_last(samplers: object) -> bool:
 
 def _checked(field: str, setting: str, value: object) -> object:
     try:
-        return _OPTIONS[setting].checked(field, value)
+        return REQUEST_OPTIONS[setting].checked(field, value)
     except PredictorError as error:
         raise ApiError(400, str(error), field) from None
