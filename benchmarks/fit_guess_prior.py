@@ -1,4 +1,4 @@
-"""Prints the table of predictor/drafters/guess_prior.py, by letting `auto` calibrate itself on a data file.
+"""Prints the table of predictor/drafters/guessing/prior.py, from `auto` calibrating itself on a data file.
 
     python -m benchmarks.fit_guess_prior --data_file tuning.jsonl --decode_strategy greedy_search \
         --max_length 160 --quant_type weight_only_int8 --speculate_max_draft_token_num 11
@@ -11,12 +11,12 @@ Never measure speed on prompts that were fitted to.
 import random
 import sys
 
-from predictor import ModelArgument, Predictor, PredictorArgument
+from predictor import ModelArgument, PredictorArgument
 from predictor.cli.flags import parse_flags
 from predictor.data_file import read_data_file
-from predictor.drafters.guesser import feature_names, new_calibration
-from predictor.drafters.head_file import is_head
-from predictor.evaluation.internals import engine_of
+from predictor.drafters.guessing.guesser import feature_names, new_calibration
+from predictor.drafters.head.file import is_head
+from predictor.evaluation.internals import SharedModels, engine_of
 
 PROMPTS_PER_MEMORY = 20  # users start with an empty memory, so the fit does so again and again
 
@@ -27,12 +27,10 @@ def main() -> None:
     examples = read_data_file(str(given.build(ModelArgument).data_file))
     random.Random(0).shuffle(examples)
     has_head = is_head(arguments.draft_model_name_or_path or "")
-    calibration, model, snapshots = new_calibration(certainty=0, has_head=has_head), None, []
+    calibration, models, snapshots = new_calibration(certainty=0, has_head=has_head), SharedModels(), []
     for start in range(0, len(examples), PROMPTS_PER_MEMORY):
-        predictor = Predictor(arguments, model=model)
-        engine = engine_of(predictor)
-        model = engine.runner.model
-        engine.speculation.drafter.calibrations[arguments.greedy] = calibration
+        predictor = models.fresh(arguments)
+        engine_of(predictor).speculation.drafter.calibrations[arguments.greedy] = calibration
         group, tokens, steps = examples[start : start + PROMPTS_PER_MEMORY], 0, 0
         for result in predictor.generate_each([e.prompt for e in group], [e.settings for e in group]):
             tokens, steps = tokens + len(result.token_ids), steps + result.stats.steps

@@ -16,7 +16,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 from predictor.data_file import Example, read_data_file
-from predictor.text_file import read_text
+from predictor.files.reading import read_text
 
 MOST_MIB = 64
 

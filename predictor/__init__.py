@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from predictor.drafters.base import Terms as Terms
     from predictor.engine.generation import Generation as Generation
     from predictor.engine.generation import Stats as Stats
+    from predictor.engine.job import Piece as Piece
     from predictor.errors import PredictorError as PredictorError
     from predictor.policies.base import DraftPolicy as DraftPolicy
     from predictor.policies.base import Pass as Pass
@@ -35,6 +36,7 @@ _HOMES = {
     "ModelArgument": "arguments",
     "Order": "drafters.base",
     "Pass": "policies.base",
+    "Piece": "engine.job",
     "Predictor": "predictor",
     "PredictorArgument": "arguments",
     "PredictorError": "errors",

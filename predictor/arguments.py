@@ -9,15 +9,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from predictor.config_file import read_config
 from predictor.errors import PredictorError
-from predictor.options import (
+from predictor.options.built_in import built_in_names
+from predictor.options.config_file import read_config
+from predictor.options.declaration import CheckedOptions, Group, options_of, refuse_unknown
+from predictor.options.kinds import (
     Boolean,
     ByteSize,
-    CheckedOptions,
     Choice,
     ChoiceOrPlugin,
-    Group,
     Integer,
     Keywords,
     Location,
@@ -25,8 +25,6 @@ from predictor.options import (
     Strings,
     Text,
     TokenBiases,
-    options_of,
-    refuse_unknown,
 )
 
 MAX_TOKENS = 2**31 - 1  # positions and token ids are int32 in the ops
@@ -43,7 +41,6 @@ DRAFT_SETTINGS = (
     "speculate_min_confidence",
 )
 VERIFY_SETTINGS = ("speculate_verify_strategy", "speculate_verify_window", "speculate_max_candidate_len")
-VERIFY_STRATEGIES = ("top1", "topp_window", "exact", "rejection")
 
 MODEL = Group("Model", "answer")
 FILES = Group("Input and output", "files")
@@ -149,7 +146,7 @@ class GenerationSettings(CheckedOptions):
     )
     speculate_verify_strategy: Any = SPECULATION.option(
         None,
-        ChoiceOrPlugin(VERIFY_STRATEGIES),
+        ChoiceOrPlugin(built_in_names("verifiers")),
         "The verifier, which decides how much of a draft stands. Unless given it is exact, except with "
         "inference_with_reference: topp_window when sampling, top1 when greedy. A request may name a "
         "built-in one only.",
@@ -191,17 +188,18 @@ class GenerationSettings(CheckedOptions):
 
     @property
     def greedy(self) -> bool:
+        """Whether the most likely token is always taken."""
         return self.decode_strategy == "greedy_search" or self.temperature == 0
 
-    @property
-    def fills_blocks(self) -> bool:
-        return self.decode_strategy == "block_confidence"
+
+def fills_blocks(settings: GenerationSettings) -> bool:
+    return settings.decode_strategy == "block_confidence"
 
 
 # As one request may set them: no request may name code to load.
 REQUEST_OPTIONS = dict(options_of(GenerationSettings))
 REQUEST_OPTIONS["speculate_verify_strategy"] = replace(
-    REQUEST_OPTIONS["speculate_verify_strategy"], kind=Choice(VERIFY_STRATEGIES)
+    REQUEST_OPTIONS["speculate_verify_strategy"], kind=Choice(built_in_names("verifiers"))
 )
 
 
@@ -250,7 +248,7 @@ class PredictorArgument(GenerationSettings):
 
     speculate_method: Any = SPECULATION.option(
         None,
-        ChoiceOrPlugin(("auto", "none", "inference_with_reference", "draft_model", "draft_head")),
+        ChoiceOrPlugin(built_in_names("drafters")),
         "The drafter, which guesses the next tokens. It changes the answer only under a lossy verifier. "
         "Unless given it is auto, or none where the custom ops are missing. Under none, the other "
         "speculation options have no effect: draft_model_name_or_path is not loaded, and draft_memory is "
@@ -288,7 +286,7 @@ class PredictorArgument(GenerationSettings):
     )
     speculate_draft_policy: Any = SPECULATION.option(
         None,
-        ChoiceOrPlugin(("cost", "fixed", "margin")),
+        ChoiceOrPlugin(built_in_names("policies")),
         "Picks how much of each draft is verified. Unless given it is cost for auto, draft_model and "
         "draft_head, and otherwise fixed.",
     )
@@ -379,25 +377,25 @@ class PredictorArgument(GenerationSettings):
     def __post_init__(self) -> None:
         if self.config is not None:
             for name, value in read_config(self.config, options_of(PredictorArgument, ModelArgument)).items():
-                if name in options_of(PredictorArgument) and name not in self.given:
+                if name in options_of(PredictorArgument) and name not in self._given:
                     setattr(self, name, value)
         super().__post_init__()
 
-    def request_settings(self, overrides: Mapping[str, object]) -> GenerationSettings:
-        """These settings with one request's changes. A value of None changes nothing.
 
-        The result's seed is the request's own or None, never the shared one from which others derive.
-        """
-        options = REQUEST_OPTIONS
-        refuse_unknown(overrides, options, "request setting")
-        values = {name: getattr(self, name) for name in options}
-        values.update(seed=None, ignore_eos=self.ignore_eos or self.benchmark)
-        for name, value in overrides.items():
-            if value is not None:
-                values[name] = options[name].checked(name, value)
-        if overrides.get("min_length") is None:  # a shared minimum must not forbid a short request
-            values["min_length"] = min(self.min_length, values["max_length"])
-        return GenerationSettings(**values)
+def request_settings(shared: PredictorArgument, overrides: Mapping[str, object]) -> GenerationSettings:
+    """The shared settings with one request's changes. A value of None changes nothing.
+
+    The result's seed is the request's own or None, never the shared one from which others derive.
+    """
+    refuse_unknown(overrides, REQUEST_OPTIONS, "request setting")
+    values = {name: getattr(shared, name) for name in REQUEST_OPTIONS}
+    values.update(seed=None, ignore_eos=shared.ignore_eos or shared.benchmark)
+    for name, value in overrides.items():
+        if value is not None:
+            values[name] = REQUEST_OPTIONS[name].checked(name, value)
+    if overrides.get("min_length") is None:  # a shared minimum must not forbid a short request
+        values["min_length"] = min(shared.min_length, values["max_length"])
+    return GenerationSettings(**values)
 
 
 @dataclass(kw_only=True)

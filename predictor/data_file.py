@@ -12,9 +12,9 @@ from typing import Any
 
 from predictor.arguments import SEEDS
 from predictor.errors import PredictorError
-from predictor.options import is_unicode
-from predictor.reference import reference_texts
-from predictor.text_file import read_text
+from predictor.files.reading import read_text
+from predictor.options.kinds import is_unicode
+from predictor.text.references import reference_texts
 
 MAX_DATA_MIB = 1024
 MAX_RECORD_DEPTH = 100

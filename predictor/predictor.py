@@ -11,7 +11,6 @@ from predictor.engine.job import Job, Piece
 from predictor.engine.loop import Engine
 from predictor.engine.pipeline import Pipeline, Resolved
 from predictor.errors import PredictorError
-from predictor.models.base import Model
 from predictor.text.tokenizer import Prompt
 
 Settings = Mapping[str, Any]
@@ -41,6 +40,7 @@ class Stream(Iterator[Piece]):
         return next(self._pieces)
 
     def close(self) -> None:
+        """Cancels the request, unless it has ended."""
         self._pieces.close()
 
     @property
@@ -59,15 +59,13 @@ class Predictor:
     `reference`: a string or a list of strings that the answer will probably resemble.
     """
 
-    def __init__(self, arguments: PredictorArgument, *, model: Model | None = None) -> None:
-        """`model` shares another predictor's weights: same model, adapter, dtype, quant_type and threads."""
+    def __init__(self, arguments: PredictorArgument) -> None:
         if not isinstance(arguments, PredictorArgument):
             raise PredictorError(
                 f"the arguments are of type {type(arguments).__name__}; "
                 "give PredictorArgument(model_name_or_path=...)"
             )
-        self._pipeline = Pipeline(arguments, model)
-        self._engine = self._pipeline.engine
+        self._pipeline = Pipeline(arguments)
 
     @overload
     def predict(
@@ -94,7 +92,7 @@ class Predictor:
     def stream_predict(self, prompt: Prompt, **settings: Any) -> Stream:
         """One answer, as it is written."""
         job = self._pipeline.job_from_text(prompt, self._pipeline.resolve(settings), 0)
-        return Stream(self._engine, job)
+        return Stream(self._pipeline.engine, job)
 
     def generate(
         self,
@@ -138,7 +136,7 @@ class Predictor:
         return self._run(deque(enumerate(zip(prompts, resolved, strict=True), int(first_index))))
 
     def _run(self, todo: deque[tuple[int, tuple[Prompt, Resolved]]]) -> Generator[Generation, None, None]:
-        engine, batch_size = self._engine, self._pipeline.arguments.batch_size
+        engine, batch_size = self._pipeline.engine, self._pipeline.arguments.batch_size
         started: deque[Job | Generation] = deque()
         try:
             while todo or started:
@@ -168,9 +166,16 @@ class Predictor:
         """The start-up line: the model, the ops, and the strategy, with whether it is lossy."""
         return self._pipeline.describe()
 
-    def answer_identity(self) -> dict[str, Any]:
-        """What decides the answers, besides the prompts and their settings. `--resume` compares it."""
-        return self._pipeline.answer_identity()
+
+def pipeline_of(predictor: Predictor) -> Pipeline:
+    """For the commands and measurements, which need more than the public class promises."""
+    return predictor._pipeline
+
+
+def predictor_on(pipeline: Pipeline) -> Predictor:
+    predictor = Predictor.__new__(Predictor)
+    predictor._pipeline = pipeline
+    return predictor
 
 
 def _result(job: Job) -> Generation | None:

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from predictor.drafters.assistant import Assistant
+from predictor.drafters.model.advisor import ModelAdvisor
+from predictor.evaluation.internals import engine_of
 
 
 def fill_with_nan(storage):
@@ -15,30 +16,30 @@ def fill_with_nan(storage):
 
 
 def poison_cache(predictor):
-    fill_with_nan(predictor._engine.runner.cache.storage)
+    fill_with_nan(engine_of(predictor).runner.cache.storage)
 
 
 def block_bytes(predictor):
-    return predictor._engine.runner.block_bytes
+    return engine_of(predictor).runner.block_bytes
 
 
 def is_idle(predictor):
     """No request is left, and every block is free, in the draft model's cache too."""
-    scheduler = predictor._engine.scheduler
+    scheduler = engine_of(predictor).scheduler
     is_free = all(runner.cache.free_blocks == runner.cache.total_blocks for runner in _runners(predictor))
     return is_free and not scheduler.running and not scheduler.waiting
 
 
-def _assistant(predictor):
-    drafter = predictor._engine.speculation.drafter
-    helper = getattr(drafter, "_assistant", None) or getattr(drafter, "_helper", None)
-    return helper if isinstance(helper, Assistant) else None
+def _advisor(predictor):
+    drafter = engine_of(predictor).speculation.drafter
+    advisor = getattr(drafter, "_advisor", None)
+    return advisor if isinstance(advisor, ModelAdvisor) else None
 
 
 def _runners(predictor):
     """The target's, then any draft model's."""
-    assistant = _assistant(predictor)
-    return [predictor._engine.runner, *([assistant._runner] if assistant else [])]
+    advisor = _advisor(predictor)
+    return [engine_of(predictor).runner, *([advisor._runner] if advisor else [])]
 
 
 def simulate_time(predictor, monkeypatch, *costs):
@@ -58,16 +59,14 @@ def simulate_time(predictor, monkeypatch, *costs):
 
     for index, runner in enumerate(_runners(predictor)):
         runner.logits = charged(index, runner.logits)
-    if assistant := _assistant(predictor):
-        assistant._clock = 0.0
-    for module in ("engine.loop", "engine.speculation", "drafters.assistant"):
+    for module in ("engine.loop", "engine.speculation", "drafters.model.advisor"):
         monkeypatch.setattr(f"predictor.{module}.time", clock)
     return clock
 
 
 def record_passes(predictor):
     """A list that gains the feeds of each pass."""
-    passes, runner = [], predictor._engine.runner
+    passes, runner = [], engine_of(predictor).runner
     logits = runner.logits
     runner.logits = lambda feeds, *rest, **more: passes.append(feeds) or logits(feeds, *rest, **more)
     return passes

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from predictor.arguments import GenerationSettings, ModelArgument, PredictorArgument
-from predictor.config_file import MAX_CONFIG_DEPTH, MAX_CONFIG_MIB
+from predictor.arguments import GenerationSettings, ModelArgument, PredictorArgument, request_settings
 from predictor.errors import PredictorError
-from predictor.options import options_of
+from predictor.options.config_file import MAX_CONFIG_DEPTH, MAX_CONFIG_MIB
+from predictor.options.declaration import given_names, options_of
 
 
 def refusal(**values):
@@ -131,7 +131,7 @@ def test_assignment_is_checked_too():
     arguments = PredictorArgument(top_k=3)
     arguments.stop = "x"
     assert arguments.stop == ("x",)
-    assert arguments.given == {"top_k", "stop"}
+    assert given_names(arguments) == {"top_k", "stop"}
     with pytest.raises(PredictorError, match="top_p must be"):
         arguments.top_p = 2
     with pytest.raises(PredictorError, match="did you mean top_p"):
@@ -153,21 +153,21 @@ def test_greedy():
 
 def test_a_request_inherits_everything_but_the_seed():
     arguments = PredictorArgument(top_k=7, seed=1, stop="x", min_length=10)
-    assert arguments.request_settings({"top_p": 0.5, "top_k": None}) == GenerationSettings(
+    assert request_settings(arguments, {"top_p": 0.5, "top_k": None}) == GenerationSettings(
         top_k=7, top_p=0.5, stop="x", min_length=10
     )
-    assert arguments.request_settings({"seed": 0}).seed == 0
-    assert arguments.request_settings({"max_length": 4}).min_length == 4
+    assert request_settings(arguments, {"seed": 0}).seed == 0
+    assert request_settings(arguments, {"max_length": 4}).min_length == 4
     with pytest.raises(PredictorError, match="min_length 5 is above"):
-        arguments.request_settings({"max_length": 4, "min_length": 5})
+        request_settings(arguments, {"max_length": 4, "min_length": 5})
     with pytest.raises(PredictorError, match="unknown request setting 'max_lenght'; did you mean max_length"):
-        arguments.request_settings({"max_lenght": 4})
+        request_settings(arguments, {"max_lenght": 4})
     with pytest.raises(PredictorError, match="unknown request setting 'batch_size'"):
-        arguments.request_settings({"batch_size": 4})
+        request_settings(arguments, {"batch_size": 4})
 
 
 def test_a_benchmark_ignores_end_tokens():
-    assert PredictorArgument(benchmark=True).request_settings({}).ignore_eos
+    assert request_settings(PredictorArgument(benchmark=True), {}).ignore_eos
 
 
 def test_descriptions_state_range_default_and_lack_of_effect():
@@ -225,7 +225,7 @@ def test_yaml_scalars_mean_what_the_same_flag_would(config):
 
 @pytest.mark.parametrize("text", ["", "# nothing\n", "---\n"])
 def test_an_empty_config_sets_nothing(config, text):
-    assert PredictorArgument(config=config(text)).given == {"config"}
+    assert given_names(PredictorArgument(config=config(text))) == {"config"}
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,12 @@ import yaml
 
 import predictor
 from predictor import Draft, PredictorArgument, Request
+from predictor.arguments import request_settings
 from predictor.checkpoints import hub
 from predictor.cli.main import main
-from predictor.engine.strategies import POLICIES, VERIFIERS
-from predictor.verifiers.block_confidence import BlockConfidence
+from predictor.engine.strategies import built_in_entry
+from predictor.evaluation.internals import engine_of
+from predictor.verifiers._block_confidence import BlockConfidence
 from predictor.verifiers.rejection import ACCEPT_STREAM
 from tests.scripted import Once, load, write_markov_model
 from tests.tiny_model import write_tiny_model
@@ -108,7 +110,7 @@ def verify_example(example, folder):
     draft = words.ids(example["draft"])
     model = chain_model(folder, words, [*words.ids(example["answer"])[-1:], *draft], example["rows"])
     settings = {"temperature": 1, "top_p": 1, "max_length": len(draft) + 2} | example["settings"]
-    verifier = VERIFIERS[example["verifier"]](PredictorArgument(**settings))
+    verifier = built_in_entry("verifiers", example["verifier"]).create(PredictorArgument(**settings))
     verify, names = verifier.verify, {token: word for word, token in words.items()}
 
     def record(draft, rows, request):
@@ -132,7 +134,9 @@ def test_a_verifier_figure(example, tmp_path):
 
 @pytest.mark.parametrize("example", examples("policy"))
 def test_a_policy_figure(example):
-    policy = POLICIES[example["policy"]](PredictorArgument(**example.get("settings", {})))
+    policy = built_in_entry("policies", example["policy"]).create(
+        PredictorArgument(**example.get("settings", {}))
+    )
     tokens = Words().ids(example["draft"])
     draft = Draft(tokens, confidences=example.get("confidences"), margins=example.get("margins"))
     if costs := example.get("costs"):
@@ -157,10 +161,10 @@ def draft_example(example, folder):
     if "rows" in example:
         chain = [answer[-1], *words.ids(example["draft"])]
         settings["draft_model_name_or_path"] = chain_model(folder / "draft", words, chain, example["rows"])
-    engine = load(write_tiny_model(folder / "target"), example["drafter"], **settings)._engine
+    engine = engine_of(load(write_tiny_model(folder / "target"), example["drafter"], **settings))
     prompt, drafter = words.ids(example.get("prompt", ">")), engine.speculation.drafter
     references = [words.ids(example["reference"])] if "reference" in example else []
-    own = PredictorArgument(**settings).request_settings({})
+    own = request_settings(PredictorArgument(**settings), {})
     # auto reads an answer step by step, so it is given this one as the end of its prompt.
     prompt_length = len(prompt) + (len(answer) if example["drafter"] == "auto" else 0)
     request = Request(prompt + answer, prompt_length, own, 0, references)

@@ -1,4 +1,4 @@
-// The C interface that predictor/drafters/guesser.py calls. This library needs neither Paddle nor a device.
+// The C interface that predictor/drafters/guessing/guesser.py calls. This library needs neither Paddle nor a device.
 #include <cmath>
 #include <cstring>
 

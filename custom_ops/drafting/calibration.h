@@ -10,7 +10,7 @@
 
 namespace predictor::drafting {
 
-// predictor/drafters/guess_prior.py has a starting weight for each, by name.
+// predictor/drafters/guessing/prior.py has a starting weight for each, by name.
 // clang-format off
 #define PREDICTOR_FEATURES(X) \
   X(bias) X(match_1) X(match_2) X(match_3) X(match_4) X(match_long) X(match_length) X(match_shortfall) \
@@ -31,7 +31,7 @@ constexpr char kNames[] = PREDICTOR_FEATURES(PREDICTOR_SPELLING);
 
 using Features = std::array<float, feature::kCount>;
 
-// In the order of SOURCES in predictor/drafters/guesser.py.
+// In the order of SOURCES in predictor/drafters/guessing/guesser.py.
 enum class Source : int32_t { kPrompt, kReference, kOutput, kAnswers, kGuesses, kModel };
 
 struct Candidate {

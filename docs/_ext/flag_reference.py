@@ -6,7 +6,7 @@ from sphinx.util.docutils import SphinxDirective
 
 from predictor import GenerationSettings, ModelArgument, PredictorArgument
 from predictor.cluster.arguments import RayDataArgument
-from predictor.options import options_of
+from predictor.options.declaration import options_of
 from predictor.server.arguments import ServerArgument
 from predictor.server.ray_replicas import RayServeArgument
 

@@ -13,19 +13,19 @@ from predictor.arguments import ModelArgument, PredictorArgument
 from predictor.cli.console import progress_bar, say, show, unwind_on_sigterm
 from predictor.cli.flags import Given, parse_flags
 from predictor.cli.output_file import OutputFile
-from predictor.config_file import read_config
 from predictor.data_file import Example, read_data_file
 from predictor.errors import PredictorError
 from predictor.evaluation.sides import Side, plan_sides
 from predictor.evaluation.tables import render
-from predictor.options import CheckedOptions, Group, Location, Strings, options_of
+from predictor.options.config_file import read_config
+from predictor.options.declaration import CheckedOptions, Group, options_of
+from predictor.options.kinds import Location, Strings
 
 ABOUT = "Measures speculative against plain decoding on the prompts in --data_file."
 FORMAT, VERSION = "predictor-bench", 1
 BENCH = Group("Benchmark", "files")
 NAMES = Strings(most=32, longest=4096)
 PREDICT_ONLY = ("prompt", "resume", "output_details", "trace", "verbose", "color")
-TAKE_A_DRAFT_MODEL = ("auto", "draft_model", "draft_head")
 
 logger = logging.getLogger("predictor")
 
@@ -98,9 +98,14 @@ def _method_configs(given: Given, own: BenchArgument) -> dict[str, dict[str, Any
         raise PredictorError("both --methods and --speculate_method are given; leave one out")
     methods = own.methods or (given.build(PredictorArgument).speculate_method or "auto",)
     configs = {method: given.values | {"speculate_method": method} for method in methods}
-    if any(method in TAKE_A_DRAFT_MODEL for method in methods):  # if none does, loading refuses the flag
-        for method in configs.keys() - TAKE_A_DRAFT_MODEL:
-            configs[method] |= {"draft_model_name_or_path": None, "draft_model_quant_type": ""}
+    if given.values.get("draft_model_name_or_path"):
+        from predictor.engine.strategies import built_in_entry  # not before now: this loads numpy
+
+        entries = {method: built_in_entry("drafters", method) for method in methods}
+        others = [method for method, entry in entries.items() if not (entry and entry.takes_draft_model)]
+        if len(others) < len(entries):  # else loading refuses the flag
+            for method in others:
+                configs[method] |= {"draft_model_name_or_path": None, "draft_model_quant_type": ""}
     return configs
 
 

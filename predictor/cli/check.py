@@ -9,7 +9,7 @@ from predictor.arguments import ModelArgument, PredictorArgument
 from predictor.cli.console import say, show, unwind_on_sigterm
 from predictor.cli.flags import parse_flags
 from predictor.errors import PredictorError
-from predictor.options import options_of
+from predictor.options.declaration import options_of
 
 ABOUT = (
     "Tests the installation on a model: that extra rows change no bit, that speculation changes no text, and "

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from predictor.cli.console import show
-from predictor.config_file import read_config
 from predictor.errors import PredictorError
-from predictor.options import CheckedOptions, Option, Strings, did_you_mean, options_of
+from predictor.options.config_file import read_config
+from predictor.options.declaration import CheckedOptions, Option, did_you_mean, options_of
+from predictor.options.kinds import Strings
 
 Arguments = TypeVar("Arguments", bound=CheckedOptions)
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import os
 import sys
 from collections.abc import Callable, Sequence
 
 from predictor.cli import bench, check, predict, serve, trace, train_head
-from predictor.cli.console import Terminated, console_session, say
+from predictor.cli.console import Terminated, console_session, say, show
 from predictor.errors import PredictorError
-from predictor.options import did_you_mean
+from predictor.options.declaration import did_you_mean
 
 # A command takes its flags and returns the exit code. Its module must import nothing heavy at the top.
 COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
@@ -43,6 +44,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run_command(words: Sequence[str]) -> int:
+    if list(words) == ["--version"]:
+        show(f"predictor {importlib.metadata.version('predictor')}\n")
+        return 0
     name, flags = DEFAULT_COMMAND, words
     if words and not words[0].startswith("-"):
         name, flags = words[0], words[1:]

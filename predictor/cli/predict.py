@@ -18,7 +18,8 @@ from predictor.cli.summary import Summary
 from predictor.cluster.arguments import RayDataArgument, refuse_single_process_options
 from predictor.data_file import Example, read_data_file
 from predictor.errors import PredictorError
-from predictor.paths import refuse_shared_files
+from predictor.files.writing import refuse_shared_files
+from predictor.options.declaration import given_names
 
 if TYPE_CHECKING:
     from predictor import Generation, Predictor
@@ -31,7 +32,7 @@ ABOUT = (
     "built-in example that shows speculative decoding at work. Other commands, each with its own --help: "
     "`predictor serve` answers over HTTP, `predictor bench` measures speed and compares strategies, "
     "`predictor check` tests the installation, `predictor trace` turns a trace into a web page, and "
-    "`predictor train-head` trains a draft head."
+    "`predictor train-head` trains a draft head. `predictor --version` prints the version."
 )
 _WAS_CUT = "the prompt lost its beginning to fit src_length"
 
@@ -88,6 +89,8 @@ def _answer_data_file(given: Given) -> int:
 def _in_this_process(
     examples: Sequence[Example], arguments: PredictorArgument, files: ModelArgument
 ) -> Iterator[Answerer]:
+    from predictor.predictor import pipeline_of  # not before now: this loads numpy
+
     predictor = load_predictor(arguments, files)
 
     def answers_from(first: int) -> Generator[Generation, None, None]:
@@ -97,7 +100,7 @@ def _in_this_process(
             first_index=first,
         )
 
-    yield predictor.answer_identity(), answers_from
+    yield pipeline_of(predictor).answer_identity(), answers_from
 
 
 @contextlib.contextmanager
@@ -147,7 +150,7 @@ def _answer_prompt(given: Given) -> int:
         raise PredictorError("ray_workers spreads a data file; give --data_file, or leave it out")
     if arguments.resume:
         raise PredictorError("--resume goes on with a data file; give --data_file, or leave it out")
-    wants_file = "output_file" in files.given or arguments.output_details
+    wants_file = "output_file" in given_names(files) or arguments.output_details
     output = _output_file(given, arguments, files) if wants_file else None
     _refuse_shared_files(given, arguments, None, files.output_file if wants_file else None)
     prompt = EXAMPLE_PROMPT if arguments.prompt is None else arguments.prompt

@@ -9,12 +9,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from predictor.arguments import DRAFT_SETTINGS, VERIFY_SETTINGS, GenerationSettings, PredictorArgument
+from predictor.arguments import (
+    DRAFT_SETTINGS,
+    VERIFY_SETTINGS,
+    GenerationSettings,
+    PredictorArgument,
+    request_settings,
+)
 from predictor.data_file import Example
 from predictor.errors import PredictorError
-from predictor.options import options_of
+from predictor.options.declaration import options_of
 
-RECORD_VERSION = 1
+FORMAT, VERSION = "predictor-resume", 1
 _START_OVER = "leave out --resume to start over"
 
 
@@ -27,7 +33,7 @@ def run_identity(arguments: PredictorArgument, examples: Sequence[Example]) -> d
 
     The input counts by its records, so saving it again in another encoding or layout changes nothing.
     """
-    settings = arguments.request_settings({})
+    settings = request_settings(arguments, {})
     # The predictor's own identity has the speculation settings, where they matter.
     names = options_of(GenerationSettings).keys() - {*DRAFT_SETTINGS, *VERIFY_SETTINGS, "cache_prompt"}
     digest = hashlib.sha256()
@@ -43,7 +49,7 @@ def run_identity(arguments: PredictorArgument, examples: Sequence[Example]) -> d
 
 def write_record(output_path: str, identity: Mapping[str, object]) -> None:
     with open(record_path(output_path), "w", encoding="utf-8") as file:
-        json.dump({"version": RECORD_VERSION, "identity": identity}, file, indent=1)
+        json.dump({"format": FORMAT, "version": VERSION, "identity": identity}, file, indent=1)
         file.flush()
         os.fsync(file.fileno())  # no line may reach the disk before the record does
 
@@ -65,7 +71,7 @@ def _read_record(output_path: str) -> dict[str, Any]:
     try:
         with open(path, encoding="utf-8") as file:
             record = json.load(file)
-        if record["version"] == RECORD_VERSION:
+        if (record["format"], record["version"]) == (FORMAT, VERSION):
             return dict(record["identity"])
         fault = "is from another version of predictor"
     except OSError as error:

@@ -10,7 +10,7 @@ from predictor.arguments import ModelArgument, PredictorArgument
 from predictor.cli.console import say
 from predictor.cli.flags import parse_flags
 from predictor.errors import PredictorError
-from predictor.options import CheckedOptions
+from predictor.options.declaration import CheckedOptions
 from predictor.server.arguments import DEFAULT_SLOTS, ServerArgument
 from predictor.server.ray_replicas import RayServeArgument, serve_replicas
 

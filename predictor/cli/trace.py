@@ -12,7 +12,8 @@ from predictor.cli.output_file import OutputFile
 from predictor.errors import PredictorError
 from predictor.evaluation.trace_file import read_trace
 from predictor.evaluation.trace_page import render_page
-from predictor.options import CheckedOptions, Group, Location
+from predictor.options.declaration import CheckedOptions, Group
+from predictor.options.kinds import Location
 
 ABOUT = "`predictor trace FILE` turns what --trace wrote into one HTML page, which needs no network."
 FILES = Group("Input and output", "files")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 
 from predictor.arguments import PredictorArgument
@@ -10,23 +9,11 @@ from predictor.cli.console import say, unwind_on_sigterm
 from predictor.cli.flags import parse_flags
 from predictor.data_file import read_data_file
 from predictor.errors import PredictorError
-from predictor.options import CheckedOptions
-from predictor.training.arguments import TARGET_DEFAULTS, TARGET_OPTIONS, TrainingArgument
+from predictor.training.arguments import TARGET_DEFAULTS, TargetArgument, TrainingArgument
 
 ABOUT = (
     "Trains a draft head for a model: writes its answers to the prompts in --data_file, then fits the head "
-    "to them. Run the same command again to resume. Some defaults differ here: "
-    + ", ".join(f"{name} {value}" for name, value in TARGET_DEFAULTS.items())
-    + "."
-)
-TargetArgument = dataclasses.make_dataclass(
-    "TargetArgument",
-    [
-        (field.name, field.type, dataclasses.field(default=field.default, metadata=field.metadata))
-        for field in dataclasses.fields(PredictorArgument)
-        if field.name in TARGET_OPTIONS
-    ],
-    bases=(CheckedOptions,),
+    "to them. Run the same command again to resume."
 )
 
 

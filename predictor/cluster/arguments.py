@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from predictor.arguments import PredictorArgument
 from predictor.errors import PredictorError
-from predictor.options import CheckedOptions, Group, Integer
+from predictor.options.declaration import CheckedOptions, Group
+from predictor.options.kinds import Integer
 
 RAY = Group("Ray", "speed")
 WORKER_COUNTS = Integer(1, 4096)

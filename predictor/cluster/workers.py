@@ -44,14 +44,14 @@ class Worker:
     """Returns its errors: raised, they would be wrapped in tracebacks, and a failed load tried again."""
 
     def __init__(self, placement: Placement) -> None:
-        from predictor.predictor import Predictor
+        from predictor.predictor import Predictor, pipeline_of
 
         self._warnings: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
         logger.addHandler(logging.handlers.QueueHandler(self._warnings))
         self._load_error = None
         try:
             self._predictor = Predictor(placement.settle())
-            self._identity = self._predictor.answer_identity()
+            self._identity = pipeline_of(self._predictor).answer_identity()
         except PredictorError as error:
             self._load_error = str(error)
 

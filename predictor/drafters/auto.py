@@ -3,11 +3,14 @@
 import logging
 from collections.abc import Sequence
 
-from predictor.drafters.assistant import Assistant
+from predictor.drafters._entry import DrafterEntry, Setup
 from predictor.drafters.base import BatchDrafter, Order, Step
-from predictor.drafters.guesser import Guesser, Memory, Tree, new_calibration
-from predictor.drafters.head_advisor import HeadAdvisor
-from predictor.drafters.memory_file import MemoryFile
+from predictor.drafters.guessing.guesser import Guesser, Memory, Tree, new_calibration
+from predictor.drafters.guessing.memory_file import MemoryFile
+from predictor.drafters.head.advisor import HeadAdvisor, load_head, refuse_quantized_head
+from predictor.drafters.head.file import is_head
+from predictor.drafters.model.advisor import ModelAdvisor
+from predictor.drafters.model.loading import load_draft_model
 from predictor.state.draft import ROOT, Draft
 from predictor.state.request import Request
 
@@ -54,13 +57,13 @@ class Auto(BatchDrafter):
     def __init__(
         self,
         usual_limit: int,
-        helper: Assistant | HeadAdvisor | None,
+        advisor: ModelAdvisor | HeadAdvisor | None,
         remembers: bool,
         file: MemoryFile | None,
     ) -> None:
         self._usual_limit = usual_limit
-        self._helper = helper
-        self._has_head = isinstance(helper, HeadAdvisor)
+        self._advisor = advisor
+        self._has_head = isinstance(advisor, HeadAdvisor)
         self._memory = Memory(**SHARED_MEMORY) if remembers else None
         self._file = file
         self._has_news = False
@@ -78,26 +81,26 @@ class Auto(BatchDrafter):
         calibration = new_calibration(has_head=self._has_head) if is_isolated else shared
         self._guessers[request] = Guesser(request, memory, calibration, self._has_head)
         self._has_news |= memory is self._memory
-        if self._helper:
-            self._helper.start(request, is_isolated)
+        if self._advisor:
+            self._advisor.start(request, is_isolated)
 
     def propose_batch(self, orders: Sequence[Order]) -> list[Draft]:
         trees = {order.request: self._grow(order) for order in orders}
-        if isinstance(self._helper, HeadAdvisor):
-            self._consult_head(self._helper, orders, trees)
-        elif self._helper:
-            self._consult(self._helper, orders, trees)
+        if isinstance(self._advisor, HeadAdvisor):
+            self._consult_head(self._advisor, orders, trees)
+        elif self._advisor:
+            self._consult(self._advisor, orders, trees)
         return [tree.draft for tree in trees.values()]
 
     def observe(self, request: Request, step: Step) -> None:
         self._guessers[request].observe(step)
-        if isinstance(self._helper, HeadAdvisor):
-            self._helper.observe(request, step)
+        if isinstance(self._advisor, HeadAdvisor):
+            self._advisor.observe(request, step)
 
     def release(self, request: Request) -> None:
         self._guessers.pop(request).remember_answer()
-        if self._helper:
-            self._helper.release(request)
+        if self._advisor:
+            self._advisor.release(request)
 
     def save(self) -> None:
         if self._file and self._memory and self._has_news:
@@ -140,42 +143,40 @@ class Auto(BatchDrafter):
                     break
                 guesses = head.guesses(questions)
 
-    def _consult(self, assistant: Assistant, orders: Sequence[Order], trees: dict[Request, Tree]) -> None:
+    def _consult(self, advisor: ModelAdvisor, orders: Sequence[Order], trees: dict[Request, Tree]) -> None:
         """Asks the draft model at the likeliest doubtful places, and regrows the trees, while that pays."""
 
         def hit_rate(order: Order) -> float:
-            return assistant.seats[order.request].record.hit_rate
+            return advisor.seats[order.request].record.hit_rate
 
         def first_gain(order: Order) -> float:
             """Nodes are planned only to price the pass: a model that finds one token tends to find more."""
             tree = trees[order.request]
-            further = (
-                Consultation(order, assistant.vocabulary).plan(tree, NODES_PER_PASS) if tree.draft else 0
-            )
+            further = Consultation(order, advisor.vocabulary).plan(tree, NODES_PER_PASS) if tree.draft else 0
             return hit_rate(order) * (tree.doubts[0] + further)
 
         gains = [first_gain(order) for order in orders]
-        active = [Consultation(order, assistant.vocabulary) for order in assistant.choose(orders, gains)]
+        active = [Consultation(order, advisor.vocabulary) for order in advisor.choose(orders, gains)]
         if not active:
             return
         places: list[list[float]] = [[0] for _ in active]
-        all_rows = assistant.catch_up([one.order.request for one in active])
+        all_rows = advisor.catch_up([one.order.request for one in active])
         while active:
             offers = []
             for one, ids, rows in zip(active, places, all_rows, strict=True):
                 request = one.order.request
                 for index, place in enumerate(ids, len(rows) - len(ids)):
                     self._guessers[request].inform(
-                        place, rows.entries[index], rows.top_count, assistant.seats[request].draw_is_shared
+                        place, rows.entries[index], rows.top_count, advisor.seats[request].draw_is_shared
                     )
                 trees[request] = self._grow(one.order)
                 offers.append(
-                    (one.order, hit_rate(one.order) * one.plan(trees[request], assistant.room(request)))
+                    (one.order, hit_rate(one.order) * one.plan(trees[request], advisor.room(request)))
                 )
-            active = assistant.worth_a_pass(active, offers)
+            active = advisor.worth_a_pass(active, offers)
             places = [[trees[one.order.request].ids[node + 1] for node in one.wanted] for one in active]
             if active:
-                all_rows = assistant.extend([one.take(trees[one.order.request]) for one in active])
+                all_rows = advisor.extend([one.take(trees[one.order.request]) for one in active])
 
 
 def _doubtful_nodes(tree: Tree, block: int) -> list[tuple[int, int]]:
@@ -188,3 +189,18 @@ def _doubtful_nodes(tree: Tree, block: int) -> list[tuple[int, int]]:
         if depths[-1] < block and chance * tree.doubts[node + 1] >= LEAST_HEAD_GAIN:
             nodes.append((node, depths[-1]))
     return nodes
+
+
+def _create(setup: Setup) -> Auto:
+    memory, file = setup.arguments.draft_memory, None
+    if memory not in (None, "none"):
+        file = MemoryFile(str(memory), setup.tokenizer.fingerprint(), setup.runner.model.config.vocab_size)
+    advisor: ModelAdvisor | HeadAdvisor | None = None
+    if path := setup.arguments.draft_model_name_or_path:
+        advisor = load_head(path, setup.runner) if is_head(path) else load_draft_model(setup)
+    return Auto(setup.usual_limit(63), advisor, remembers=memory != "none", file=file)
+
+
+ENTRY = DrafterEntry(
+    _create, policy="cost", refuse_misfits=refuse_quantized_head, takes_draft_model=True, keeps_memory=True
+)

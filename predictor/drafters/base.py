@@ -4,9 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
 from predictor.runtime.row import Rows
 from predictor.state.draft import Draft
 from predictor.state.request import Request
@@ -47,9 +44,7 @@ class Step:
     tokens: Sequence[int]
     """All that was emitted: those nodes' tokens, then the closing token unless the answer ended first."""
     rows: Rows
-    """The target's rows, as the verifier saw them."""
-    hidden: NDArray[np.float32] | None = None
-    """For a draft head: [tapped layers, hidden_size], of the row that gave the last of `tokens`."""
+    """The target's rows, as the verifier saw them: a sequence of `Row`."""
 
 
 class Drafter(ABC):

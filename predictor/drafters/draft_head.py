@@ -4,8 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from predictor.arguments import PredictorArgument
+from predictor.drafters._entry import DrafterEntry, Setup
 from predictor.drafters.base import BatchDrafter, Order, Step
-from predictor.drafters.head_advisor import HeadAdvisor
+from predictor.drafters.head.advisor import HeadAdvisor, load_head, refuse_quantized_head
+from predictor.errors import PredictorError
 from predictor.runtime.row import RAW_LOGPROB, TOKEN
 from predictor.state.draft import NO_DRAFT, ROOT, Draft
 from predictor.state.request import Request
@@ -106,3 +109,17 @@ class DraftHead(BatchDrafter):
     def _growth(self, order: Order) -> Growth:
         wanted = order.request.settings.speculate_max_draft_token_num or self._usual_limit
         return Growth(order, min(order.limit, wanted), self._head.seats[order.request].record.trust)
+
+
+def _create(setup: Setup) -> DraftHead:
+    head = load_head(str(setup.arguments.draft_model_name_or_path), setup.runner)
+    return DraftHead(head, setup.usual_limit(32, uncut=head.block))
+
+
+def _refuse_misfits(arguments: PredictorArgument) -> None:
+    if arguments.draft_model_name_or_path is None:
+        raise PredictorError("speculate_method draft_head needs a head; give draft_model_name_or_path")
+    refuse_quantized_head(arguments)
+
+
+ENTRY = DrafterEntry(_create, policy="cost", refuse_misfits=_refuse_misfits, takes_draft_model=True)

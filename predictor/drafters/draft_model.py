@@ -2,8 +2,13 @@
 
 from collections.abc import Sequence
 
-from predictor.drafters.assistant import Assistant, sureness
+from predictor.arguments import PredictorArgument
+from predictor.drafters._entry import DrafterEntry, Setup
 from predictor.drafters.base import BatchDrafter, Order
+from predictor.drafters.head.file import is_head
+from predictor.drafters.model.advisor import ModelAdvisor, sureness
+from predictor.drafters.model.loading import load_draft_model
+from predictor.errors import PredictorError
 from predictor.runtime.row import Row
 from predictor.state.draft import NO_DRAFT, Draft
 from predictor.state.request import Request
@@ -41,31 +46,31 @@ class Chain:
 
 
 class DraftModel(BatchDrafter):
-    def __init__(self, assistant: Assistant, usual_limit: int) -> None:
-        self._assistant = assistant
+    def __init__(self, advisor: ModelAdvisor, usual_limit: int) -> None:
+        self._advisor = advisor
         self._usual_limit = usual_limit
 
     def start(self, request: Request, is_isolated: bool) -> None:
-        self._assistant.start(request, is_isolated)
+        self._advisor.start(request, is_isolated)
 
     def release(self, request: Request) -> None:
-        self._assistant.release(request)
+        self._advisor.release(request)
 
     def propose_batch(self, orders: Sequence[Order]) -> list[Draft]:
-        assistant = self._assistant
+        advisor = self._advisor
         chains = {order.request: Chain(order, self._limit(order)) for order in orders}
-        chosen = assistant.choose(orders, [self._gain(chain) for chain in chains.values()])
+        chosen = advisor.choose(orders, [self._gain(chain) for chain in chains.values()])
         if not chosen:
             return [NO_DRAFT] * len(orders)
         growing = [chains[order.request] for order in chosen]
-        all_rows = assistant.catch_up([order.request for order in chosen])
+        all_rows = advisor.catch_up([order.request for order in chosen])
         while growing:
             growing = [
                 chain for chain, rows in zip(growing, all_rows, strict=True) if self._grow(chain, rows[-1])
             ]
-            growing = assistant.worth_a_pass(growing, [(chain.order, self._gain(chain)) for chain in growing])
+            growing = advisor.worth_a_pass(growing, [(chain.order, self._gain(chain)) for chain in growing])
             if growing:
-                all_rows = assistant.extend(
+                all_rows = advisor.extend(
                     [(chain.order.request, Draft(chain.tokens), 1) for chain in growing]
                 )
         return [
@@ -74,23 +79,35 @@ class DraftModel(BatchDrafter):
                 confidences=chain.confidences,
                 margins=chain.margins,
                 sources=["draft_model"] * len(chain.tokens),
-                distributions=chain.rows
-                if assistant.draws_at_random and not request.settings.greedy
-                else None,
+                distributions=chain.rows if advisor.draws_at_random and not request.settings.greedy else None,
             )
             for request, chain in chains.items()
         ]
 
     def _limit(self, order: Order) -> int:
         wanted = order.request.settings.speculate_max_draft_token_num or self._usual_limit
-        return min(order.limit, wanted, self._assistant.room(order.request) + 1)
+        return min(order.limit, wanted, self._advisor.room(order.request) + 1)
 
     def _gain(self, chain: Chain) -> float:
         """The tokens expected from one more guess, less what verifying it costs."""
-        hit_rate = self._assistant.seats[chain.order.request].record.hit_rate
+        hit_rate = self._advisor.seats[chain.order.request].record.hit_rate
         return max(0.0, chain.chance * hit_rate - chain.order.terms.least_chance)
 
     def _grow(self, chain: Chain, row: Row) -> bool:
         request = chain.order.request
-        confidence = self._assistant.seats[request].record.confidence(sureness(row))
-        return chain.offer(self._assistant.guess(request, row), confidence, row)
+        confidence = self._advisor.seats[request].record.confidence(sureness(row))
+        return chain.offer(self._advisor.guess(request, row), confidence, row)
+
+
+def _create(setup: Setup) -> DraftModel:
+    return DraftModel(load_draft_model(setup, setup.verifier_takes_random_drafts), setup.usual_limit(16))
+
+
+def _refuse_misfits(arguments: PredictorArgument) -> None:
+    if arguments.draft_model_name_or_path is None:
+        raise PredictorError("speculate_method draft_model needs a model; give draft_model_name_or_path")
+    if is_head(arguments.draft_model_name_or_path):
+        raise PredictorError("draft_model_name_or_path is a head; use speculate_method draft_head or auto")
+
+
+ENTRY = DrafterEntry(_create, policy="cost", refuse_misfits=_refuse_misfits, takes_draft_model=True)

@@ -1,10 +1,16 @@
 """PaddleNLP's n-gram drafter: copy what followed the earliest match of the last few tokens."""
 
+import os
 from collections.abc import Iterator, Sequence
 
+from predictor.drafters._entry import DrafterEntry, Setup
 from predictor.drafters.base import Drafter, Step
+from predictor.errors import PredictorError
 from predictor.state.draft import NO_DRAFT, Draft
 from predictor.state.request import Request
+
+STEP_TOKENS_VARIABLE = "INFER_WITH_REFERENCE_TOKENUM_THRESHOLD"
+USUAL_LENGTH = 1
 
 
 class NgramIndex:
@@ -60,7 +66,7 @@ class InferenceWithReference(Drafter):
 
     @staticmethod
     def _longest(request: Request) -> int:
-        return request.settings.speculate_max_draft_token_num or 1
+        return request.settings.speculate_max_draft_token_num or USUAL_LENGTH
 
     def start(self, request: Request, is_isolated: bool) -> None:
         self._indexes[request] = NgramIndex(request, self.max_ngram_size)
@@ -76,3 +82,20 @@ class InferenceWithReference(Drafter):
 
     def release(self, request: Request) -> None:
         del self._indexes[request], self._lengths[request]
+
+
+def _create(setup: Setup) -> InferenceWithReference:
+    step_tokens = os.environ.get(STEP_TOKENS_VARIABLE) or "128"
+    if not (step_tokens.isdecimal() and len(step_tokens) < 19 and int(step_tokens)):
+        raise PredictorError(
+            f"{STEP_TOKENS_VARIABLE} is {step_tokens!r:.40}; set it to a whole number above 0"
+        )
+    return InferenceWithReference(setup.arguments.speculate_max_ngram_size or 1, int(step_tokens))
+
+
+def _verifiers() -> tuple[str, str]:
+    """As PaddleNLP documents."""
+    return "top1" if os.environ.get("SPECULATE_VERIFY_USE_TOPK") == "1" else "topp_window", "top1"
+
+
+ENTRY = DrafterEntry(_create, verifiers=_verifiers, usual_length=USUAL_LENGTH, gives_margins=False)

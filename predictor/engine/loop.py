@@ -14,7 +14,7 @@ from predictor.runtime.row import Rows, require_numbers
 from predictor.runtime.runner import ModelRunner
 from predictor.runtime.sampler import Sampler
 from predictor.state.batch import Feed
-from predictor.state.draft import ROOT, Block
+from predictor.state.draft import ROOT
 
 
 class Timing(NamedTuple):
@@ -77,15 +77,10 @@ class Engine:
         is_decoding = all(turn.is_decoding for turn in turns)
         steps: dict[Job, Step] = {}
         with Failing(*(turn.job for turn in turns)):
-            first_row = 0
             for turn, rows in self._forward(turns):
                 with Failing(turn.job):
                     require_numbers(rows)
-                    steps[turn.job] = step = self._commit(turn, rows)
-                    if self.runner.hidden is not None:
-                        last_parent = [ROOT, *step.path][len(step.tokens) - 1]
-                        step.hidden = self.runner.hidden[first_row + last_parent + 1]
-                first_row += len(rows)
+                    steps[turn.job] = self._commit(turn, rows)
 
         committed = time.perf_counter()
         for job, step in steps.items():
@@ -123,14 +118,11 @@ class Engine:
             return ()
         drafts = [(turn.job.request, turn.draft) for turn in emitting]
         tops = [max(self.speculation.top_count(turn.job), turn.job.top_logprob_count) for turn in emitting]
-        return zip(emitting, self.sampler.rows(logits, drafts, tops), strict=True)
+        return zip(emitting, self.sampler.rows(logits, drafts, tops, hidden=self.runner.hidden), strict=True)
 
     def _commit(self, turn: Turn, rows: Rows) -> Step:
         job, cache = turn.job, self.runner.cache
-        draft = (
-            turn.draft.filled([row.drawn for row in rows]) if isinstance(turn.draft, Block) else turn.draft
-        )
-        path, closing = self.speculation.verify(job, draft, rows)
+        draft, (path, closing) = self.speculation.verify(job, turn.draft, rows)
         length, job.new_pieces = len(job.request.tokens), []
         for depth, parent in enumerate([ROOT, *path]):
             token = draft.tokens[path[depth]] if depth < len(path) else closing
@@ -142,7 +134,7 @@ class Engine:
         job.stats.steps += 1
         job.stats.drafted += len(draft)
         job.stats.accepted += len(path)
-        stored = path if draft is turn.draft else ()  # a block's slots hold masks
+        stored = path if turn.keeps_nodes else ()
         cache.keep_path(job.blocks, length, stored)
         job.cached, job.fresh = length + len(stored), len(emitted) - len(stored)
         cache.resize(job.blocks, job.cached)

@@ -6,27 +6,26 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from predictor.arguments import GenerationSettings, PredictorArgument
+from predictor.arguments import GenerationSettings, PredictorArgument, fills_blocks, request_settings
 from predictor.engine.job import Job
 from predictor.engine.loop import Engine
 from predictor.engine.scheduler import Scheduler
-from predictor.engine.strategies import Strategies, Target
+from predictor.engine.strategies import Strategies
 from predictor.engine.trace import Tracer
 from predictor.errors import PredictorError
+from predictor.files.reading import read_text
+from predictor.files.writing import refuse_shared_files
 from predictor.models.base import AdapterChoice, Model
 from predictor.models.loading import load_target, open_target
 from predictor.ops.loading import load_ops
 from predictor.ops.noise import derive
-from predictor.paths import refuse_shared_files
-from predictor.reference import reference_texts
 from predictor.runtime.runner import ModelRunner
 from predictor.runtime.sampler import Sampler
 from predictor.state.request import Request
 from predictor.text.loading import load_tokenizer
-from predictor.text.references import ReferenceEncoder
+from predictor.text.references import ReferenceEncoder, reference_texts
 from predictor.text.stream import TextStream
 from predictor.text.tokenizer import EncodedPrompt, Prompt
-from predictor.text_file import read_text
 
 
 class Resolved(NamedTuple):
@@ -63,7 +62,7 @@ class Pipeline:
             runner,
             Sampler(ops, vocabulary, self._end_tokens),
             Scheduler(runner.cache, arguments.batch_size, arguments.prefill_chunk_size),
-            self._strategies.speculation(Target(runner, self.tokenizer, self._end_tokens, checkpoint)),
+            self._strategies.speculation(runner, self.tokenizer, self._end_tokens, checkpoint.config),
         )
         self._refuse_misfit_blocks(arguments)
         self._reference_encoder = ReferenceEncoder(self.tokenizer, vocabulary)
@@ -74,7 +73,7 @@ class Pipeline:
         """A request's changes to the predictor's settings, checked, and all its references."""
         own = dict(settings)
         references = reference_texts(own.pop("reference", None)) + self.references
-        return Resolved(self.arguments.request_settings(own), references)
+        return Resolved(request_settings(self.arguments, own), references)
 
     def job_from_text(self, prompt: Prompt, resolved: Resolved, index: int) -> Job:
         encoded = self.tokenizer.encode_prompt(prompt, resolved.settings.src_length)
@@ -110,7 +109,7 @@ class Pipeline:
         return Job(request, index, stream, self._end_tokens, runner.context, prompt.was_cut)
 
     def _refuse_misfit_blocks(self, settings: GenerationSettings) -> None:
-        if not settings.fills_blocks:
+        if not fills_blocks(settings):
             return
         if not self.engine.runner.model.takes_trees:
             raise PredictorError(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from predictor.engine.job import Job
-from predictor.state.draft import NO_DRAFT, Draft
+from predictor.state.draft import NO_DRAFT, Draft, slots_of
 from predictor.state.kv_cache import KVCache
 
 
@@ -18,6 +18,7 @@ class Turn:
     emits: bool
     draft: Draft = NO_DRAFT
     may_cut: bool = True  # false where the text depends on the draft
+    keeps_nodes: bool = True  # false where the draft's slots hold masks, and not the tokens that are accepted
 
     @property
     def is_decoding(self) -> bool:
@@ -62,7 +63,7 @@ class Scheduler:
         cache, placed = self._cache, []
         for turn in turns:
             job = turn.job
-            needed = len(job.request.tokens) + (0 if turn.may_cut else turn.draft.slots)
+            needed = len(job.request.tokens) + (0 if turn.may_cut else slots_of(turn.draft))
             while job.blocks and needed > cache.room(job.blocks):
                 self._preempt()
             if job.blocks:

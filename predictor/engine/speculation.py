@@ -7,16 +7,16 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from predictor.arguments import GenerationSettings
+from predictor.arguments import GenerationSettings, fills_blocks
+from predictor.drafters._mask_blocks import MaskBlocks
 from predictor.drafters.base import Drafter, Order, Step
-from predictor.drafters.mask_blocks import MaskBlocks
 from predictor.engine.job import Failing, Job
+from predictor.engine.plugins import blame
 from predictor.engine.scheduler import Turn
 from predictor.errors import PredictorError
-from predictor.plugins import blame
 from predictor.policies.base import DraftPolicy, Pass
 from predictor.runtime.row import Row
-from predictor.state.draft import NO_DRAFT, ROOT, Draft
+from predictor.state.draft import NO_DRAFT, ROOT, Block, Draft, first_chain, surer_than
 from predictor.verifiers.base import Verdict, Verifier
 
 LONGEST_DRAFT = 256
@@ -49,10 +49,10 @@ class Speculation:
 
     def speculates(self, settings: GenerationSettings) -> bool:
         """Whether a request with these settings is ever given a draft."""
-        return settings.fills_blocks or self._uses_drafter(settings)
+        return fills_blocks(settings) or self._uses_drafter(settings)
 
     def _uses_drafter(self, settings: GenerationSettings) -> bool:
-        if self.drafter is None or settings.fills_blocks:
+        if self.drafter is None or fills_blocks(settings):
             return False
         most = settings.speculate_max_draft_token_num
         return most is None or most >= max(settings.speculate_min_draft_token_num, 1)
@@ -67,11 +67,9 @@ class Speculation:
         """Gives each decoding turn its draft. One that may not be cut, and doesn't fit this step, waits."""
         turns = self._ask_drafter(turns)
         for turn in turns:
-            if turn.emits and turn.job.request.settings.fills_blocks:
-                turn.draft, turn.may_cut = (
-                    self.blocks.propose(turn.job.request, turn.job.remaining - 1),
-                    False,
-                )
+            if turn.emits and fills_blocks(turn.job.request.settings):
+                turn.draft = self.blocks.propose(turn.job.request, turn.job.remaining - 1)
+                turn.may_cut, turn.keeps_nodes = False, not isinstance(turn.draft, Block)
         return turns
 
     def _ask_drafter(self, turns: list[Turn]) -> list[Turn]:
@@ -112,8 +110,8 @@ class Speculation:
                         f"{self._drafter_name} proposed an unknown token; "
                         f"ids run from 0 to {self._vocabulary - 1}"
                     )
-                draft = (draft if order.takes_trees else draft.first_chain()).first(order.limit)
-                job.proposal = draft.surer_than(job.request.settings.speculate_min_confidence)
+                draft = (draft if order.takes_trees else first_chain(draft)).first(order.limit)
+                job.proposal = surer_than(draft, job.request.settings.speculate_min_confidence)
 
     def _size(self, turns: Sequence[Turn], drafting_seconds: float) -> None:
         for turn in turns:
@@ -137,9 +135,12 @@ class Speculation:
             )
         turn.cut(count)
 
-    def verify(self, job: Job, draft: Draft, rows: Sequence[Row]) -> Verdict:
+    def verify(self, job: Job, draft: Draft, rows: Sequence[Row]) -> tuple[Draft, Verdict]:
+        """Also returns the draft that the verdict is on: for a block, the tokens that filled it."""
+        if isinstance(draft, Block):
+            draft = draft.filled([row.drawn for row in rows])
         if not draft:
-            return Verdict((), rows[0].drawn)
+            return draft, Verdict((), rows[0].drawn)
         verifier = self._verifier(job)
         name = _verifier_name(verifier)
         with blame(f"{name} failed", "it must return Verdict(path, token)"):
@@ -155,11 +156,11 @@ class Speculation:
             raise PredictorError(
                 f"{name} closed with token {token}; ids run from 0 to {self._vocabulary - 1}"
             )
-        return Verdict(path, token)
+        return draft, Verdict(path, token)
 
     def observe(self, job: Job, step: Step) -> None:
         job.proposal = None
-        if job.request.settings.fills_blocks:
+        if fills_blocks(job.request.settings):
             self.blocks.observe(job.request, step)
         if self.drafter is None or not self._uses_drafter(job.request.settings):
             return

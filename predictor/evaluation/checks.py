@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from predictor.arguments import PredictorArgument
+from predictor.arguments import PredictorArgument, request_settings
 from predictor.drafters.base import Drafter
 from predictor.engine.generation import Generation
 from predictor.errors import PredictorError
@@ -81,7 +81,7 @@ class Checks:
             "sampling": seeded,
             "unfiltered": seeded | UNFILTERED,
         }.items():
-            own = arguments.request_settings(settings)
+            own = request_settings(arguments, settings)
             request = Request(tokens, len(self._prompt_tokens), own, arguments.seed or 0)
             verifier = self._engine.speculation.verifier_for(own)
             yield (
@@ -114,7 +114,7 @@ class Checks:
 
     def _matching_verifier(self, settings: Mapping[str, Any]) -> Verifier:
         """The user's verifier where it promises the plain text, and otherwise `exact`."""
-        own = self._arguments.request_settings(settings)
+        own = request_settings(self._arguments, settings)
         verifier = self._engine.speculation.verifier_for(own)
         return verifier if verifier.matches_plain(own) else Exact()
 

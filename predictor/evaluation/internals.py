@@ -4,23 +4,25 @@ from predictor.arguments import PredictorArgument
 from predictor.drafters.base import Step
 from predictor.engine.job import Job
 from predictor.engine.loop import Engine, Timing
+from predictor.engine.pipeline import Pipeline
 from predictor.models.base import Model
-from predictor.predictor import Predictor, Settings
+from predictor.predictor import Predictor, Settings, pipeline_of, predictor_on
 from predictor.text.tokenizer import Prompt, Tokenizer
 
 
 def engine_of(predictor: Predictor) -> Engine:
-    return predictor._engine
+    return pipeline_of(predictor).engine
 
 
 def tokenizer_of(predictor: Predictor) -> Tokenizer:
-    return predictor._pipeline.tokenizer
+    return pipeline_of(predictor).tokenizer
 
 
 def submit(predictor: Predictor, prompt: Prompt, settings: Settings) -> Job:
     """Adds a request, and leaves the stepping of the engine to the caller."""
-    job = predictor._pipeline.job_from_text(prompt, predictor._pipeline.resolve(settings), 0)
-    predictor._engine.add(job)
+    pipeline = pipeline_of(predictor)
+    job = pipeline.job_from_text(prompt, pipeline.resolve(settings), 0)
+    pipeline.engine.add(job)
     return job
 
 
@@ -37,7 +39,7 @@ class SharedModels:
 
     def fresh(self, arguments: PredictorArgument) -> Predictor:
         key = model_key(arguments)
-        predictor = Predictor(arguments, model=self._models.get(key))
+        predictor = predictor_on(Pipeline(arguments, self._models.get(key)))
         self._models[key] = engine_of(predictor).runner.model
         return predictor
 

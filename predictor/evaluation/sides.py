@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from predictor.arguments import PredictorArgument
-from predictor.options import options_of
+from predictor.options.declaration import options_of
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from predictor.errors import PredictorError
-from predictor.text_file import read_text
+from predictor.files.reading import read_text
 
 VERSION = 1  # the one that this reader knows
 MOST_MIB = 256

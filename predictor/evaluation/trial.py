@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from predictor.arguments import request_settings
 from predictor.data_file import Example
 from predictor.errors import PredictorError
 from predictor.evaluation.internals import SharedModels, engine_of, model_key
@@ -74,7 +75,7 @@ class Trial:
                 "is_loop": is_loop(result.token_ids),
             }
             if self._with_quality:
-                settings = side.arguments.request_settings({})
+                settings = request_settings(side.arguments, {})
                 plain = self.predictors[side.baseline]
                 score = score_answer(plain, example.prompt, result.token_ids, settings)
                 answer["logprob"] = score.logprob if math.isfinite(score.logprob) else None

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.engine.loop import Engine
+from predictor.engine.plugins import blame
 from predictor.evaluation.finding import Finding
 from predictor.evaluation.row_check import Context, cached
-from predictor.plugins import blame
 from predictor.runtime.row import Rows
 from predictor.state.draft import ROOT, Draft
 from predictor.state.request import Request

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from predictor.ops import machine
 
-Tensor: TypeAlias = Any  # a paddle.Tensor; only this package imports Paddle
+Tensor: TypeAlias = Any  # a paddle.Tensor; Paddle is imported late, and only through framework.py
 
 PANEL = 32  # outputs that are packed together
 GROUP = 32  # inputs that share a scale

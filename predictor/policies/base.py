@@ -1,9 +1,11 @@
 """What a draft policy is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from predictor.arguments import PredictorArgument
 from predictor.drafters.base import Terms
 from predictor.state.draft import Draft
 
@@ -49,3 +51,12 @@ class DraftPolicy(ABC):
 
     def observe(self, finished: Pass) -> None:  # noqa: B027
         """Called after each step without prompt tokens in it."""
+
+
+class PolicyEntry(NamedTuple):
+    """A file in this folder becomes a value of speculate_draft_policy by naming one of these `ENTRY`."""
+
+    create: Callable[[PredictorArgument], DraftPolicy]
+    options: tuple[str, ...] = ()  # that it reads, and a resumed run must therefore keep
+    cuts: bool = True  # if not, drafters keep their proposals short
+    reads_margins: bool = False

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Sequence
 
 from predictor.drafters.base import Terms
-from predictor.policies.base import DraftPolicy, Pass
-from predictor.policies.cost_curve import CostCurve
+from predictor.policies._cost_curve import CostCurve
+from predictor.policies.base import DraftPolicy, Pass, PolicyEntry
 from predictor.state.draft import Draft
 
 # An isolated request may not depend on timing, so it verifies what is at least this likely.
@@ -101,3 +101,6 @@ class Cost(DraftPolicy):
             self.curve.seconds(self._requests + extra) - self.curve.seconds(self._requests)
         ) / extra
         self._terms = Terms(least_chance=max(0.012, min(0.7 * rate * row_seconds, 0.6)), token_rate=rate)
+
+
+ENTRY = PolicyEntry(lambda _: Cost())

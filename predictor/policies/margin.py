@@ -2,7 +2,7 @@
 
 from predictor.drafters.base import Terms
 from predictor.errors import PredictorError
-from predictor.policies.base import DraftPolicy
+from predictor.policies.base import DraftPolicy, PolicyEntry
 from predictor.state.draft import Draft
 
 
@@ -19,3 +19,8 @@ class Margin(DraftPolicy):
 
     def terms(self, is_isolated: bool) -> Terms:
         return Terms(least_margin=self.threshold)
+
+
+ENTRY = PolicyEntry(
+    lambda arguments: Margin(arguments.speculate_margin), options=("speculate_margin",), reads_margins=True
+)

@@ -21,6 +21,9 @@ class Row:
     filters: what plain decoding draws from. Under greedy decoding that is all on the top token.
     """
 
+    position: int
+    """How many tokens of the answer come before this one."""
+
     def __init__(
         self,
         entries: NDArray[Any],
@@ -33,8 +36,7 @@ class Row:
         self._top_count = top_count
         self._seed = seed
         self._describe_all = describe_all
-        self.position: int = position
-        """How many tokens of the answer come before this one."""
+        self.position = position
 
     @property
     def drawn(self) -> int:
@@ -116,7 +118,9 @@ class Rows(Sequence[Row]):
         seed: int,
         positions: Sequence[int],
         describe_all: Callable[[int], NDArray[Any]],
+        hidden: NDArray[Any] | None = None,
     ) -> None:
+        self.hidden = hidden  # [rows, depths, hidden_size], if the runner taps any
         self.entries = entries  # [rows, entries, 3], as Ops.sample returns them
         self.top_count = top_count
         self._seed = seed

@@ -49,10 +49,12 @@ class Sampler:
         *,
         counts: Sequence[int] | None = None,
         stream: int = 0,
+        hidden: NDArray[Any] | None = None,
     ) -> list[Rows]:
         """For each request, the row after its committed text and then the row after each draft node.
 
         With `counts`, the logits hold only that many of each request's last rows. `stream` picks the noise.
+        `hidden` has an item for each row of the logits, and is handed on.
         """
         most = min(max(top_counts), self._vocabulary)
         table = _Table([], [*self._bans, 0], [0.0])  # an op takes no empty tensor
@@ -69,7 +71,8 @@ class Sampler:
                     entries, np.r_[1 + top_count : 1 + most, 1 + most + top_count : 1 + 2 * most], 1
                 )
             describe_all = partial(self._describe_all, logits, table, first)
-            rows.append(Rows(entries, min(top_count, most), request.seed, own, describe_all))
+            states = None if hidden is None else hidden[first : first + len(own)]
+            rows.append(Rows(entries, min(top_count, most), request.seed, own, describe_all, states))
             first += len(own)
         return rows
 

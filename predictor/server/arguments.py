@@ -7,7 +7,8 @@ import re
 from dataclasses import dataclass
 
 from predictor.errors import PredictorError
-from predictor.options import ByteSize, CheckedOptions, Group, Integer, Location, Text
+from predictor.options.declaration import CheckedOptions, Group
+from predictor.options.kinds import ByteSize, Integer, Location, Text
 
 API_KEY_VARIABLE = "PREDICTOR_API_KEY"
 DEFAULT_SLOTS = 4

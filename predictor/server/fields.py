@@ -6,9 +6,16 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from predictor.arguments import MAX_TOKENS, REQUEST_OPTIONS, GenerationSettings, PredictorArgument
+from predictor.arguments import (
+    MAX_TOKENS,
+    REQUEST_OPTIONS,
+    GenerationSettings,
+    PredictorArgument,
+    fills_blocks,
+    request_settings,
+)
 from predictor.errors import PredictorError
-from predictor.options import options_of
+from predictor.options.declaration import given_names, options_of
 from predictor.server.errors import ApiError, bad_field
 from predictor.server.field_names import ALIASES, LACKING, SAMPLER_ORDERS
 from predictor.server.texts import RawPrompt, Texts
@@ -99,14 +106,14 @@ class Fields:
             own.setdefault("temperature_last", _puts_temperature_last(self._values["samplers"]))
         if "temperature" in own and arguments.decode_strategy == "greedy_search":  # which would silence it
             own.setdefault("decode_strategy", "sampling")
-        values = {name: value for name, value in defaults.items() if name not in arguments.given} | own
+        values = {name: value for name, value in defaults.items() if name not in given_names(arguments)} | own
         longest = values.get("max_length", arguments.max_length)
         if own.get("min_length", 0) > longest:
             limit = spelt.get("max_length", "the server's max_length")
             raise bad_field(spelt["min_length"], f"is above {limit}, which is {longest}; lower it")
-        settings = arguments.request_settings(values)
+        settings = request_settings(arguments, values)
         texts.require_known("logit_bias", list(settings.logit_bias))
-        if settings.fills_blocks and texts.refusal_of_blocks:
+        if fills_blocks(settings) and texts.refusal_of_blocks:
             raise ApiError(400, texts.refusal_of_blocks, "decode_strategy")
         return settings
 

@@ -7,12 +7,11 @@ from dataclasses import replace
 from predictor.arguments import PredictorArgument
 from predictor.errors import PredictorError
 from predictor.models.loading import open_target
-from predictor.reference import reference_texts
 from predictor.server.errors import ApiError, bad_field
 from predictor.server.messages import Ready
 from predictor.text.loading import load_tokenizer
 from predictor.text.prompt import EncodedPrompt, Messages
-from predictor.text.references import ReferenceEncoder
+from predictor.text.references import ReferenceEncoder, reference_texts
 
 MOST_CHARACTERS = 1 << 20  # of a text that no context bounds: a prediction, or one for /tokenize
 TOO_LONG = "exceed_context_size_error"

@@ -40,7 +40,7 @@ def flatten(feeds: Sequence[Feed], ops: Ops) -> FlatBatch:
         for slot in range(feed.start, end):
             rows += (sequence, slot, slot, slot + 1, 0, 0)
         if isinstance(feed.draft, Block):
-            size, copy = feed.draft.slots, len(tokens)
+            size, copy = feed.draft.size, len(tokens)
             tokens += (feed.tokens[-1], *feed.draft.tokens)
             for offset in range(size):
                 rows += (sequence, end - 1 + offset, end + offset, end - 1, len(extras), size)

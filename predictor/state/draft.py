@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 ROOT = -1
 T = TypeVar("T")
+_EXTRAS = ("confidences", "margins", "sources", "distributions")
 
 
 class Distribution(Protocol):
@@ -33,6 +34,14 @@ class Draft:
         ``probability(token)`` and ``probabilities()``. Only ``rejection`` reads them.
     """
 
+    tokens: tuple[int, ...]
+    parents: tuple[int, ...]
+    is_chain: bool
+    confidences: tuple[float, ...] | None
+    margins: tuple[float, ...] | None
+    sources: tuple[str, ...] | None
+    distributions: tuple[Distribution, ...] | None
+
     def __init__(
         self,
         tokens: Iterable[int] = (),
@@ -43,9 +52,9 @@ class Draft:
         sources: Iterable[str] | None = None,
         distributions: Iterable[Distribution] | None = None,
     ) -> None:
-        self.tokens: tuple[int, ...] = tuple(map(operator.index, tokens))
+        self.tokens = tuple(map(operator.index, tokens))
         chain = tuple(range(ROOT, len(self.tokens) - 1))
-        self.parents: tuple[int, ...] = chain if parents is None else tuple(map(operator.index, parents))
+        self.parents = chain if parents is None else tuple(map(operator.index, parents))
         self.is_chain = self.parents == chain
         if not self.is_chain and (
             len(self.parents) != len(chain)
@@ -65,14 +74,6 @@ class Draft:
         return items
 
     def __len__(self) -> int:
-        return len(self.tokens)
-
-    @property
-    def slots(self) -> int:
-        """The room that it takes in the cache during a pass.
-
-        :meta private:
-        """
         return len(self.tokens)
 
     def __repr__(self) -> str:
@@ -110,29 +111,6 @@ class Draft:
             setattr(cut, name, (values := getattr(self, name)) and values[:count])
         return cut
 
-    def first_chain(self) -> "Draft":
-        """The chain that takes each node's first child."""
-        chain = [ROOT]
-        for node, parent in enumerate(self.parents):
-            if parent == chain[-1]:
-                chain.append(node)
-        return self._select(chain[1:])
-
-    def surer_than(self, least: float) -> "Draft":
-        """Without the nodes whose confidence is under `least`, and all below them."""
-        if not self.confidences or min(self.confidences) >= least:
-            return self
-        sure = [confidence >= least for confidence in self.confidences]
-        return self._select([path[-1] for path in self.paths if all(sure[node] for node in path)])
-
-    def _select(self, nodes: Sequence[int]) -> "Draft":
-        """The draft of these nodes alone. They are in order, and include their ancestors."""
-        if len(nodes) == len(self):
-            return self
-        renumbered = {ROOT: ROOT} | {node: index for index, node in enumerate(nodes)}
-        extras = {name: [values[n] for n in nodes] for name in _EXTRAS if (values := getattr(self, name))}
-        return Draft([self.tokens[n] for n in nodes], [renumbered[self.parents[n]] for n in nodes], **extras)
-
 
 class Block(Draft):
     """Masks for the model to fill in. With a second copy of the last token before them, they see each other.
@@ -143,16 +121,43 @@ class Block(Draft):
 
     def __init__(self, mask_token: int, size: int, is_verified: bool) -> None:
         super().__init__([mask_token] * (size - 1))
+        self.size = size
         self.is_verified = is_verified
-
-    @property
-    def slots(self) -> int:
-        return len(self) + 1
 
     def filled(self, draws: Sequence[int]) -> Draft:
         """What this step may accept, given each row's draw."""
         return NO_DRAFT if self.is_verified else Draft(draws[:-1], sources=["block"] * len(self))
 
 
-_EXTRAS = ("confidences", "margins", "sources", "distributions")
 NO_DRAFT = Draft()
+
+
+def slots_of(draft: Draft) -> int:
+    """The room that it takes in the cache during a pass."""
+    return draft.size if isinstance(draft, Block) else len(draft)
+
+
+def first_chain(draft: Draft) -> Draft:
+    """The chain that takes each node's first child."""
+    chain = [ROOT]
+    for node, parent in enumerate(draft.parents):
+        if parent == chain[-1]:
+            chain.append(node)
+    return _select(draft, chain[1:])
+
+
+def surer_than(draft: Draft, least: float) -> Draft:
+    """Without the nodes whose confidence is under `least`, and all below them."""
+    if not draft.confidences or min(draft.confidences) >= least:
+        return draft
+    sure = [confidence >= least for confidence in draft.confidences]
+    return _select(draft, [path[-1] for path in draft.paths if all(sure[node] for node in path)])
+
+
+def _select(draft: Draft, nodes: Sequence[int]) -> Draft:
+    """The draft of these nodes alone. They are in order, and include their ancestors."""
+    if len(nodes) == len(draft):
+        return draft
+    renumbered = {ROOT: ROOT} | {node: index for index, node in enumerate(nodes)}
+    extras = {name: [values[n] for n in nodes] for name in _EXTRAS if (values := getattr(draft, name))}
+    return Draft([draft.tokens[n] for n in nodes], [renumbered[draft.parents[n]] for n in nodes], **extras)

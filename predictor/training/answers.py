@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.drafters.base import Drafter, Step
-from predictor.drafters.head_network import unit_rms
+from predictor.drafters.head.advisor import last_hidden
+from predictor.drafters.head.network import unit_rms
 from predictor.engine.job import Job
 from predictor.engine.pipeline import Pipeline
 from predictor.errors import PredictorError
@@ -45,9 +46,10 @@ class Recorder(Drafter):
         return ()
 
     def observe(self, request: Request, step: Step) -> None:
-        assert step.hidden is not None
         top = step.rows.entries[0, 1 + TOP_COUNT : 1 + 2 * TOP_COUNT]
-        self.seen[request].append((step.tokens[0], top[:, TOKEN], top[:, RAW_LOGPROB], unit_rms(step.hidden)))
+        self.seen[request].append(
+            (step.tokens[0], top[:, TOKEN], top[:, RAW_LOGPROB], unit_rms(last_hidden(step)))
+        )
 
 
 class Answers:

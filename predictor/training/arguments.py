@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, make_dataclass, replace
+from typing import Any
 
-from predictor.arguments import MAX_TOKENS
-from predictor.options import Boolean, ByteSize, CheckedOptions, Group, Integer, Location, Number
+from predictor.arguments import MAX_TOKENS, PredictorArgument
+from predictor.options.declaration import CheckedOptions, Group, options_of
+from predictor.options.kinds import Boolean, ByteSize, Integer, Location, Number
 
 TRAINING = Group("Training", "files")
 # The predictor's options that say how the target is loaded and how its answers are written.
@@ -14,6 +16,15 @@ TARGET_OPTIONS = (
     *("max_length", "src_length", "temperature", "top_p", "seed", "batch_size", "num_threads", "config"),
 )
 TARGET_DEFAULTS = {"max_length": 256, "src_length": 256, "seed": 0, "batch_size": 32}
+
+
+def _target_field(name: str) -> tuple[str, Any, Any]:
+    option = options_of(PredictorArgument)[name]
+    option = replace(option, default=TARGET_DEFAULTS.get(name, option.default))
+    return name, Any, field(default=option.default, metadata={"option": option})
+
+
+TargetArgument = make_dataclass("TargetArgument", map(_target_field, TARGET_OPTIONS), bases=(CheckedOptions,))
 
 
 @dataclass(kw_only=True)

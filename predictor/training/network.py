@@ -1,4 +1,4 @@
-"""The head in Paddle, with its starting weights. predictor/drafters/head_network.py runs the result."""
+"""The head in Paddle, with its starting weights. predictor/drafters/head/network.py runs the result."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from predictor.drafters.head_network import EPSILON, features
+from predictor.drafters.head.network import EPSILON, features
 from predictor.models.decoder import Decoder
 from predictor.ops.framework import paddle
 from predictor.ops.interface import Ops, Tensor

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from predictor.arguments import MAX_TOKENS, PredictorArgument
-from predictor.drafters.head_file import HeadFile, write_head
+from predictor.drafters.head.file import HeadFile, write_head
 from predictor.engine.pipeline import Pipeline
 from predictor.errors import PredictorError
 from predictor.text.tokenizer import Prompt

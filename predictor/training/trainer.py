@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from predictor.drafters.head_network import features, output_rows
+from predictor.drafters.head.network import features, output_rows
 from predictor.models.decoder import Decoder
 from predictor.ops.framework import paddle
 from predictor.ops.interface import Tensor

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
-from predictor.drafters.head_file import CONFIG, TRAINING, replace_file
+from predictor.drafters.head.file import CONFIG, TRAINING
 from predictor.errors import PredictorError
-from predictor.text_file import read_text
+from predictor.files.reading import read_text
+from predictor.files.writing import is_partial, replace_file
 
 VERSION = 1
 RUN, RECORDS, STATE = "run.json", "records.bin", "state.safetensors"
@@ -44,8 +45,9 @@ class Workspace:
         if os.path.exists(self.head / CONFIG):
             raise PredictorError(f"{self.head} already holds a head; {START_OVER}")
         if os.path.lexists(self.head) and not (self.folder / RUN).is_file():
-            leftovers = (self.folder, self.folder / f"{RUN}.partial")  # of a run killed as it began
-            if not self.head.is_dir() or any(path not in leftovers for path in self.head.rglob("*")):
+            # A run that was killed as it began leaves its folder and a partial file.
+            others = (path for path in self.head.rglob("*") if path != self.folder and not is_partial(path))
+            if not self.head.is_dir() or any(others):
                 raise PredictorError(f"{self.head} is not an empty folder; give a new or empty output_dir")
 
     @contextlib.contextmanager
@@ -87,6 +89,8 @@ class Workspace:
     def clear(self, keep_data: bool) -> None:
         for name in (STATE,) if keep_data else (STATE, RECORDS, RUN):
             (self.folder / name).unlink(missing_ok=True)
+        for path in filter(is_partial, list(self.head.rglob("*"))):  # left by kills
+            path.unlink()
         with contextlib.suppress(OSError):  # it is not empty
             self.folder.rmdir()
 

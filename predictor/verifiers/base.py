@@ -51,3 +51,11 @@ def follow(draft: Draft, rows: Sequence[Row], wanted: Callable[[Row], int]) -> V
     while (child := draft.child(node, wanted(rows[node + 1]))) is not None:
         path.append(node := child)
     return Verdict(path, rows[node + 1].drawn)
+
+
+class VerifierEntry(NamedTuple):
+    """A file in this folder becomes a value of speculate_verify_strategy by naming one of these `ENTRY`."""
+
+    create: Callable[[GenerationSettings], Verifier]
+    options: tuple[str, ...] = ()  # that it reads, and a resumed run must therefore keep
+    caveat: Callable[[GenerationSettings, int], str] | None = None  # for start-up, given the longest draft

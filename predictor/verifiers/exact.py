@@ -6,7 +6,7 @@ from predictor.arguments import GenerationSettings
 from predictor.runtime.row import Row
 from predictor.state.draft import Draft
 from predictor.state.request import Request
-from predictor.verifiers.base import Verdict, Verifier, follow
+from predictor.verifiers.base import Verdict, Verifier, VerifierEntry, follow
 
 
 class Exact(Verifier):
@@ -19,3 +19,6 @@ class Exact(Verifier):
 
     def matches_plain(self, settings: GenerationSettings) -> bool:
         return True
+
+
+ENTRY = VerifierEntry(lambda _: Exact())

@@ -8,7 +8,7 @@ from predictor.arguments import GenerationSettings
 from predictor.runtime.row import Row
 from predictor.state.draft import Distribution, Draft
 from predictor.state.request import Request
-from predictor.verifiers.base import Verdict, Verifier
+from predictor.verifiers.base import Verdict, Verifier, VerifierEntry
 
 ACCEPT_STREAM, REMAINDER_STREAM = 1, 2
 
@@ -42,3 +42,6 @@ class Rejection(Verifier):
 
     def matches_plain(self, settings: GenerationSettings) -> bool:
         return settings.greedy
+
+
+ENTRY = VerifierEntry(lambda _: Rejection())

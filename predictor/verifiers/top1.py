@@ -6,7 +6,7 @@ from predictor.arguments import GenerationSettings
 from predictor.runtime.row import Row
 from predictor.state.draft import Draft
 from predictor.state.request import Request
-from predictor.verifiers.base import Verdict, Verifier, follow
+from predictor.verifiers.base import Verdict, Verifier, VerifierEntry, follow
 
 
 class Top1(Verifier):
@@ -18,3 +18,6 @@ class Top1(Verifier):
 
     def matches_plain(self, settings: GenerationSettings) -> bool:
         return settings.greedy
+
+
+ENTRY = VerifierEntry(lambda _: Top1())

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+from predictor.arguments import GenerationSettings
 from predictor.runtime.row import Row
 from predictor.state.draft import Draft
 from predictor.state.request import Request
-from predictor.verifiers.base import Verdict, Verifier
+from predictor.verifiers.base import Verdict, Verifier, VerifierEntry
 
 
 class TopPWindow(Verifier):
@@ -34,3 +35,17 @@ class TopPWindow(Verifier):
             and rows[0].top_tokens[: self.top_count][1:2] == [tokens[0]]
             and all(tokens[i] == rows[i].top_tokens[0] for i in range(1, self.window + 1))
         )
+
+
+def _caveat(settings: GenerationSettings, longest_draft: int) -> str:
+    window = settings.speculate_verify_window
+    if longest_draft > window:
+        return ""
+    return f"the window can't fire: it needs speculate_max_draft_token_num > {window}"
+
+
+ENTRY = VerifierEntry(
+    lambda settings: TopPWindow(settings.speculate_verify_window, settings.speculate_max_candidate_len),
+    options=("speculate_verify_window", "speculate_max_candidate_len"),
+    caveat=_caveat,
+)

@@ -7,7 +7,7 @@ from predictor.arguments import ModelArgument, PredictorArgument
 from predictor.cli.example import example_defaults
 from predictor.cli.flags import parse_flags
 from predictor.cli.main import main
-from predictor.options import options_of
+from predictor.options.declaration import options_of
 
 
 def parse(*words):

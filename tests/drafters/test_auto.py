@@ -7,7 +7,7 @@ import pytest
 
 from predictor import GenerationSettings, Order, Request, Step, Terms
 from predictor.drafters.auto import Auto
-from predictor.drafters.guesser import Guesser, Memory, new_calibration
+from predictor.drafters.guessing.guesser import Guesser, Memory, new_calibration
 from predictor.runtime.row import Rows
 from predictor.state.draft import NO_DRAFT, ROOT
 from tests.internals import record_passes, simulate_time

@@ -1,13 +1,15 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from predictor import PredictorError
+from predictor.arguments import GenerationSettings
 from predictor.drafters.base import Order, Step, Terms
-from predictor.drafters.head_advisor import LONGEST_REST
+from predictor.drafters.head.advisor import LONGEST_REST, last_hidden
 from predictor.evaluation.internals import engine_of
 from predictor.runtime.runner import ModelRunner
 from predictor.state.draft import NO_DRAFT
@@ -70,7 +72,9 @@ def test_a_step_has_the_hidden_states_of_its_last_accepted_row(head_target):
         predictor = load(head_target, drafter, batch_size=batch_size, prefill_chunk_size=16, **GREEDY)
         engine, seen = engine_of(predictor), {}
         engine.runner.tap([1, 3])
-        engine.listeners.append(lambda job, step, _: seen.update({tuple(job.request.tokens): step.hidden}))
+        engine.listeners.append(
+            lambda job, step, _: seen.update({tuple(job.request.tokens): last_hidden(step)})
+        )
         return predictor.generate(PROMPTS), seen
 
     results, plain = states("none", 1)
@@ -93,10 +97,11 @@ def test_an_isolated_request_repeats_whatever_its_company(head_target, trained_h
 def test_a_head_that_does_not_pay_rests_and_is_tried_again(head_target, trained_head):
     predictor = with_head(head_target, trained_head)
     drafter = engine_of(predictor).speculation.drafter
-    request = Request([1, 2], 1, predictor._pipeline.resolve({}).settings, 0)
+    request = Request([1, 2], 1, GenerationSettings(), 0)
     drafter.start(request, False)
     drafter.observe(
-        request, Step(draft=NO_DRAFT, path=(), tokens=[2], rows=None, hidden=np.ones((3, 64), "f"))
+        request,
+        Step(draft=NO_DRAFT, path=(), tokens=[2], rows=SimpleNamespace(hidden=np.ones((1, 3, 64), "f"))),
     )
 
     def runs(token_rate):

@@ -4,7 +4,7 @@ import pytest
 
 from predictor import PredictorError
 from predictor.cli.main import main
-from predictor.reference import MOST_CHARACTERS
+from predictor.text.references import MOST_CHARACTERS
 from tests.scripted import answers, load, write_reciter
 
 TEXT = "abcdef\nghijklmnopqrstuvw"

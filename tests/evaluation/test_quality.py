@@ -3,6 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from predictor import PredictorArgument
+from predictor.arguments import request_settings
 from predictor.evaluation.internals import DraftingClock, SharedModels, engine_of, tokenizer_of
 from predictor.evaluation.quality import score_answer
 
@@ -22,7 +23,7 @@ def test_a_plain_answer_scores_as_it_was_drawn(arguments):
         "presence_penalty": 1,
     }
     (result,) = predictor.generate(["hello"], **own)
-    score = score_answer(predictor, "hello", result.token_ids, arguments.request_settings(own))
+    score = score_answer(predictor, "hello", result.token_ids, request_settings(arguments, own))
     assert score == (pytest.approx(sum(result.logprobs)), 0)
     cache = engine_of(predictor).runner.cache
     assert cache.free_blocks == cache.total_blocks
@@ -35,7 +36,9 @@ def test_a_foreign_answer_scores_as_in_transformers(arguments, tiny_model):
         logits = AutoModelForCausalLM.from_pretrained(tiny_model)(torch.tensor([prompt + answer])).logits
     rows = logits[0, len(prompt) - 1 : -1].log_softmax(-1)
     own = rows[range(100), answer]
-    score = score_answer(predictor, "ab" * 140, answer, arguments.request_settings({"top_k": 90, "top_p": 1}))
+    score = score_answer(
+        predictor, "ab" * 140, answer, request_settings(arguments, {"top_k": 90, "top_p": 1})
+    )
     assert score.logprob == pytest.approx(own.sum().item(), abs=0.01)
     assert 0 < score.undrawable == ((rows > own[:, None]).sum(-1) >= 90).sum()
 

@@ -15,6 +15,7 @@ from predictor.checkpoints.checkpoint import open_checkpoint
 from predictor.models.adapters import open_fitting_adapter
 from predictor.models.base import AdapterChoice
 from predictor.models.config import parse_config
+from predictor.predictor import pipeline_of
 from tests.checkpoints.faults import refused
 from tests.checkpoints.test_hub import NAME, downloaded, hub  # noqa: F401
 from tests.models.adapters import (
@@ -125,7 +126,7 @@ def test_every_drafter_stays_bit_equal(base, tmp_path, storage):
 
 def test_the_fingerprint_follows_the_content(base, adapter, own_copy):
     def identity(path):
-        return load(base, lora_path=path).answer_identity()["lora_path"]
+        return pipeline_of(load(base, lora_path=path)).answer_identity()["lora_path"]
 
     assert identity(own_copy) == identity(adapter) is not None
     save_file({key: -value for key, value in load_file(adapter / WEIGHTS).items()}, own_copy / WEIGHTS)

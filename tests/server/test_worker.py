@@ -3,6 +3,7 @@
 import pytest
 
 from predictor import Drafter, PredictorArgument
+from predictor.arguments import request_settings
 from predictor.server.messages import Submit
 from predictor.server.worker import Worker
 from predictor.text.prompt import EncodedPrompt
@@ -39,7 +40,7 @@ def test_a_request_that_fails_and_is_preempted_in_one_step(model):
     )
     worker = Worker(arguments)
     assert worker.ready.total_blocks == 4
-    settings = arguments.request_settings({"max_length": 40, "ignore_eos": True})
+    settings = request_settings(arguments, {"max_length": 40, "ignore_eos": True})
     prompts = [EncodedPrompt([token] * 8, False) for token in (1, 2)]
     channel = Script(Submit(0, prompts, 1, settings, 0, [], False))
     with pytest.raises(EOFError):

@@ -4,6 +4,7 @@ from predictor import Draft
 from predictor.ops.interface import CacheShape
 from predictor.ops.loading import load_ops
 from predictor.state.batch import Feed, flatten
+from predictor.state.draft import first_chain
 from predictor.state.kv_cache import KVCache
 
 TREE = Draft([10, 11, 12, 13, 14], [-1, -1, 0, 1, 2])
@@ -14,8 +15,8 @@ def test_a_tree_knows_its_paths_and_parts():
     assert (TREE.child(-1, 11), TREE.child(1, 13), TREE.child(0, 13)) == (1, 3, None)
     assert Draft([7, 7], [-1, -1]).child(-1, 7) == 0
     assert list(TREE.first(3).parents) == [-1, -1, 0]
-    assert list(TREE.first_chain().tokens) == [10, 12, 14]
-    assert (TREE.is_chain, TREE.first_chain().is_chain, len(TREE.first(0))) == (False, True, 0)
+    assert list(first_chain(TREE).tokens) == [10, 12, 14]
+    assert (TREE.is_chain, first_chain(TREE).is_chain, len(TREE.first(0))) == (False, True, 0)
 
 
 @pytest.mark.parametrize("parents", [[-1], [0, -1], [-1, 1], [-2, 0]])

@@ -8,8 +8,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from predictor import PredictorError
-from predictor.drafters.head_file import WEIGHTS, read_head
-from predictor.drafters.head_network import HeadNetwork, features, output_rows, unit_rms
+from predictor.drafters.head.file import WEIGHTS, read_head
+from predictor.drafters.head.network import HeadNetwork, features, output_rows, unit_rms
 from predictor.evaluation.internals import engine_of
 from predictor.ops.framework import paddle
 from predictor.ops.loading import load_ops

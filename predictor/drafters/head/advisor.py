@@ -10,11 +10,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from predictor.arguments import PredictorArgument
 from predictor.drafters.base import Order, Step
-from predictor.drafters.head_file import read_head
-from predictor.drafters.head_network import HeadNetwork
+from predictor.drafters.head.file import is_head, read_head
+from predictor.drafters.head.network import HeadNetwork
+from predictor.errors import PredictorError
 from predictor.runtime.row import RAW_LOGPROB, TOKEN
 from predictor.runtime.runner import ModelRunner
+from predictor.state.draft import ROOT
 from predictor.state.request import Request
 
 LONGEST_REST = 32  # steps, after which a head that does not pay is tried again
@@ -70,7 +73,7 @@ class HeadAdvisor:
         if seat.first_guess:
             token, probability = seat.first_guess
             seat.record.add(probability, token == step.tokens[0])
-        seat.hidden, seat.first_guess = step.hidden, None
+        seat.hidden, seat.first_guess = last_hidden(step), None
 
     def release(self, request: Request) -> None:
         del self.seats[request]
@@ -109,8 +112,20 @@ class HeadAdvisor:
         return self._network.guesses(slots, [token for *_, token in places])
 
 
+def last_hidden(step: Step) -> NDArray[Any]:
+    """[depths, hidden_size], of the row that gave the step's last token."""
+    assert step.rows.hidden is not None
+    states: NDArray[Any] = step.rows.hidden[[ROOT, *step.path][len(step.tokens) - 1] + 1]
+    return states
+
+
 def load_head(path: str, runner: ModelRunner) -> HeadAdvisor:
     """Also has the runner keep the hidden states that the head reads."""
     file = read_head(path, runner.decoder())
     runner.tap(file.depths)
     return HeadAdvisor(HeadNetwork(file, runner.decoder()))
+
+
+def refuse_quantized_head(arguments: PredictorArgument) -> None:
+    if arguments.draft_model_quant_type and is_head(str(arguments.draft_model_name_or_path)):
+        raise PredictorError("a draft head always runs in 8 bits; leave out draft_model_quant_type")

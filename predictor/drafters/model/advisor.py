@@ -70,7 +70,7 @@ def sureness(row: Row) -> float:
     return row.raw_top_probs[0]
 
 
-class Assistant:
+class ModelAdvisor:
     def __init__(
         self,
         model: Decoder,

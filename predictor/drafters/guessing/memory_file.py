@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +10,11 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from predictor.drafters.guesser import BOUNDARY, GUESSES, Memory
+from predictor.drafters.guessing.guesser import BOUNDARY, GUESSES, Memory
 from predictor.errors import PredictorError
+from predictor.files.writing import replace_file
 
-FORMAT = "predictor draft memory"
+FORMAT = "predictor-draft-memory"
 VERSION = 1
 LARGEST_FILE = 64 << 20  # a full memory takes 17 MiB
 
@@ -73,15 +73,7 @@ class MemoryFile:
         about = {"format": FORMAT, "version": str(VERSION), "tokenizer": self._tokenizer}
         about["checksum"] = _checksum(answers, guesses)
         content = safetensors.numpy.save({"answers": answers, "guesses": guesses}, about)
-        descriptor, temporary = tempfile.mkstemp(prefix=f".{self._path.name}.", dir=self._path.parent)
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(descriptor)
-            os.replace(temporary, self._path)
-        finally:
-            Path(temporary).unlink(missing_ok=True)
+        replace_file(self._path, content, mode=0o600)  # it holds people's answers
 
     def _check_origin(self, about: dict[str, str]) -> None:
         if about.get("format") != FORMAT:

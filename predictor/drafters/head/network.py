@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from predictor.drafters.head_file import HeadFile
+from predictor.drafters.head.file import HeadFile
 from predictor.models.decoder import Decoder
 from predictor.ops.interface import GATE_RUN, MatrixShape, Tensor
 from predictor.ops.row_settings import RowSettings

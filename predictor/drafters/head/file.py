@@ -11,8 +11,9 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from predictor.errors import PredictorError
+from predictor.files.reading import read_text
+from predictor.files.writing import replace_file
 from predictor.models.decoder import Decoder
-from predictor.text_file import read_text
 
 FORMAT, VERSION = "predictor-draft-head", 1
 CONFIG, WEIGHTS, TRAINING = "draft_head.json", "draft_head.safetensors", "training"
@@ -30,16 +31,6 @@ class HeadFile(NamedTuple):
 def is_head(path: str) -> bool:
     """Whether the path is a head's folder, finished or not."""
     return any(os.path.exists(Path(path) / name) for name in (CONFIG, WEIGHTS, f"{TRAINING}/run.json"))
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    """A kill leaves either the old file or the new one."""
-    partial = path.with_name(path.name + ".partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
 
 
 def write_head(folder: Path, head: HeadFile, target: Decoder, name: str, training: dict[str, Any]) -> None:

@@ -6,15 +6,14 @@ import importlib.metadata
 import importlib.util
 import inspect
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from predictor.errors import PredictorError
-
-T = TypeVar("T")
+from predictor.options.built_in import built_in_names
 
 
 class blame:
@@ -35,7 +34,7 @@ class blame:
 def describe_fault(error: Exception) -> str:
     text = f"{type(error).__name__}: {' '.join(str(error).split())}"
     frames = inspect.getinnerframes(error.__traceback__, context=0) if error.__traceback__ else []
-    ours = str(Path(__file__).parent)
+    ours = str(Path(__file__).parents[1])
     theirs = [
         f for f in frames if not f.filename.startswith((ours, "<", str(Path(importlib.__file__).parent)))
     ]
@@ -64,33 +63,26 @@ def _import_module(name: str) -> ModuleType:
         sys.path.remove(folder)  # the module may have added entries after it
 
 
-def _find(name: str, flag: str, group: str, built_in: Collection[str]) -> Any:
+def _find(name: str, flag: str, folder: str) -> Any:
     source, colon, attribute = name.rpartition(":")
     with blame(f"{flag} {name} could not be loaded", "check the name and the code behind it"):
         if colon:
             is_file = source.endswith(".py")
             module = _import_file(Path(source).expanduser()) if is_file else _import_module(source)
             return reduce(getattr, attribute.split("."), module)
-        installed = importlib.metadata.entry_points(group=group)
+        installed = importlib.metadata.entry_points(group=f"predictor.{folder}")
         if name in installed.names:
             return installed[name].load()
-    known = [*built_in, *sorted(installed.names)]
+    known = [*built_in_names(folder), *sorted(installed.names)]
     guess = "".join(f"did you mean {match}? " for match in difflib.get_close_matches(name, known, 1))
     raise PredictorError(
         f"unknown {flag} {name!r}; {guess}use {', '.join(known)}, module:Class or file.py:Class"
     )
 
 
-def load_plugin(
-    choice: object,
-    base: type[T],
-    flag: str,
-    group: str,
-    built_in: Collection[str],
-    options: Mapping[str, Any],
-) -> T:
-    """`choice` is an instance, a class, `module:Class`, `file.py:Class` or a name in entry point `group`."""
-    found = _find(choice, flag, group, built_in) if isinstance(choice, str) else choice
+def load_plugin(choice: object, base: Any, flag: str, folder: str, options: Mapping[str, Any]) -> Any:
+    """`choice` is an instance, a class, `module:Class`, `file.py:Class` or an entry point's name."""
+    found = _find(choice, flag, folder) if isinstance(choice, str) else choice
     name = getattr(found, "__name__", type(found).__name__)
     if isinstance(found, base):
         if options:

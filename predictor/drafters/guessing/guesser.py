@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.drafters.base import Step
-from predictor.drafters.guess_prior import PRIOR
+from predictor.drafters.guessing.prior import PRIOR
 from predictor.errors import PredictorError
 from predictor.ops import loading
 from predictor.state.draft import NO_DRAFT, Draft

@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 from predictor.errors import PredictorError
-from predictor.options import Option, did_you_mean
-from predictor.text_file import read_text
+from predictor.files.reading import read_text
+from predictor.options.declaration import Option, did_you_mean
 
 MAX_CONFIG_MIB = 1
 MAX_CONFIG_DEPTH = 32

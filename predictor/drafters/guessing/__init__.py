@@ -1,0 +1,1 @@
+"""Guesses from text that has been seen, and from the target's earlier rows."""

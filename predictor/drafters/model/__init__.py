@@ -1,0 +1,1 @@
+"""A draft model: its loading and its use in a step."""
