@@ -1,0 +1,83 @@
+"""Lists the public surface, a line for each promise: python -m tests.promises.surface"""
+
+import contextlib
+import dataclasses
+import inspect
+import sys
+from unittest import mock
+
+import predictor
+from predictor.arguments import REQUEST_OPTIONS
+from predictor.cli.main import COMMANDS
+from predictor.options.declaration import CheckedOptions, options_of
+from predictor.server.app import create_app
+from predictor.server.arguments import ServerArgument
+from predictor.server.field_names import ALIASES
+
+
+def signature(function):
+    """Names, kinds and defaults. Annotations are spelt differently from one Python to the next."""
+    whole = inspect.signature(function)
+    parameters = [p.replace(annotation=p.empty) for p in whole.parameters.values() if p.name != "self"]
+    return str(inspect.Signature(parameters))
+
+
+def members(name, cls):
+    fields = {field.name for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("predictor")]
+    declared = {member for base in ours for member in (*vars(base), *inspect.get_annotations(base))}
+    if issubclass(cls, CheckedOptions):
+        declared -= fields  # these are listed with their defaults, as flags
+    for member in sorted(member for member in declared if not member.startswith("_")):
+        value = inspect.getattr_static(cls, member, None)
+        if inspect.isfunction(value):
+            yield f"{name}.{member}{signature(value)}"
+        else:
+            yield f"{name}.{member}" + (f" = {value!r}" if isinstance(value, int | float) else "")
+
+
+def python_lines():
+    constructed_by_users = {"Draft", "Predictor", "Terms", "Verdict"}
+    for name in predictor.__all__:
+        value = getattr(predictor, name)
+        yield name + (signature(value) if inspect.isfunction(value) or name in constructed_by_users else "")
+        if inspect.isclass(value):
+            yield from members(name, value)
+
+
+def option_lines(place, options):
+    for name, option in options.items():
+        yield f"{place}{name} = {option.default!r}"
+        yield from (f"{place}{name} takes {value!r}" for value in getattr(option.kind, "names", ()))
+        if hasattr(option.kind, "least"):
+            yield f"{place}{name} takes {option.kind.least} to {option.kind.most}"
+
+
+def options_of_command(run):
+    with (
+        mock.patch.object(sys.modules[run.__module__], "parse_flags", side_effect=SystemExit) as parse,
+        contextlib.suppress(SystemExit),
+    ):
+        run([])
+    return options_of(*parse.call_args.args[3:])
+
+
+def surface():
+    lines = [f"python {line}" for line in python_lines()]
+    shared = options_of(predictor.PredictorArgument, predictor.ModelArgument)
+    for cls in (predictor.PredictorArgument, predictor.ModelArgument):
+        lines += option_lines(f"option {cls.__name__}.", options_of(cls))
+    lines += [f"request {name}" for name in REQUEST_OPTIONS]
+    for command, run in COMMANDS.items():
+        options = options_of_command(run)
+        if shared.keys() <= options.keys():
+            lines.append(f"command {command} takes every option")
+            options = {name: option for name, option in options.items() if option != shared.get(name)}
+        lines += option_lines(f"command {command} --", options)
+    app = create_app(predictor.PredictorArgument(), ServerArgument(), lambda: None)
+    lines += [f"route {method} {route.path}" for route in app.routes for method in sorted(route.methods)]
+    return lines + [f"field {alias} sets {name}" for alias, name in ALIASES.items()]
+
+
+if __name__ == "__main__":
+    print("\n".join(surface()))

@@ -1,0 +1,90 @@
+"""What each release stored still opens whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from predictor import PredictorArgument
+from predictor.drafters.auto import SHARED_MEMORY
+from predictor.drafters.guessing.guesser import Memory
+from predictor.drafters.guessing.memory_file import MemoryFile
+from predictor.evaluation.internals import tokenizer_of
+from predictor.evaluation.trace_file import read_trace
+from tests.promises.samples import ANSWER, BENCH, REMEMBER, TRACE, run
+from tests.scripted import VOCABULARY, load
+
+
+@pytest.fixture(
+    autouse=True, params=sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda p: p.name
+)
+def in_a_copy_of_the_samples(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "samples"))
+
+
+def lines(name):
+    return [json.loads(line) for line in Path(name).read_bytes().splitlines()]
+
+
+def keys(value, prefix=""):
+    """The path of every key, however deep."""
+    if isinstance(value, list):
+        return {path for item in value for path in keys(item, prefix)}
+    if isinstance(value, dict):
+        return {prefix}.union(*(keys(item, f"{prefix}/{key}") for key, item in value.items()))
+    return {prefix}
+
+
+def test_a_config():
+    arguments = PredictorArgument(config="config.yaml")
+    assert (arguments.max_length, arguments.temperature, arguments.seed) == (12, 0.5, 7)
+    assert (arguments.stop, arguments.logit_bias) == (("\n\n", "END"), {65: -1.5})
+    assert arguments.kv_cache_memory == 16 << 20
+
+
+def test_an_interrupted_output_resumes():
+    before = Path("output.jsonl").read_bytes()
+    run(f"{ANSWER} --resume")
+    assert Path("output.jsonl").read_bytes().startswith(before)
+    first, _, last = lines("output.jsonl")
+    assert last["src"] == "one two one two"
+    assert keys(first) - keys(last) == {"/tgt", "/id"}
+
+
+def test_a_trace_is_shown_and_added_to():
+    stored = lines("trace.jsonl")
+    run(TRACE)
+    old, new = read_trace("trace.jsonl")
+    assert [{key: step[key] for key in stored[0]} for step in old] == stored
+    assert new[0].keys() >= stored[0].keys()
+    run("trace trace.jsonl")
+    assert "draft_head" in Path("trace.html").read_text(encoding="utf-8")
+
+
+def test_a_head_drafts_what_it_drafted():
+    stored = lines("trace.jsonl")[1]
+    Path("trace.jsonl").unlink()
+    run(TRACE)
+    step = lines("trace.jsonl")[1]
+    assert step["draft"][0] == stored["draft"][0]
+    assert step["margins"][0] == pytest.approx(stored["margins"][0], abs=0.2)  # kernels round differently
+
+
+def test_a_memory_is_read_whole_and_added_to():
+    stored, memory = load_file("memory.safetensors"), Memory(**SHARED_MEMORY)
+    MemoryFile("memory.safetensors", tokenizer_of(load("model")).fingerprint(), VOCABULARY).load_into(memory)
+    answers, guesses = memory.export()
+    assert np.array_equal(answers, stored["answers"])
+    assert sorted(record.tobytes() for record in guesses) == sorted(map(bytes, stored["guesses"]))
+    assert len(guesses) > 10
+    run(REMEMBER)
+    assert len(load_file("memory.safetensors")["answers"]) > len(answers)
+
+
+def test_bench_results_keep_their_keys():
+    stored = lines("bench.json")
+    run(BENCH)
+    assert keys(stored) - keys(lines("bench.json")) == set()
