@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from predictor.drafters.base import Drafter, Step
 from predictor.drafters.head.advisor import last_hidden
-from predictor.drafters.head.network import unit_rms
 from predictor.engine.job import Job
 from predictor.engine.pipeline import Pipeline
 from predictor.errors import PredictorError
+from predictor.ops.head import unit_rms
 from predictor.runtime.row import RAW_LOGPROB, TOKEN
 from predictor.state.request import Request
 from predictor.text.tokenizer import Prompt

@@ -1,4 +1,4 @@
-"""The head in Paddle, with its starting weights. predictor/drafters/head/network.py runs the result."""
+"""The head in Paddle, with its starting weights. predictor/ops/head.py runs the result."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from predictor.drafters.head.network import EPSILON, features
 from predictor.models.decoder import Decoder
 from predictor.ops.framework import paddle
+from predictor.ops.head import EPSILON, features
 from predictor.ops.interface import Ops, Tensor
 from predictor.training.arguments import TrainingArgument
 from predictor.training.products import Products
@@ -30,7 +30,9 @@ def starting_weights(records: NDArray[Any], target: Decoder, sizes: TrainingArgu
     vocabulary = np.argsort(-counts, kind="stable")[: sizes.head_vocabulary].astype(np.int32)
     log_counts = np.log1p(np.append(counts[vocabulary], counts.sum() - counts[vocabulary].sum()))
     sample = records[:: -(-len(records) // SAMPLED_ROWS)]
-    joined = features(sample["hidden"].astype(np.float32), sample["token"], target)
+    joined = features(
+        sample["hidden"].astype(np.float32), sample["token"], target.weights.embedding, target.ops
+    )
 
     # The target's own output rows, along their main directions; the last column is the log frequency.
     ops = target.ops

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from predictor.drafters.head.network import features, output_rows
+from predictor.drafters.head.network import output_rows
 from predictor.models.decoder import Decoder
 from predictor.ops.framework import paddle
+from predictor.ops.head import features
 from predictor.ops.interface import Tensor
 from predictor.training.network import Network, Weights
 
@@ -87,9 +88,8 @@ class Trainer:
         wanted = origins + np.repeat(np.arange(len(counts)), counts) + 1
         places = np.minimum(wanted, last)
         is_real = (wanted <= last) & (self._answers[places] == self._answers[origins])
-        joined = features(
-            self._records["hidden"][starts].astype(np.float32), self._tokens[starts], self._target
-        )
+        hidden, target = self._records["hidden"][starts].astype(np.float32), self._target
+        joined = features(hidden, self._tokens[starts], target.weights.embedding, target.ops)
         return self.network.logits(joined, previous), places, is_real
 
     def _update(self, rate: float, number: int) -> None:

@@ -9,9 +9,10 @@ from safetensors.numpy import load_file
 
 from predictor import PredictorError
 from predictor.drafters.head.file import WEIGHTS, read_head
-from predictor.drafters.head.network import HeadNetwork, features, output_rows, unit_rms
+from predictor.drafters.head.network import HeadNetwork, output_rows
 from predictor.evaluation.internals import engine_of
 from predictor.ops.framework import paddle
+from predictor.ops.head import features, unit_rms
 from predictor.ops.loading import load_ops
 from predictor.training import run
 from predictor.training.answers import Answers
@@ -153,9 +154,12 @@ def test_the_engine_runs_the_network_that_was_trained(head_target, trained_head,
     weights = {k: v for k, v in load_file(trained_head / WEIGHTS).items() if not k.startswith("target")}
     previous = output_rows(weights["vocabulary"], 260)[tokens]
     trained = Network(weights, load_ops(1, "plain")).logits(
-        features(unit_rms(hidden), tokens, target), [previous] * 6
+        features(unit_rms(hidden), tokens, target.weights.embedding, target.ops), [previous] * 6
     )
     network = HeadNetwork(file, target)
-    slots = network.blocks(hidden, tokens).swapaxes(0, 1).reshape(18, -1)
-    ours, theirs = network.logits(slots, tokens * 6).numpy(), trained.numpy()
-    assert np.abs(ours - theirs).max() < 0.1 * theirs.std()
+    places = [(index, position, token) for position in range(6) for index, token in enumerate(tokens)]
+    guesses = network.guesses(network.blocks(hidden, tokens), places)[:, 1:]
+    theirs = paddle.nn.functional.log_softmax(trained).numpy()
+    rows = output_rows(weights["vocabulary"], 260)[guesses[..., 0].astype(int)]
+    for expected in (np.take_along_axis(theirs, rows, 1), -np.sort(-theirs[:, :-1])[:, :8]):
+        assert np.abs(guesses[..., 2] - expected).max() < 0.1 * trained.numpy().std()

@@ -51,7 +51,7 @@ class Record:
 class Seat:
     record: Record
     hidden: Any = None  # of the row that gave the request's last token
-    block: Any = None  # [positions, width], in the step that it was drafted for
+    block: int = 0  # which of the last pass's is its own
     first_guess: tuple[int, float] | None = None
 
 
@@ -64,6 +64,7 @@ class HeadAdvisor:
         # What the last steps with the head took. The least counts, so a cold start or a stall can't rest it.
         self._seconds = deque([0.0], maxlen=TIMED_STEPS)
         self._rested = 0
+        self._blocks: Any = None
 
     def start(self, request: Request, is_isolated: bool) -> None:
         self.seats[request] = Seat(Record() if is_isolated else self._records[request.settings.greedy])
@@ -99,17 +100,18 @@ class HeadAdvisor:
         """
         started, seats = time.perf_counter(), [self.seats[request] for request in requests]
         last = [request.tokens[-1] for request in requests]
-        blocks = self._network.blocks([seat.hidden for seat in seats], last)
-        guesses = self._network.guesses([block[0] for block in blocks], last)
-        for seat, block, best in zip(seats, blocks, guesses[:, 1].tolist(), strict=True):
-            seat.block, seat.first_guess = block, (int(best[TOKEN]), math.exp(best[RAW_LOGPROB]))
+        self._blocks = self._network.blocks([seat.hidden for seat in seats], last)
+        guesses = self._network.guesses(self._blocks, [(index, 0, token) for index, token in enumerate(last)])
+        for index, seat in enumerate(seats):
+            token, logprob = guesses.item(index, 0, TOKEN), guesses.item(index, 0, RAW_LOGPROB)
+            seat.block, seat.first_guess = index, (int(token), math.exp(logprob))
         yield guesses
         self._seconds.append(time.perf_counter() - started)
 
     def guesses(self, places: Sequence[tuple[Request, int, int]]) -> NDArray[Any]:
         """While `drafting`: each place is a request, a position of its block, and the token before it."""
-        slots = [self.seats[request].block[position] for request, position, _ in places]
-        return self._network.guesses(slots, [token for *_, token in places])
+        indexed = [(self.seats[request].block, position, token) for request, position, token in places]
+        return self._network.guesses(self._blocks, indexed)
 
 
 def last_hidden(step: Step) -> NDArray[Any]:
