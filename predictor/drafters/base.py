@@ -26,11 +26,13 @@ class Order:
     """A call for one request's draft."""
 
     request: Request
+    """The request to draft for."""
     limit: int
     """The most nodes."""
     takes_trees: bool
     """If not, all but the draft's first chain is dropped."""
     terms: Terms
+    """What the policy would pay for."""
 
 
 @dataclass(kw_only=True)
@@ -44,7 +46,7 @@ class Step:
     tokens: Sequence[int]
     """All that was emitted: those nodes' tokens, then the closing token unless the answer ended first."""
     rows: Rows
-    """The target's rows, as the verifier saw them: a sequence of `Row`."""
+    """The target's rows, as the verifier saw them."""
 
 
 class Drafter(ABC):

@@ -6,7 +6,10 @@ from typing import Literal
 
 @dataclass(kw_only=True)
 class Stats:
+    """The work that went into one answer."""
+
     prompt_tokens: int = 0
+    """The prompt's length, with its template and after any cut."""
     steps: int = 0
     """Passes that emitted a token."""
     drafted: int = 0
@@ -21,6 +24,8 @@ class Stats:
 
 @dataclass(kw_only=True)
 class Generation:
+    """The full result of one request."""
+
     text: str = ""
     """The answer, up to any stop string."""
     token_ids: list[int] = field(default_factory=list)
@@ -28,7 +33,10 @@ class Generation:
     logprobs: list[float] = field(default_factory=list)
     """One for each token, of the model's own distribution."""
     finish_reason: Literal["stop", "length", "error"]
+    """It is "stop" at an end token or a stop string, and "length" at `max_length` or the context's end."""
     error: str | None = None
     """Why there is no answer, if `finish_reason` is "error"."""
     prompt_was_cut: bool = False
+    """Whether the prompt lost its beginning to fit `src_length`."""
     stats: Stats = field(default_factory=Stats)
+    """Its counts and times."""

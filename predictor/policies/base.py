@@ -15,11 +15,13 @@ class Pass:
     """A finished step in which every request was decoding."""
 
     requests: int
+    """How many took part."""
     rows: int
     """One for each request, and one for each draft node."""
     seconds: float
     """All of the step but drafting."""
     drafting_seconds: float
+    """The time spent on drafting."""
     tokens: int
     """How many were emitted."""
 

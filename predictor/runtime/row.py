@@ -55,24 +55,31 @@ class Row:
 
     @property
     def raw_top_tokens(self) -> list[int]:
+        """Like `top_tokens`, in the model's own distribution."""
         return [int(entry[TOKEN]) for entry in self._top(1)]
 
     @property
     def raw_top_probs(self) -> list[float]:
+        """Their raw probabilities."""
         return [math.exp(entry[RAW_LOGPROB]) for entry in self._top(1)]
 
     def probability(self, token: int) -> float:
-        """Free for the draw, the top tokens and the tokens drafted here. Others fetch the whole row."""
+        """The chance that plain decoding draws this token.
+
+        It is free for the draw, the top tokens and the tokens drafted here. Others fetch the whole row.
+        """
         return self._entry(token)[PROBABILITY]
 
     def raw_logprob(self, token: int) -> float:
+        """The logarithm of the token's raw probability. It is free for the same tokens as `probability`."""
         return self._entry(token)[RAW_LOGPROB]
 
     def probabilities(self) -> NDArray[np.float64]:
-        """The whole row, by token id."""
+        """The whole row of `probability`, by token id."""
         return self._whole[:, PROBABILITY].copy()
 
     def raw_logprobs(self) -> NDArray[np.float64]:
+        """The whole row of `raw_logprob`, by token id."""
         return self._whole[:, RAW_LOGPROB].copy()
 
     def uniform(self, stream: int = 1) -> float:

@@ -26,21 +26,24 @@ class Draft:
 
     Without `parents` it is a chain. A parent comes before its children, so any leading part of a draft is a
     draft too: put the best guesses first. The other arguments are optional, and have one item a node.
-
-    :param confidences: the chance that the node is accepted, if its parent is.
-    :param margins: the drafter's best logit at that place, minus its second best.
-    :param sources: where the guess came from, for traces.
-    :param distributions: what the token was drawn from, if it was drawn at random: objects with
-        ``probability(token)`` and ``probabilities()``. Only ``rejection`` reads them.
+    `len(draft)` is the number of nodes.
     """
 
     tokens: tuple[int, ...]
+    """Each node's token id."""
     parents: tuple[int, ...]
+    """Each node's parent: an earlier node, or -1."""
     is_chain: bool
+    """Whether each node follows the one before it."""
     confidences: tuple[float, ...] | None
+    """The chance that each node is accepted, if its parent is."""
     margins: tuple[float, ...] | None
+    """The drafter's best logit at each node's place, minus its second best."""
     sources: tuple[str, ...] | None
+    """Where each guess came from, for traces."""
     distributions: tuple[Distribution, ...] | None
+    """What each token was drawn from, if at random: objects with `probability(token)` and `probabilities()`.
+    Only `rejection` reads them."""
 
     def __init__(
         self,

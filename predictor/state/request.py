@@ -13,7 +13,9 @@ class Request:
     tokens: list[int]
     """The prompt, then the answer so far."""
     prompt_length: int
+    """How many of `tokens` are the prompt's."""
     settings: GenerationSettings
+    """The predictor's settings, with this request's changes."""
     seed: int
     """What this request's noise is keyed by. An unseeded request gets a random one."""
     references: Sequence[Sequence[int]] = ()
@@ -21,4 +23,5 @@ class Request:
 
     @property
     def output_length(self) -> int:
+        """How many tokens the answer has so far."""
         return len(self.tokens) - self.prompt_length

@@ -11,6 +11,8 @@ from predictor.state.request import Request
 
 
 class Verdict(NamedTuple):
+    """A verifier's answer."""
+
     path: Sequence[int]
     """The accepted nodes, from the first level down. On a chain, `range(count)`."""
     token: int
