@@ -13,19 +13,22 @@ import pytest
 import yaml
 
 import predictor
-from predictor import Draft, PredictorArgument, Request
-from predictor.arguments import request_settings
+from predictor import Draft, ModelArgument, PredictorArgument, Request
+from predictor.arguments import LACKING, NO_EFFECT, request_settings
 from predictor.checkpoints import hub
-from predictor.cli.main import main
+from predictor.cli.main import COMMANDS, main
 from predictor.engine.strategies import built_in_entry
 from predictor.evaluation.internals import engine_of
+from predictor.options.declaration import options_of
 from predictor.verifiers._block_confidence import BlockConfidence
 from predictor.verifiers.rejection import ACCEPT_STREAM
+from tests.promises.surface import options_of_command
 from tests.scripted import Once, load, write_markov_model
 from tests.tiny_model import write_tiny_model
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+TRANSLATIONS = sorted((ROOT / "docs/zh").rglob("*.md"))
 BLOCK = re.compile(r"^(?:<!-- (not run|file): ([^\n]+) -->\n)?```(\S*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"^cat .*<<'END'\n(?s:.*?)^END$|^.+$", re.MULTILINE)  # a here-document, or a line
 SHELL = ("cat", "echo", "printf", "true")
@@ -47,7 +50,9 @@ def stand_in(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("stand_in"), max_position_embeddings=2048)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python", "bash")], ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p not in TRANSLATIONS and blocks(p, "python", "bash")], ids=lambda p: p.stem
+)
 def test_a_page_runs(page, stand_in, tmp_path, monkeypatch):
     monkeypatch.setattr(hub, "fetch_model", lambda name, check: stand_in)
     monkeypatch.chdir(tmp_path)
@@ -83,6 +88,55 @@ def test_every_exported_name_is_in_the_api_page():
 def test_the_readme_links_to_every_page():
     links = re.findall(r"\]\((docs/[^)#]+)", PAGES[0].read_text(encoding="utf-8"))
     assert {ROOT / link for link in links} == set(PAGES[1:]) - {ROOT / "docs/index.md"}
+
+
+def outline(page):
+    """What a translation must keep of each section: its code, names, numbers, list items and table rows."""
+    sections = []
+    for section in page.read_text(encoding="utf-8").split("\n## ")[1:]:
+        prose = re.sub(r"(?s)```.*?```|\]\(.*?\)", "", section)
+        sections.append(
+            {
+                "commands": re.findall(r"(?s)```(?:bash|python)\n.*?```", section),
+                "figures": section.count("```{example}"),
+                "names": set(re.findall(r"`(.+?)`", prose)),
+                "numbers": sorted(re.findall(r"\d+(?:\.\d+)?", prose)),
+                "items": re.findall(r"(?m)^(?:\d\.|-|\|)", prose),
+                "links": [Path(link).name for link in re.findall(r"\]\((.*?)\)", section)],
+            }
+        )
+    return sections
+
+
+@pytest.mark.parametrize("page", TRANSLATIONS, ids=lambda p: p.stem)
+def test_a_translation_is_in_step_with_its_original(page):
+    name = page.relative_to(ROOT / "docs/zh").as_posix()
+    original, text = ROOT / "docs" / name, page.read_text(encoding="utf-8")
+    assert outline(page) == outline(original) != []
+    assert f"```{{example}} ../../{name}\n```" in text
+    assert f"[English](../../{name})" in text
+    assert f"[中文](../zh/{name})" in original.read_text(encoding="utf-8")
+
+
+MIGRATING = (ROOT / "docs/migrating.md").read_text(encoding="utf-8")
+OPTIONS = options_of(PredictorArgument, ModelArgument)
+
+
+def test_each_flag_that_a_migrating_user_is_given_exists():
+    ours, llama = MIGRATING.split("## From llama.cpp")
+    ours += re.sub(r"(?m)^\|.*?\|", "", llama)  # the first column is llama.cpp's
+    flags = set(re.findall(r"(?<![\w-])--([a-z][\w-]*)", ours))
+    assert len(flags) > 30
+    assert flags <= options_of_command(COMMANDS["serve"]).keys()
+
+
+def test_the_lists_of_paddlenlp_flags_are_right():
+    def listed(outcome):
+        return set(re.findall(r"`(\w+)`", re.search(rf"(?m)^\| {outcome}, .*", MIGRATING)[0]))
+
+    for outcome, group in (("Accepted", NO_EFFECT), ("Refused", LACKING)):
+        assert listed(outcome) == {name for name, option in OPTIONS.items() if option.group == group.title}
+    assert not listed("Unknown") & OPTIONS.keys()
 
 
 class Words(dict):

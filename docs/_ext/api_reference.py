@@ -1,0 +1,41 @@
+"""Keeps the API reference to public types, and fails the build where a member is not explained."""
+
+import re
+
+from docutils import nodes
+from sphinx import addnodes
+from sphinx.application import Sphinx
+from sphinx.util import logging
+
+# numpy's aliases arrive expanded, into its private names.
+NUMPY_ALIASES = {
+    r"~?numpy\.ndarray\[.*?dtype\[.*?\]\]": "~numpy.ndarray",
+    r"weights: .*(?=, stream)": "weights: ~numpy.typing.ArrayLike",
+}
+# Our private types, as all that is promised of them.
+PROMISED = {"Rows": "Sequence[Row]", "Distribution": "object"}
+
+
+def require_docstring(app, what, name, obj, options, lines):
+    """A dataclass without a docstring is given its signature as one."""
+    if not any(lines) or (what == "class" and lines[0].startswith(f"{obj.__name__}(")):
+        logging.getLogger(__name__).warning("%s is public, so it needs a docstring", name)
+
+
+def shorten_numpy_types(app, what, name, obj, options, signature, result):
+    for expanded, alias in NUMPY_ALIASES.items():
+        signature, result = (text and re.sub(expanded, alias, text) for text in (signature, result))
+    return signature, result
+
+
+def replace_private_types(app, doctree):
+    for link in list(doctree.findall(addnodes.pending_xref)):
+        if link["refdomain"] == "py" and (promised := PROMISED.get(link["reftarget"].rpartition(".")[2])):
+            link.parent.replace(link, nodes.Text(promised))
+
+
+def setup(app: Sphinx) -> None:
+    app.setup_extension("sphinx.ext.autodoc")
+    app.connect("autodoc-process-docstring", require_docstring)
+    app.connect("autodoc-process-signature", shorten_numpy_types)
+    app.connect("doctree-read", replace_private_types)
