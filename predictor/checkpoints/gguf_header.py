@@ -14,13 +14,12 @@ import numpy as np
 
 from predictor.checkpoints import files
 from predictor.errors import PredictorError
+from predictor.installation import extra_command
 
 try:
     from gguf.constants import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 except ImportError as error:
-    raise PredictorError(
-        'a GGUF file needs the gguf package; run `pip install ".[gguf]"` in the project\'s folder'
-    ) from error
+    raise PredictorError(f"a GGUF file needs the gguf package; run {extra_command('gguf')}") from error
 
 # The largest vocabularies make headers of about 15 MB, with about a million values.
 MAX_HEADER_BYTES = 2**27

@@ -11,8 +11,11 @@ from typing import Any
 
 from predictor.checkpoints.files import one_line
 from predictor.errors import PredictorError
+from predictor.installation import extra_command
 
-INSTALL = 'in the project\'s folder, run pip install ".[paddlenlp]"'
+
+def how_to_install() -> str:
+    return f"run {extra_command('paddlenlp')}"
 
 
 def is_installed() -> bool:
@@ -27,7 +30,7 @@ def import_paddlenlp(module: str) -> Any:
         with quiet_paddlenlp(), contextlib.redirect_stdout(io.StringIO()):
             return importlib.import_module(f"paddlenlp.{module}")
     except Exception as error:  # with the wrong versions of its dependencies it raises all sorts
-        raise PredictorError(f"paddlenlp does not import ({one_line(error)}); {INSTALL}") from error
+        raise PredictorError(f"paddlenlp does not import ({one_line(error)}); {how_to_install()}") from error
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from predictor.data_file import Example, read_data_file
 from predictor.errors import PredictorError
 from predictor.evaluation.sides import Side, plan_sides
 from predictor.evaluation.tables import render
+from predictor.installation import extra_command
 from predictor.options.config_file import read_config
 from predictor.options.declaration import CheckedOptions, Group, options_of
 from predictor.options.kinds import Location, Strings
@@ -164,7 +165,7 @@ def _write_plot(result: Mapping[str, Any], output: OutputFile) -> None:
     try:
         from predictor.evaluation.plot import plot_png
     except ImportError:
-        logger.warning('no plot without matplotlib; run `pip install ".[plot]"` in the project\'s folder')
+        logger.warning("no plot without matplotlib; run %s", extra_command("plot"))
         return
     picture = plot_png(result)
     with output.opened(None, []):

@@ -10,6 +10,7 @@ from predictor.arguments import ModelArgument, PredictorArgument
 from predictor.cli.console import say
 from predictor.cli.flags import parse_flags
 from predictor.errors import PredictorError
+from predictor.installation import extra_command
 from predictor.options.declaration import CheckedOptions
 from predictor.server.arguments import DEFAULT_SLOTS, ServerArgument
 from predictor.server.ray_replicas import RayServeArgument, serve_replicas
@@ -32,9 +33,7 @@ _PACKAGES = ("fastapi", "uvicorn", "prometheus_client")
 def run(words: Sequence[str]) -> int:
     arguments, server, ray_options = parse_arguments(words, RayServeArgument)
     if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
-        raise PredictorError(
-            f'serving needs {missing[0]}; run `pip install ".[server]"` in the project\'s folder'
-        )
+        raise PredictorError(f"serving needs {missing[0]}; run {extra_command('server')}")
     if ray_options.ray_replicas is not None:
         return serve_replicas(arguments, server, ray_options, say)
     from predictor.server.standalone import serve

@@ -20,6 +20,7 @@ from typing import Any
 from unittest.mock import patch
 
 from predictor.errors import PredictorError
+from predictor.installation import extra_command
 
 _LONGEST_TEMP_FOLDER = 24  # Ray's socket paths add up to 83 bytes, and the system allows 107
 
@@ -101,7 +102,7 @@ def _import_ray(library: str) -> None:
         importlib.import_module(library)
     except ImportError as error:
         raise PredictorError(
-            f'{library} cannot be imported ({brief(error)}); install it with pip install ".[ray]"'
+            f"{library} cannot be imported ({brief(error)}); run {extra_command('ray')}"
         ) from None
 
 

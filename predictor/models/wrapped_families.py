@@ -46,7 +46,7 @@ def find_wrapped_family(raw: Mapping[str, Any]) -> WrappedFamily:
     if not paddlenlp_package.is_installed():
         raise PredictorError(
             f"{family.architecture} runs through PaddleNLP, which is not installed; "
-            + paddlenlp_package.INSTALL
+            + paddlenlp_package.how_to_install()
         )
     # PaddleNLP looks these up by name, among its modules and Paddle's functions.
     for key in ("hidden_act", "hidden_activation", "activation_function"):

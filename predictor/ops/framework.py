@@ -12,6 +12,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from predictor.errors import PredictorError
+from predictor.installation import extra_command
 from predictor.ops.interface import Tensor
 
 
@@ -42,8 +43,8 @@ def import_paddle() -> Any:
     except ImportError as error:
         cause = "is not installed" if error.name == "paddle" else f"does not import ({error})"
         raise PredictorError(
-            f"Paddle {' '.join(cause.split())}; in the project's folder, run "
-            'pip install ".[cpu]" (or ".[gpu]" for paddlepaddle-gpu)'
+            f"Paddle {' '.join(cause.split())}; for a GPU see docs/gpu.md, "
+            f"and otherwise run {extra_command('cpu')}"
         ) from error
     if is_ours:
         module.disable_signal_handler()  # it answers SIGTERM with a C++ stack trace

@@ -10,16 +10,16 @@ import struct
 from pathlib import Path
 
 from predictor.errors import PredictorError
+from predictor.installation import rebuild_command
 from predictor.ops.interface import Ops
 from predictor.ops.machine import usable_cores
 
 LIBRARY = Path(__file__).with_name("cpu_ops.so")
 CUDA_LIBRARY = LIBRARY.with_name("cuda_ops.so")
-_TARGET = "-e ." if (LIBRARY.parents[2] / "setup.py").exists() else "."
-# Without isolation, so that the build sees the Paddle that is installed.
-_REINSTALL = f"pip install --force-reinstall --no-deps --no-build-isolation {_TARGET} in the project's folder"
-REBUILD = f"with a C++17 compiler installed, run pip install -U setuptools && {_REINSTALL}"
-REBUILD_CUDA = f"with nvcc on PATH, run pip install -U setuptools && PREDICTOR_CUDA=1 {_REINSTALL}"
+
+
+def how_to_rebuild() -> str:
+    return f"with a C++17 compiler installed, run {rebuild_command()}"
 
 
 class LibraryError(Exception):
@@ -92,7 +92,8 @@ def _load_cuda_ops() -> Ops:
     try:
         library = cuda_library(CUDA_LIBRARY)
     except LibraryError as error:
-        raise PredictorError(f"the CUDA ops can't be used: {error}; {REBUILD_CUDA}") from error
+        mend = f"with nvcc on PATH, run {rebuild_command('PREDICTOR_CUDA=1')}"
+        raise PredictorError(f"the CUDA ops can't be used: {error}; {mend}") from error
     ops = CudaOps(library, card.name, paddle.CUDAPlace(0))
     ops.free_memory()  # the first call into CUDA, which fails if the driver is too old
     return ops
@@ -129,12 +130,12 @@ def _load_cpu_ops(threads: int | None, kernels: str | None, library: Path) -> Op
         names = instruction_sets(library)
     except LibraryError as error:
         if kernels or os.environ.get("PREDICTOR_REQUIRE_OPS") == "1":
-            raise PredictorError(f"the custom ops are required, but {error}; {REBUILD}") from error
+            raise PredictorError(f"the custom ops are required, but {error}; {how_to_rebuild()}") from error
         logging.getLogger("predictor").warning(
             "the custom ops can't be used: %s. Plain Paddle runs instead: many times slower, with float32 "
             "memory use, and speculation may change the answer. To mend it, %s",
             error,
-            REBUILD,
+            how_to_rebuild(),
         )
         return PlainOps(threads)
     kernels = kernels or names[-1]

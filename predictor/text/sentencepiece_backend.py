@@ -14,6 +14,7 @@ from tokenizers import decoders
 
 from predictor.checkpoints import files
 from predictor.errors import PredictorError
+from predictor.installation import extra_command
 from predictor.text.added_tokens import Added, TokenSettings
 
 _SPACE = "▁"
@@ -120,8 +121,7 @@ def _load(path: Path, changes: bytes = b"") -> Any:
             raise ImportError("it gives no offsets")
     except ImportError as error:
         raise PredictorError(
-            f"{path} needs the sentencepiece package, 0.2.3 or later; "
-            'in the project\'s folder, run pip install ".[sentencepiece]"'
+            f"{path} needs the sentencepiece package, 0.2.3 or later; run {extra_command('sentencepiece')}"
         ) from error
     model, data = sentencepiece.SentencePieceProcessor(), files.read_bytes(path)
     try:

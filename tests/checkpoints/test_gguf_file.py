@@ -170,5 +170,5 @@ def test_without_the_package_the_install_command_is_given(path, monkeypatch):
     for name in ("header", "file", "config", "weights"):
         monkeypatch.delitem(sys.modules, f"predictor.checkpoints.gguf_{name}", raising=False)
     monkeypatch.setitem(sys.modules, "gguf.constants", None)
-    with refused(r'pip install "\.\[gguf\]"'):
+    with refused("pip install .*gguf"):
         open_checkpoint(str(path))

@@ -133,7 +133,7 @@ def test_weights_split_for_parallel_training_are_named(tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "pattern"),
     [
-        ("MixtralForCausalLM", r'MixtralForCausalLM.*pip install "\.\[paddlenlp\]"'),
+        ("MixtralForCausalLM", "MixtralForCausalLM.*pip install .*paddlenlp"),
         ("ErnieForMaskedLM", "'ErnieForMaskedLM'.* is not supported.*with the paddlenlp extra.*Mixtral"),
     ],
 )

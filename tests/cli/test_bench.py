@@ -90,7 +90,7 @@ def test_configs_that_sample_differently_get_their_own_plain_side(bench):
     Path("b.yaml").write_text("temperature: 0")
     outcome = bench("--compare=a.yaml", "b.yaml")
     assert [side["baseline"] for side in saved()["sides"]] == ["plain"] * 3 + ["plain for b.yaml"] * 3
-    assert (outcome.code, outcome.err.count('pip install ".[plot]"')) == (0, 1)
+    assert (outcome.code, outcome.err.count("pip install 'matplotlib")) == (0, 1)
     assert not Path("bench.png").exists()
 
 

@@ -11,6 +11,7 @@ import pytest
 from predictor import Generation, PredictorArgument, PredictorError
 from predictor.cluster.placement import divide
 from predictor.cluster.workers import MOST_SHARES, Pool, Reply, shares
+from predictor.installation import extra_command
 from predictor.ops import machine
 
 
@@ -43,7 +44,7 @@ def test_a_missing_ray_is_one_line(answer_file, monkeypatch):
     before = dict(os.environ)
     outcome = answer_file("--ray_workers", 2)
     assert (outcome.code, outcome.err.count("\n")) == (1, 1)
-    assert 'pip install ".[ray]"' in outcome.err
+    assert extra_command("ray") in outcome.err
     assert os.environ == before
 
 

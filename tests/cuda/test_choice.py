@@ -33,7 +33,7 @@ def pretend(monkeypatch, tmp_path):
         ({"has_cuda": False}, "needs paddlepaddle-gpu"),
         ({"count": 0}, "finds no GPU"),
         ({"major": 7}, "Card has 7.5"),
-        ({}, "cuda_ops.so was not built.*PREDICTOR_CUDA=1 pip install .*--no-build-isolation"),
+        ({}, "cuda_ops.so was not built.*PREDICTOR_CUDA=1 .*pip install .*--no-build-isolation"),
         ({"cuda_error": "no nvcc"}, "no nvcc.*pip install"),
     ],
 )
@@ -47,7 +47,7 @@ def test_device_gpu_says_why_not_in_one_line(pretend, machine, message):
 def test_a_gpu_without_the_library_falls_back_with_the_mend(pretend, caplog):
     pretend()
     assert loading.load_ops(1).device == "cpu"
-    assert caplog.text.count("PREDICTOR_CUDA=1 pip install") == 1
+    assert caplog.text.count("PREDICTOR_CUDA=1 ") == 1
 
 
 @pytest.mark.parametrize(

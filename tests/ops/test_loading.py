@@ -70,5 +70,5 @@ def test_the_environment_picks_the_kernels(monkeypatch, caplog):
 
 def test_without_paddle_one_line_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "paddle", None)
-    with pytest.raises(PredictorError, match=r'^Paddle is not installed.*pip install "\.\[cpu\]".*$'):
+    with pytest.raises(PredictorError, match=r"^Paddle is not installed.*pip install 'paddlepaddle.*$"):
         import_paddle()

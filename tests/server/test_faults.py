@@ -15,6 +15,7 @@ import pytest
 from benchmarks.server.process import ServerProcess, events_of, wait_until
 from predictor.cli.main import main
 from predictor.cli.serve import REFUSED, parse_arguments
+from predictor.installation import extra_command
 from tests.scripted import load
 from tests.server.conftest import SMALL
 
@@ -257,7 +258,7 @@ def test_a_port_in_use(capsys):
 def test_a_missing_package(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert main(["serve"]) == 1
-    assert 'pip install ".[server]"' in capsys.readouterr().err
+    assert extra_command("server") in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("words", [*([f"--{name}", "true"] for name in REFUSED), ["--api_key", ""]], ids=str)

@@ -75,7 +75,7 @@ def test_a_sentencepiece_model_that_cannot_be_used(tmp_path, sentencepiece, monk
         with refused("truncated, damaged or not a SentencePiece model"):
             load(tmp_path, tokenizer_class="LlamaTokenizer")
     monkeypatch.setitem(sys.modules, "sentencepiece", None)
-    with refused(r'pip install "\.\[sentencepiece\]"'):
+    with refused("pip install .*sentencepiece"):
         Tokenizer.from_folder(tmp_path)
 
 

@@ -48,7 +48,7 @@ def library() -> Any:
     except OSError as error:
         raise PredictorError(
             f"speculate_method auto needs the compiled library, which does not load ({error}); "
-            f"use inference_with_reference, or {loading.REBUILD}"
+            f"use inference_with_reference, or {loading.how_to_rebuild()}"
         ) from error
     types: dict[str, Any] = {
         "p": ctypes.c_void_p,
