@@ -12,9 +12,9 @@ namespace predictor::bindings {
 
 // [blocks, layers, KV heads, pages in a block, keys and values of a page, padded head size]
 inline Cache AsCache(const Tensor& tensor) {
-  const bool is_half = tensor.dtype() == DataType::FLOAT16;
-  void* data = Data<void>(tensor, "cache", is_half ? DataType::FLOAT16 : DataType::FLOAT32,
-                          {kAnySize, kAnySize, kAnySize, kAnySize, 2 * kPageTokens, kAnySize});
+  const bool is_half = TypeOf(tensor, "cache") == DataType::FLOAT16;
+  void* data = Data<float>(tensor, "cache", is_half ? DataType::FLOAT16 : DataType::FLOAT32,
+                           {kAnySize, kAnySize, kAnySize, kAnySize, 2 * kPageTokens, kAnySize});
   const Cache cache{
       data, is_half, Size(tensor, 0), Size(tensor, 1), Size(tensor, 2), Size(tensor, 3), Size(tensor, 5)};
   Require(cache.padded_dim % 16 == 0 && cache.padded_dim <= kLargestHead, "cache", "has the wrong head size");
@@ -100,6 +100,7 @@ inline std::vector<Layer> AsLayers(const std::vector<Tensor>& weights, const std
     layer.attention_out_adapter = adapter(layer.attention_out);
     layer.gate_up_adapter = adapter(layer.gate_up);
     layer.down_adapter = adapter(layer.down);
+    Require(parts[index] >> bit == 0, "parts", "names a part that no layer has");
     layers.push_back(layer);
   }
   Require(unread == weights.end(), "weights", "holds too many tensors");

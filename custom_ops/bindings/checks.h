@@ -28,15 +28,22 @@ inline void Require(bool holds, const char* name, const char* problem) {
 
 inline int Size(const Tensor& tensor, int axis) { return static_cast<int>(tensor.dims()[axis]); }
 
-// The tensor's memory, once it is known to be contiguous, in this place, and of this type and shape.
+// Paddle passes None as a tensor with nothing behind it, whose dtype() would end the process.
+inline DataType TypeOf(const Tensor& tensor, const char* name) {
+  Require(tensor.defined(), name, "is missing");
+  return tensor.dtype();
+}
+
+// The tensor's memory, once it is known to be contiguous, aligned for T, in this place, and of this type and
+// shape.
 template <typename T>
 T* Data(const Tensor& tensor, const char* name, DataType type, std::initializer_list<int64_t> shape,
         const phi::Place& place = DevicePlace()) {
-  Require(tensor.defined() && tensor.is_dense_tensor() && tensor.place().GetType() == place.GetType() &&
+  Require(TypeOf(tensor, name) == type, name, "has the wrong dtype");
+  Require(tensor.is_dense_tensor() && tensor.place().GetType() == place.GetType() &&
               (tensor.is_cpu() || tensor.place() == place),
           name,
           place.GetType() == phi::AllocationType::CPU ? "must be a CPU tensor" : "must be on the first GPU");
-  Require(tensor.dtype() == type, name, "has the wrong dtype");
   const auto& dims = tensor.dims();
   Require(dims.size() == static_cast<int>(shape.size()), name, "has the wrong number of axes");
   int axis = 0;
@@ -47,7 +54,9 @@ T* Data(const Tensor& tensor, const char* name, DataType type, std::initializer_
   }
   Require(tensor.numel() > 0, name, "is empty");
   Require(tensor.is_contiguous(), name, "must be contiguous");
-  return static_cast<T*>(const_cast<void*>(tensor.data()));
+  void* data = const_cast<void*>(tensor.data());
+  Require(reinterpret_cast<uintptr_t>(data) % alignof(T) == 0, name, "must be aligned");
+  return static_cast<T*>(data);
 }
 
 inline const float* Floats(const Tensor& tensor, const char* name, std::initializer_list<int64_t> shape) {
@@ -74,8 +83,10 @@ inline Format FloatFormat(const Tensor& tensor, const char* name) {
 // A packed matrix is [panels, blocks, one block]. Its dtype and its block's size tell its format.
 inline Matrix AsMatrix(const Tensor& tensor, const char* name, int64_t outputs, int64_t inputs) {
   Require(inputs > 0 && (outputs > 0 || outputs == kAnySize), name, "needs sizes above 0");
+  Require(inputs <= kLongestAxis && outputs <= kLongestAxis, name, "has the wrong shape");
   const int64_t panels = outputs == kAnySize ? kAnySize : CeilDiv(outputs, kPanel);
-  uint8_t* data = Data<uint8_t>(tensor, name, tensor.dtype(), {panels, CeilDiv(inputs, kGroup), kAnySize});
+  uint8_t* data =
+      Data<uint8_t>(tensor, name, TypeOf(tensor, name), {panels, CeilDiv(inputs, kGroup), kAnySize});
   Matrix matrix{data, Format::kInt8, Size(tensor, 0), Size(tensor, 1)};
   if (tensor.dtype() == DataType::UINT8) {
     for (Format format : {Format::kInt8, Format::kInt6, Format::kInt4, Format::kInt1}) {

@@ -9,7 +9,8 @@ namespace predictor::bindings {
 // A source of bytes is GGUF blocks of the matrix's own format.
 template <typename Job>
 Job AsPackJob(const Tensor& packed, const Tensor& source, int inputs, int first_row) {
-  const void* data = Data<void>(source, "source", source.dtype(), {kAnySize, kAnySize}, phi::CPUPlace());
+  const void* data =
+      Data<uint8_t>(source, "source", TypeOf(source, "source"), {kAnySize, kAnySize}, phi::CPUPlace());
   const int rows = Size(source, 0);
   const Matrix weight = AsMatrix(packed, "packed", kAnySize, inputs);
   const bool is_gguf = source.dtype() == DataType::UINT8;

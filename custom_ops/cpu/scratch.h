@@ -5,6 +5,10 @@
 #include <cstdint>
 #include <memory>
 
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace predictor::cpu {
 
 class Scratch {
@@ -19,6 +23,10 @@ class Scratch {
       lines_.reset(new Line[lines + lines / 4]);
       capacity_ = lines + lines / 4;
     }
+#if defined(__SANITIZE_ADDRESS__)  // so that the spare capacity hides no overrun
+    ASAN_POISON_MEMORY_REGION(lines_.get(), capacity_ * sizeof(Line));
+    ASAN_UNPOISON_MEMORY_REGION(lines_.get(), count * sizeof(T));
+#endif
     return reinterpret_cast<T*>(lines_.get());
   }
 

@@ -2,6 +2,7 @@
 // guesses after each short context.
 #pragma once
 
+#include <stdexcept>
 #include <vector>
 
 #include "drafting/text_index.h"
@@ -22,7 +23,7 @@ struct Guesses {
   Guess guesses[kCount];  // unused ones have probability 0
 
   void Blend(const Guess* fresh, int count) {
-    uses = std::min(uses + 1, 1U << 20);
+    uses = std::min(uses, (1U << 20) - 1) + 1;
     const float share = std::max(1.0f / uses, 0.04f);
     for (Guess& guess : guesses) guess.probability *= 1 - share;
     for (const Guess* one = fresh; one != fresh + count; ++one) {
@@ -45,8 +46,12 @@ class Memory {
  public:
   static constexpr int kLongestContext = 4;  // contexts are 0 to this many tokens
 
-  // `entries` is a power of two.
-  Memory(int entries, int answer_tokens) : table_(entries), answer_tokens_(answer_tokens) {}
+  Memory(int entries, int answer_tokens) : answer_tokens_(answer_tokens) {
+    if (entries < 2 || (entries & (entries - 1)) || answer_tokens < 8) {
+      throw std::invalid_argument("a memory needs 2, 4, 8... entries, and 8 or more answer tokens");
+    }
+    table_.resize(entries);
+  }
 
   const TextIndex& answers() const { return answers_; }
   const std::vector<Guesses>& table() const { return table_; }

@@ -61,7 +61,8 @@ class NativeOps(Ops):
         return math.ceil(shape.outputs / PANEL), math.ceil(shape.inputs / GROUP)
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
-        return share(np.ascontiguousarray(array))
+        array = np.ascontiguousarray(array)
+        return share(array if array.flags.aligned else array.copy())  # a file's tensor may start at any byte
 
     def take_rows(self, x: Tensor, rows: Sequence[int]) -> Tensor:
         return paddle._C_ops.index_select(x, share(np.array(rows, np.int32)), 0)

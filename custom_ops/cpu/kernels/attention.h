@@ -57,7 +57,8 @@ class AttentionPass {
     PlanTiles();
     const int units = static_cast<int>(tiles_.size()) * kv_heads_;
     // A unit is a tile and a KV head. Few units can't occupy the threads evenly, so then chunks are tasks.
-    const bool split = team_.size() > 1 && most_chunks_ > 1 && units < 8 * team_.size();
+    const bool split = team_.size() > 1 && most_chunks_ > 1 && units < 8 * team_.size() &&
+                       static_cast<int64_t>(units) * most_chunks_ <= std::numeric_limits<int>::max();
 
     team_.ForEach(units, [&](int unit) { RotateAndStore(Tile(unit), Head(unit)); });
     if (!split) {

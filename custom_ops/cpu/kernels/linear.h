@@ -64,7 +64,7 @@ void LinearIn(const LinearJob& job, Team& team) {
   for (int tile = 0; tile < tiles.count; ++tile)
     sweeps += kPanelVectors / TileVectors<kFormat>(tiles.Length(tile));
   // A tile asks for one line for each 64 bytes of a plain block.
-  const int prefetch_stride = CeilDiv(64 * weight.BlockStride(), BlockBytes(kFormat) * sweeps);
+  const int prefetch_stride = CeilDiv(CeilDiv(64 * weight.BlockStride(), BlockBytes(kFormat)), sweeps);
   team.ForEach(weight.panels, [&](int panel) {
     const uint8_t* blocks = weight.Panel(panel);
     const size_t lead = sweeps == 1 ? kPrefetchBytes : weight.PanelBytes();

@@ -49,10 +49,10 @@ PREDICTOR_INLINE float FoldMax(Floats a) {
   return a[0];
 }
 
-// The first `count` floats, then `fill`. Reads nothing beyond them.
-PREDICTOR_INLINE Floats LoadUpTo(const float* from, int count, float fill = 0) {
+// The first `count` floats, then zeros. Reads nothing beyond them.
+PREDICTOR_INLINE Floats LoadUpTo(const float* from, int count) {
   if (count >= kLanes) return Load<Floats>(from);
-  Floats values = Splat<Floats>(fill);
+  Floats values{};
   if (count > 0) std::memcpy(&values, from, count * sizeof(float));
   return values;
 }

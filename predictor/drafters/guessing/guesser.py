@@ -35,8 +35,8 @@ _SIGNATURES = {  # the result, then the arguments: pointer, int, float, string o
     "guesser_new": "ppppipi",
     "guesser_free": "-p",
     "guesser_remember_answer": "-p",
-    "guesser_observe": "-ppiipii",
-    "guesser_inform": "-pipii",
+    "guesser_observe": "-ppiipiii",
+    "guesser_inform": "-pipiii",
     "guesser_grow": "ipiffip",
 }
 
@@ -44,7 +44,7 @@ _SIGNATURES = {  # the result, then the arguments: pointer, int, float, string o
 @functools.cache
 def library() -> Any:
     try:
-        loaded = ctypes.PyDLL(str(LIBRARY))  # its calls are too short to give up the GIL for
+        loaded = ctypes.PyDLL(str(LIBRARY))  # it raises through the GIL, and its calls are short
     except OSError as error:
         raise PredictorError(
             f"speculate_method auto needs the compiled library, which does not load ({error}); "
@@ -133,13 +133,14 @@ class Guesser:
             numbers.buffer_info()[0],
             *sizes,
             entries.tobytes(),
-            entries.shape[1],
+            *entries.shape[:2],
             step.rows.top_count,
         )
 
     def inform(self, place: float, entries: NDArray[Any], top_count: int, draw_is_shared: bool) -> None:
         """Adds a draft model's row to the evidence at a place in the tree."""
-        self._library.guesser_inform(self._handle, int(place), entries.tobytes(), top_count, draw_is_shared)
+        row = (entries.tobytes(), len(entries), top_count)
+        self._library.guesser_inform(self._handle, int(place), *row, draw_is_shared)
 
     def grow(self, limit: int, least_chance: float, least_confidence: float, is_chain: bool) -> Tree:
         if len(self._nodes) < (limit + 1) * NODE_FIELDS:

@@ -1,0 +1,163 @@
+"""However a CPU op is called, it raises or returns. `.ci/sanitize` also sees that it stays in bounds."""
+
+import re
+from collections import Counter
+from random import Random
+
+import numpy as np
+import pytest
+
+from predictor.ops.framework import paddle, share
+from predictor.ops.loading import LIBRARY, instruction_sets, load_ops
+from predictor.ops.native import run_custom_op
+from tests.ops.operands import linear, packed
+from tests.ops.valid_calls import OPS, SEEDS, any_bytes
+
+REFUSALS = (ValueError, OSError, RuntimeError)
+OPTIONAL = ("norm", "residual", "adapter_down", "adapter_up")
+DTYPES = [np.uint8, np.uint16, np.float16, np.int32, np.float32, np.int64, np.float64]
+ODD_FLOATS = [np.nan, np.inf, -np.inf, -1, -0.5, 0, 0.5, 1e-45, 2.0**31, 2.0**64, 3e38]
+
+
+def call(op, arguments):
+    def converted(value):
+        if isinstance(value, list):
+            return [converted(item) for item in value]
+        return share(value) if isinstance(value, np.ndarray) else value
+
+    return run_custom_op(f"predictor_{op}", *map(converted, arguments.values()))
+
+
+def valid_call(op, random):
+    where = {"isa": random.randrange(len(instruction_sets())), "threads": random.choice([1, 1, 1, 2])}
+    return OPS[op](random) | where
+
+
+def odd_integer(random, value):
+    near = [value - 1, value + 1, 2 * value, value + 16, value + 32, -value]
+    far = [-(2**31), -1, 0, 2**19, 2**28, 2**28 + 1, 2**30, 2**31 - 1]
+    return int(np.clip(random.choice(random.choice([near, far])), -(2**31), 2**31 - 1))
+
+
+def with_odd_value(random, array):
+    array, at = array.copy(), random.randrange(array.size)
+    with np.errstate(all="ignore"):
+        if array.dtype.kind != "f":
+            array.flat[at] = np.int64(odd_integer(random, int(array.flat[at]))).astype(array.dtype)
+        else:
+            array.flat[at] = random.choice([*ODD_FLOATS, array.flat[at] + 1, array.flat[at] + 0.5])
+    return array
+
+
+def resized(random, array):
+    shape, axis = list(array.shape), random.randrange(array.ndim)
+    shape[axis] = random.choice([1, shape[axis] + 1, max(1, shape[axis] - 1), 2 * shape[axis]])
+    return np.resize(array, shape).copy()
+
+
+def retyped(random, array):
+    return any_bytes(random, random.choice(DTYPES), *array.shape)
+
+
+def scrambled(random, array):
+    return any_bytes(random, array.dtype, *array.shape)
+
+
+def strided(_, array):
+    return share(np.repeat(array, 2, -1))[..., ::2]
+
+
+def misaligned(_, array):
+    moved = np.empty(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
+    moved[...] = array
+    return moved
+
+
+def without_memory(array):
+    tensor = share(array)
+    tensor._clear_data()
+    return tensor
+
+
+NEVER_VALID = {
+    "none": lambda array: None,
+    "uninitialised": lambda array: paddle.Tensor(),
+    "without memory": without_memory,
+    "empty": lambda array: array[:0].copy(),
+    "scalar": lambda array: np.zeros((), array.dtype),
+    "another axis": lambda array: array[None],
+    "bool": lambda array: np.ones(array.shape, np.bool_),
+}
+
+
+def mutated(random, value):
+    if isinstance(value, np.ndarray):
+        changes = [*[with_odd_value] * 4, resized, resized, retyped, scrambled, strided, misaligned]
+        return random.choice(changes)(random, value)
+    if isinstance(value, list) and value:
+        at = random.randrange(len(value))
+        replacement = random.choice([[], [value[at]] * 2, [value[at - 1]], [mutated(random, value[at])]])
+        return [*value[:at], *replacement, *value[at + 1 :]]
+    if isinstance(value, bool):
+        return not value
+    if isinstance(value, int):
+        return odd_integer(random, value)
+    if isinstance(value, float):
+        return float(random.choice(ODD_FLOATS))
+    return np.ones(random.choice([(1,), (1, 1), (1, 1, 1024)]), np.float32)
+
+
+def test_every_op_of_the_library_is_called():
+    assert {name.decode() for name in re.findall(rb"\0predictor_(\w+)\0", LIBRARY.read_bytes())} == {
+        *OPS,
+        "instruction_set",
+    }
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_mutated_call_raises_or_returns(op):
+    outcomes = Counter()
+    for seed in SEEDS:
+        random = Random(f"{op} {seed}")
+        valid = valid_call(op, random)
+        call(op, valid)
+        for _ in range(10):
+            names = random.sample([*valid], random.choice([1, 1, 2]))
+            try:
+                call(op, valid | {name: mutated(random, valid[name]) for name in names})
+                outcomes["returned"] += 1
+            except REFUSALS:
+                outcomes["raised"] += 1
+    assert min(outcomes["returned"], outcomes["raised"]) > len(SEEDS) / 2
+
+
+@pytest.mark.parametrize("fault", NEVER_VALID)
+@pytest.mark.parametrize("op", OPS)
+def test_an_unusable_tensor_raises(op, fault):
+    valid = valid_call(op, Random(op))
+    for name, value in valid.items():
+        if isinstance(value, np.ndarray) and name not in OPTIONAL:
+            with pytest.raises(REFUSALS):
+                call(op, valid | {name: NEVER_VALID[fault](value)})
+
+
+@pytest.mark.parametrize(("name", "value"), [("parts", [128]), ("parts", [-128]), ("isa", 9), ("threads", 0)])
+def test_an_attribute_out_of_range_is_named(name, value):
+    valid = next(c for seed in range(99) if (c := valid_call("layers", Random(seed)))["parts"] == [0])
+    with pytest.raises(REFUSALS, match=name):
+        call("layers", valid | {name: value})
+
+
+def test_an_array_at_an_odd_address_is_refused_by_the_op_and_copied_by_its_python_face():
+    valid = valid_call("linear", Random(0))
+    x = misaligned(None, valid["x"])
+    with pytest.raises(REFUSALS, match="x must be aligned"):
+        call("linear", valid | {"x": x})
+    from_copy = call("linear", valid | {"x": load_ops(1).tensor(x)})
+    np.testing.assert_array_equal(from_copy[0].numpy(), call("linear", valid)[0].numpy())
+
+
+def test_a_million_rows_overflow_nothing():
+    ops, x = load_ops(1, "portable"), np.arange(2**20, dtype=np.float32)[:, None]
+    matrix = packed(ops, np.array([[2]], np.float32), "float32")
+    np.testing.assert_array_equal(linear(ops, x, matrix), 2 * x)
