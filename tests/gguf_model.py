@@ -80,7 +80,7 @@ def write_gguf(path, folder, kind="F32", metadata=(), tensors=(), **options):
     }
     own = {f"{architecture}.{key}": value for key, value in settings.items()}
     own |= {"general.architecture": architecture, **_tokenizer_metadata(folder)}
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config["num_hidden_layers"])
     stored = {}
     for name, weight in load_file(folder / "model.safetensors").items():
         weight = weight.astype(np.float32)

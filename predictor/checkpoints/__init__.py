@@ -1,0 +1,1 @@
+"""Finding a model, and reading its files in each format."""

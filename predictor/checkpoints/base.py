@@ -1,6 +1,5 @@
 """What every kind of checkpoint offers, whichever files it came from."""
 
-import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -8,21 +7,12 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from predictor.checkpoints import files
+from predictor.checkpoints.fingerprint import folder_fingerprint
+from predictor.checkpoints.stored_array import StoredArray
+from predictor.errors import PredictorError
 
 FLOAT_TYPES = ("float32", "bfloat16", "float16")
-
-_SMALL_FILES = (
-    files.CONFIG,
-    files.GENERATION_CONFIG,
-    *files.TOKENIZER_FILES,
-    files.MERGES,
-    files.ADDED_TOKENS,
-    files.TOKENIZER_CONFIG,
-    files.SPECIAL_TOKENS,
-    files.JINJA_TEMPLATE,
-    files.JSON_TEMPLATE,
-)
+EMBEDDING, OUTPUT = "model.embed_tokens", "lm_head"  # transformers' names for the two tables
 
 
 class TensorSource(Protocol):
@@ -53,10 +43,18 @@ class Checkpoint:
     weights: TensorSource
 
     def fingerprint(self) -> str:
-        """Tells models apart by content, wherever they lie. Large tensors are sampled, not read whole."""
-        digest = hashlib.sha256(self.weights.fingerprint().encode())
-        for name in _SMALL_FILES:
-            path = self.folder / name
-            if path.is_file():
-                digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
-        return digest.hexdigest()
+        return folder_fingerprint(self.folder, self.weights.fingerprint())
+
+
+def float_type(name: str, array: StoredArray) -> str:
+    """One of FLOAT_TYPES. A weight of any other type is refused."""
+    if array.dtype.name not in FLOAT_TYPES:
+        raise unsupported_type(name, array.file, array.dtype.name)
+    return array.dtype.name
+
+
+def unsupported_type(name: str, file: Path, stored_as: str) -> PredictorError:
+    return PredictorError(
+        f"{name:.200} in {file} is stored as {stored_as}, which is not supported; "
+        "use float32, bfloat16 or float16 weights"
+    )

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from predictor.checkpoints import files, paddlenlp
-from predictor.checkpoints.base import Checkpoint, TensorSource
-from predictor.checkpoints.gguf_checkpoint import open_gguf
-from predictor.checkpoints.lora import EMBEDDING, OUTPUT
-from predictor.checkpoints.weights import SafetensorsWeights
+from predictor.checkpoints.base import EMBEDDING, OUTPUT, Checkpoint, TensorSource
+from predictor.checkpoints.gguf.checkpoint import open_gguf
+from predictor.checkpoints.safetensors import SafetensorsWeights
 from predictor.errors import PredictorError
 
 _COMPARED_ROWS = 1024

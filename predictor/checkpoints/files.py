@@ -1,6 +1,5 @@
 """The names of a model's files, and reading the small ones."""
 
-import codecs
 import json
 import os
 import re
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from predictor.errors import PredictorError
+from predictor.files.reading import decode_text
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -67,13 +67,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8 with or without a BOM, or UTF-16 with one."""
-    data = read_bytes(path)
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise PredictorError(f"{path} is not UTF-8 text; save it as UTF-8, or download it again") from error
+    return decode_text(read_bytes(path), str(path))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -116,6 +110,10 @@ def shard_names(index: Path) -> list[str]:
 def weight_files(first: Path) -> list[Path]:
     """The files that one of WEIGHT_FILES stands for."""
     return [first.parent / name for name in shard_names(first)] if first.suffix == ".json" else [first]
+
+
+def damaged(path: Path, fault: str) -> PredictorError:
+    return PredictorError(f"{path} is truncated or damaged ({fault}); delete it and download it again")
 
 
 def adapter_as_model(name: object) -> PredictorError:

@@ -1,7 +1,5 @@
 """PaddleNLP's checkpoints, under transformers' names and in its layout."""
 
-import hashlib
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,16 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.checkpoints import files
-from predictor.checkpoints.base import FLOAT_TYPES
+from predictor.checkpoints.base import EMBEDDING, OUTPUT, float_type
+from predictor.checkpoints.families import family_of_type
+from predictor.checkpoints.fingerprint import weights_fingerprint
 from predictor.checkpoints.pdparams import index_pdparams
+from predictor.checkpoints.safetensors import describe_safetensors, index_safetensors
 from predictor.checkpoints.stored_array import StoredArray
-from predictor.checkpoints.weights import describe_safetensors, index_safetensors, unsupported_type
 from predictor.errors import PredictorError
 
 VERSION_KEY = "paddlenlp_version"
 
-_PREFIX = re.compile(r"^(llama|mistral|qwen2|qwen3)\.")
-_EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
+_EMBEDDING, _OUTPUT = f"{EMBEDDING}.weight", f"{OUTPUT}.weight"
 _BAND_BYTES = 32 << 20
 
 
@@ -34,7 +33,13 @@ def holds_its_weights(folder: Path) -> bool:
         return False
     if any(name.startswith("model.") for name in names):  # other programs write "np" too
         return False
-    return saved_as in ("np", "pd") or any(map(_PREFIX.match, names))
+    return saved_as in ("np", "pd") or any(_standard_name(name) != name for name in names)
+
+
+def _standard_name(name: str) -> str:
+    """PaddleNLP begins a tensor's name with the model_type, where transformers has "model"."""
+    first, dot, rest = name.partition(".")
+    return f"model.{rest}" if dot and family_of_type(first) else name
 
 
 def standard_config(raw: Mapping[str, Any], is_paddlenlp: bool = False) -> dict[str, Any]:
@@ -81,9 +86,7 @@ class PaddleNLPWeights:
         for path in paths:
             self.stored |= index_pdparams(path) if path.suffix == ".pdparams" else index_safetensors(path)
         arrays = {
-            _PREFIX.sub("model.", name): array
-            for name, array in self.stored.items()
-            if array.shape and array.nbytes
+            _standard_name(name): array for name, array in self.stored.items() if array.shape and array.nbytes
         }
         # A tied output layer is the embedding, [vocabulary, hidden]. Some families ignore the setting.
         output, embedding = arrays.get(_OUTPUT), arrays.get(_EMBEDDING)
@@ -103,10 +106,7 @@ class PaddleNLPWeights:
         return self._find(name).shape
 
     def dtype(self, name: str) -> str:
-        array = self._find(name).array
-        if array.dtype.name not in FLOAT_TYPES:
-            raise unsupported_type(name, array.file, array.dtype.name)
-        return array.dtype.name
+        return float_type(name, self._find(name).array)
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         view, dtype = self._find(name), self.dtype(name)
@@ -120,11 +120,7 @@ class PaddleNLPWeights:
         return self.read(name, start, stop).view(np.uint8)
 
     def fingerprint(self) -> str:
-        """Covers each tensor's name, shape, type, start, middle and end."""
-        digest = hashlib.sha256()
-        for name, array in sorted(self.stored.items()):
-            digest.update(repr((name, array.shape, array.dtype.name)).encode() + array.sample())
-        return digest.hexdigest()
+        return weights_fingerprint(self.stored)
 
     def _read_rows(self, array: StoredArray, rows: range) -> Iterator[NDArray[Any]]:
         """Rows of a transposed array take a read for each column, so a wide band of them is read at once."""

@@ -14,7 +14,6 @@ from typing import Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
 from predictor.checkpoints.files import check_file
 from predictor.checkpoints.stored_array import Piece, StoredArray
@@ -40,13 +39,6 @@ _ADMITTED = {
     *("numpy.ndarray", "numpy.dtype", "collections.OrderedDict", "_codecs.encode"),
     *("builtins.tuple", "__builtin__.tuple", "builtins.bytes", "__builtin__.bytes"),
 }
-
-
-def read_pdparams(path: Path) -> dict[str, NDArray[Any]]:
-    """Every array of the file, in memory."""
-    index = index_pdparams(path)
-    arrays = {stored: stored.read() for stored in set(index.values())}
-    return {name: arrays[stored] for name, stored in index.items()}
 
 
 def index_pdparams(path: Path) -> dict[str, StoredArray]:

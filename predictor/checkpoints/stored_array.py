@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from predictor.errors import PredictorError
 
-_SAMPLE_BYTES = 4096
 _STRIPE = 64  # columns that are transposed together, few enough to stay in the CPU's cache
 
 # A range of offsets in the file, or the bytes themselves as Latin-1 text, which is how old pickles hold them.
@@ -35,6 +34,10 @@ class StoredArray:
     def transposed(self) -> "StoredArray":
         return StoredArray(self.file, self.shape[::-1], self.dtype, self.pieces, not self.column_major)
 
+    def as_bytes(self) -> "StoredArray":
+        """In stored order."""
+        return StoredArray(self.file, (self.nbytes,), np.dtype(np.uint8), self.pieces)
+
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         """Rows start:stop of axis 0, as a C-contiguous copy."""
         if not self.shape:
@@ -54,12 +57,6 @@ class StoredArray:
         for first in range(0, len(columns), _STRIPE):
             result[..., first : first + _STRIPE] = columns[first : first + _STRIPE].T
         return result
-
-    def sample(self) -> bytes:
-        """The start, middle and end of the stored bytes."""
-        total = math.prod(self.shape)
-        length = min(total, _SAMPLE_BYTES // self.dtype.itemsize)
-        return self._read_runs(sorted({0, (total - length) // 2, total - length}), length).tobytes()
 
     def _read_runs(self, starts: range | list[int], length: int) -> NDArray[Any]:
         """[runs, length] elements, in stored order."""

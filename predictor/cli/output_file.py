@@ -18,6 +18,7 @@ from predictor.cli.console import say
 from predictor.cli.resume import Finished, read_finished, record_path, refuse_changed_run, write_record
 from predictor.data_file import Example
 from predictor.errors import PredictorError
+from predictor.files.writing import is_one_file
 
 if TYPE_CHECKING:
     from predictor import Generation
@@ -52,7 +53,7 @@ class OutputFile:
 
     def __init__(self, path: str, inputs: Sequence[str], resume: bool) -> None:
         for source in inputs:
-            if _same_file(source, path) or _same_file(source, record_path(path)):
+            if is_one_file(source, path) or is_one_file(source, record_path(path)):
                 raise PredictorError(f"the output would overwrite the input {source}; change --output_file")
         if os.path.isdir(path) or not os.path.basename(path):
             raise PredictorError(f"--output_file {path} is a folder; name a file in it")
@@ -128,10 +129,6 @@ class OutputFile:
                 f"cannot write {error.filename or self.path}: {error.strerror}; "
                 "mend that, or change --output_file"
             ) from None
-
-
-def _same_file(first: str, second: str) -> bool:
-    return os.path.isfile(first) and os.path.isfile(second) and os.path.samefile(first, second)
 
 
 def _check_writable(path: str) -> None:

@@ -21,6 +21,7 @@ from predictor.errors import PredictorError
 from predictor.options.declaration import options_of
 
 FORMAT, VERSION = "predictor-resume", 1
+_MOST_RECORD_BYTES = 16 << 20  # the most stop strings, all escaped, take 12 MiB
 _START_OVER = "leave out --resume to start over"
 
 
@@ -32,6 +33,7 @@ def run_identity(arguments: PredictorArgument, examples: Sequence[Example]) -> d
     """What decides the output lines, as far as that is known before the model loads.
 
     The input counts by its records, so saving it again in another encoding or layout changes nothing.
+    Users' records hold this digest, so the way it is made must never change.
     """
     settings = request_settings(arguments, {})
     # The predictor's own identity has the speculation settings, where they matter.
@@ -55,9 +57,14 @@ def write_record(output_path: str, identity: Mapping[str, object]) -> None:
 
 
 def refuse_changed_run(output_path: str, identity: Mapping[str, object]) -> None:
-    """Compares the entries of `identity`, which may be only some of those recorded."""
-    recorded = _read_record(output_path)
-    for name, value in json.loads(json.dumps(identity)).items():
+    """Compares the entries of `identity`, which may be only some of those recorded.
+
+    A setting that is newer than the record had its default then, so a new one's default must keep the
+    answers as they were.
+    """
+    defaults = {name: option.default for name, option in options_of(PredictorArgument).items()}
+    recorded = _as_json(defaults) | _read_record(output_path)
+    for name, value in _as_json(identity).items():
         if recorded.get(name) == value:
             continue
         change = f"{name} was {recorded.get(name)!r:.200} and is now {value!r:.200}"
@@ -66,14 +73,21 @@ def refuse_changed_run(output_path: str, identity: Mapping[str, object]) -> None
         raise PredictorError(f"cannot resume {output_path}: {change}; change it back, or {_START_OVER}")
 
 
+def _as_json(values: Mapping[str, object]) -> dict[str, Any]:
+    return dict(json.loads(json.dumps(values)))
+
+
 def _read_record(output_path: str) -> dict[str, Any]:
     path = record_path(output_path)
     try:
-        with open(path, encoding="utf-8") as file:
-            record = json.load(file)
-        if (record["format"], record["version"]) == (FORMAT, VERSION):
+        with open(path, "rb") as file:
+            record = json.loads(file.read(_MOST_RECORD_BYTES))
+        if record["format"] != FORMAT:
+            fault = "is not one that predictor wrote"
+        elif record["version"] != VERSION:
+            fault = "is from another version of predictor"
+        else:
             return dict(record["identity"])
-        fault = "is from another version of predictor"
     except OSError as error:
         fault = f"cannot be read ({error.strerror})"
     except (ValueError, KeyError, TypeError, RecursionError):

@@ -136,7 +136,8 @@ class Pipeline:
             "chat_template": self.tokenizer.template_fingerprint(),
             "quant_type": arguments.quant_type,
             "dtype": None if arguments.quant_type else runner.model.dtype,
-            "total_max_length": runner.context,
+            # Free memory may limit the context too, but differs at each start.
+            "total_max_length": runner.context if arguments.kv_cache_memory else self._wanted_context,
             **self._strategies.answer_identity(),
         }
         if self._strategies.changes_text:

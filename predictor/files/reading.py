@@ -10,7 +10,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 def read_text(path: str, noun: str, most_mib: int) -> str:
-    """The text of a UTF-8, UTF-16 or UTF-32 file, without its byte order mark and with "\\n" line ends."""
+    """`noun` says what the file is, in errors. See `decode_text`."""
     content = bytearray()
     try:
         with open(path, "rb") as file:  # in pieces, since a pipe has no size to ask for
@@ -20,7 +20,11 @@ def read_text(path: str, noun: str, most_mib: int) -> str:
                     raise PredictorError(f"{noun} {path} is over the limit of {most_mib} MiB; split it")
     except OSError as error:
         raise PredictorError(f"cannot read {noun} {path}: {error.strerror}; check the path") from None
+    return decode_text(content, path)
 
+
+def decode_text(content: bytes | bytearray, path: str) -> str:
+    """The text of a UTF-8, UTF-16 or UTF-32 file, without its byte order mark and with "\\n" line ends."""
     # Goes by the byte order mark, or else by where the zero bytes fall among the first characters.
     encoding = json.detect_encoding(bytes(content[:4]))
     try:

@@ -37,11 +37,11 @@ def refuse_shared_files(written: Mapping[str, str | None], read: Mapping[str, st
     pairs = [*itertools.combinations(written, 2), *itertools.product(written, read)]
     paths = {**written, **read}
     for first, second in pairs:
-        if _is_one_file(paths[first], paths[second]):
+        if is_one_file(paths[first], paths[second]):
             raise PredictorError(f"{first} and {second} are both {paths[first]}; give {first} another file")
 
 
-def _is_one_file(first: str | None, second: str | None) -> bool:
+def is_one_file(first: str | None, second: str | None) -> bool:
     if first is None or second is None:
         return False
     if os.path.exists(first) and os.path.exists(second):  # a terminal or /dev/null may be shared

@@ -8,14 +8,14 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from predictor.checkpoints.base import Checkpoint
-from predictor.checkpoints.lora import EMBEDDING, Adapter, Base, Factor
-from predictor.checkpoints.lora_files import open_adapter
+from predictor.checkpoints.base import EMBEDDING, Checkpoint
+from predictor.checkpoints.families import gguf_families
+from predictor.checkpoints.lora.base import Adapter, Base, Factor
+from predictor.checkpoints.lora.opening import open_adapter
 from predictor.errors import PredictorError
 from predictor.models import layout
 from predictor.models.base import AdapterChoice
 from predictor.models.config import ModelConfig
-from predictor.models.families import FAMILIES
 from predictor.models.matrices import Joined
 from predictor.ops.interface import LowRank, MatrixShape, Ops
 
@@ -23,13 +23,9 @@ _LARGEST_HALF = 65504
 
 
 def _describe_base(config: ModelConfig, names_its_class: bool) -> Base:
-    family, kin = config.family, [config.family]
-    if not names_its_class:  # a GGUF file calls a Mistral model llama
-        kin += [other for other in FAMILIES if other.gguf_architecture == family.gguf_architecture]
+    kin = [] if names_its_class else gguf_families()[config.family.gguf_architecture]
     return Base(
-        model_types=tuple(one.model_type for one in kin),
-        architectures=tuple(one.architecture for one in kin),
-        gguf_architecture=family.gguf_architecture,
+        families=(config.family, *kin),
         num_heads=config.num_heads,
         num_kv_heads=config.num_kv_heads,
         head_dim=config.head_dim,

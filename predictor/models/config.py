@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from predictor.checkpoints.families import Family, find_family
 from predictor.errors import PredictorError
 from predictor.models.config_values import MAX_CONTEXT, invalid, positive, size, switch, unsupported
-from predictor.models.families import Family, find_family
 from predictor.models.rotary import Rotary, parse_rotary
 
 _MAX_WIDTH = 2**24  # vocabulary, hidden and intermediate sizes

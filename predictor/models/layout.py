@@ -1,6 +1,6 @@
 """The modules that a config implies, under transformers' names, and how they join into matrices."""
 
-from predictor.checkpoints.lora import EMBEDDING, OUTPUT
+from predictor.checkpoints.base import EMBEDDING, OUTPUT
 from predictor.models.config import ModelConfig
 from predictor.models.matrices import Joined
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from predictor.checkpoints.base import Checkpoint
 from predictor.checkpoints.checkpoint import open_checkpoint
+from predictor.checkpoints.families import is_known
 from predictor.models.base import AdapterChoice, Model
 from predictor.models.config import parse_config
 from predictor.models.decoder import Decoder
-from predictor.models.families import is_known
-from predictor.models.wrapped_families import find_wrapped_family
+from predictor.models.wrapped.families import find_wrapped_family
 from predictor.ops.interface import Ops
 
 
@@ -23,7 +23,7 @@ def load_target(
 ) -> Model:
     if is_known(checkpoint.config):
         return Decoder(checkpoint, ops, dtype, quant_type, adapter)
-    from predictor.models.wrapped import WrappedModel  # it imports Paddle
+    from predictor.models.wrapped.model import WrappedModel  # it imports Paddle
 
     return WrappedModel(checkpoint, ops, dtype, quant_type, adapter)
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from predictor.checkpoints.base import Checkpoint
-from predictor.checkpoints.lora import EMBEDDING, OUTPUT, Adapter
+from predictor.checkpoints.base import EMBEDDING, OUTPUT, Checkpoint
+from predictor.checkpoints.lora.base import Adapter
 from predictor.errors import PredictorError
 from predictor.models import layout, storage
 from predictor.models.adapters import load_low_ranks, low_rank_shapes

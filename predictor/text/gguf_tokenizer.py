@@ -5,10 +5,19 @@ import re
 from typing import Any, NamedTuple
 
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import decoders, models, normalizers
 
-from predictor.checkpoints.gguf_vocabulary import CONTROL, UNKNOWN, UNUSED, USER_DEFINED, GgufVocabulary
+from predictor.checkpoints.gguf.vocabulary import CONTROL, UNKNOWN, UNUSED, USER_DEFINED, GgufVocabulary
 from predictor.errors import PredictorError
+from predictor.text.backend_parts import (
+    SPACE,
+    SPACE_RUNS,
+    WORD_LEAD,
+    byte_level_splitter,
+    framer,
+    sentencepiece_decoder,
+    word_pattern,
+)
 from predictor.text.chat_template import ChatTemplate, load_template
 from predictor.text.tokenizer import Tokenizer
 
@@ -16,21 +25,22 @@ logger = logging.getLogger("predictor")
 
 
 class _WordRule(NamedTuple):
-    """How byte-level BPE cuts text into words: each pattern cuts the pieces of the one before."""
+    """How byte-level BPE cuts text into words."""
 
     patterns: tuple[str, ...]
     prefers_whole_words: bool = False  # a word that is a token skips the merges
     adds_start: bool = False  # unless the file says
 
 
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_WORDS = r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])|" + _LEAD + r"\p{L}+| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
-_LLAMA3 = r"\p{N}{1,3}|" + _WORDS
+_LLAMA3 = word_pattern(3, ascii_case=True)
 # llama.cpp tells the case of ASCII letters only.
 _UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
-_TEKKEN = _LEAD + f"{_UPPER}*{_LOWER}+|" + _LEAD + _UPPER + r"+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
+_TEKKEN = (
+    rf"{WORD_LEAD}{_UPPER}*{_LOWER}+|{WORD_LEAD}{_UPPER}+|"
+    + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|"
+    + SPACE_RUNS
+)
 _ASIAN = "[\u0800-\u9fa5\uac00-\ud7ff&&\\S]+"
 
 # By tokenizer.ggml.pre.
@@ -42,7 +52,7 @@ _WORD_RULES = {
         "smollm starcoder refact": _WordRule((r"\p{N}", _GPT2)),
         "llama-bpe llama3 llama-v3 falcon3": _WordRule((_LLAMA3,), True, True),
         "smaug-bpe dbrx": _WordRule((_LLAMA3,)),
-        "qwen2 deepseek-r1-qwen": _WordRule((r"\p{N}|" + _WORDS,)),
+        "qwen2 deepseek-r1-qwen": _WordRule((word_pattern(1, ascii_case=True),)),
         "tekken": _WordRule((_TEKKEN,), True, True),
         "deepseek-coder": _WordRule((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}")),
     }.items()
@@ -51,7 +61,6 @@ _WORD_RULES = {
 _PADDING = re.compile(r"\[PAD\d+\]")  # a converter's names for rows of the embedding that have no token
 _NAMED_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _MAX_PIECE_LENGTH = 512  # SentencePiece's own limit
-_SPACE = "▁"
 
 
 def gguf_tokenizer(vocabulary: GgufVocabulary, chat_template: str | None = None) -> Tokenizer:
@@ -79,7 +88,7 @@ def gguf_tokenizer(vocabulary: GgufVocabulary, chat_template: str | None = None)
             if types[token] in (UNKNOWN, CONTROL, USER_DEFINED)
         ]
     )
-    backend.post_processor = _frame(vocabulary, adds_start)
+    backend.post_processor = framer(_added(vocabulary, "bos", adds_start), _added(vocabulary, "eos", False))
     # A named token is never shown, so an ordinary one that a converter picked for a role stays unnamed.
     roles = {name: vocabulary.token_for(role) for name, role in _NAMED_ROLES.items()}
     named = {
@@ -113,9 +122,7 @@ def _byte_level(vocabulary: GgufVocabulary, ids: dict[str, int], rule: _WordRule
     pairs = (merge.partition(" ")[::2] for merge in dict.fromkeys(vocabulary.texts("merges")))
     merges = [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
     backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rule.prefers_whole_words))
-    cuts = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in rule.patterns]
-    spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([*cuts, spelling])
+    backend.pre_tokenizer = byte_level_splitter(rule.patterns)
     backend.decoder = decoders.ByteLevel()
     return backend
 
@@ -139,21 +146,13 @@ def _sentencepiece(vocabulary: GgufVocabulary, ids: dict[str, int]) -> Any:
         raise vocabulary.malformed("ggml.unknown_token_id")
     merges = [merge[3:] for merge in ranked]
     backend = tokenizers.Tokenizer(models.BPE(ids, merges, byte_fallback=True, unk_token=unknown))
-    encoding: list[Any] = [normalizers.Replace(" ", _SPACE)]
-    decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if vocabulary.setting("ggml.add_space_prefix", True):
-        encoding.append(normalizers.Prepend(_SPACE))
-        decoding.append(decoders.Strip(" ", 1, 0))
-    backend.normalizer, backend.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
+    adds_space = vocabulary.setting("ggml.add_space_prefix", True)
+    prefix: list[Any] = [normalizers.Prepend(SPACE)] if adds_space else []
+    backend.normalizer = normalizers.Sequence([normalizers.Replace(" ", SPACE), *prefix])
+    backend.decoder = sentencepiece_decoder(adds_space)
     return backend
 
 
-def _frame(vocabulary: GgufVocabulary, adds_start: bool) -> Any:
-    """The tokens around a prompt that goes through no chat template."""
-    added = {}
-    for role, default in (("bos", adds_start), ("eos", False)):
-        token = vocabulary.token_for(role)
-        if token is not None and vocabulary.setting(f"ggml.add_{role}_token", default):
-            added[role] = token
-    pieces = [piece for piece in ("bos", "$A", "eos") if piece == "$A" or piece in added]
-    return processors.TemplateProcessing(single=pieces, special_tokens=list(added.items()))
+def _added(vocabulary: GgufVocabulary, role: str, by_default: bool) -> list[int]:
+    token = vocabulary.token_for(role)
+    return [token] if token is not None and vocabulary.setting(f"ggml.add_{role}_token", by_default) else []

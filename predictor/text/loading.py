@@ -1,7 +1,7 @@
 """The tokenizer that belongs to a checkpoint."""
 
 from predictor.checkpoints.base import Checkpoint
-from predictor.checkpoints.gguf_checkpoint import GgufCheckpoint
+from predictor.checkpoints.gguf.checkpoint import GgufCheckpoint
 from predictor.text.gguf_tokenizer import gguf_tokenizer
 from predictor.text.tokenizer import Tokenizer
 

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import tokenizers
-from tokenizers import decoders
 
 from predictor.checkpoints import files
 from predictor.errors import PredictorError
 from predictor.installation import extra_command
 from predictor.text.added_tokens import Added, TokenSettings
+from predictor.text.backend_parts import SPACE, sentencepiece_decoder
 
-_SPACE = "▁"
 # Protobuf merges what is appended to a message. This sets normalizer_spec.add_dummy_prefix to false.
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
 
@@ -53,10 +52,7 @@ class SentencePieceBackend:
         self._before, self._after = ([self._ids[text] for text in texts] for texts in (before, after))
         if settings.values.get("legacy") is False:  # then only the text's very start gets a space
             self._later_model = _load(path, _NO_DUMMY_PREFIX)
-        steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        if model.normalize("a").startswith(_SPACE):
-            steps.append(decoders.Strip(" ", 1, 0))
-        self.decoder = decoders.Sequence(steps)
+        self.decoder = sentencepiece_decoder(model.normalize("a").startswith(SPACE))
 
     def encode_batch(self, texts: Sequence[str], add_special_tokens: bool) -> list[Encoding]:
         return [self._encode(text, add_special_tokens) for text in texts]

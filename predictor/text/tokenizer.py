@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,11 @@ from predictor.text.chat_template import ChatTemplate, FragmentTemplate, load_te
 from predictor.text.decoding import IncrementalDecoder, TokenBytes
 from predictor.text.prompt import EncodedPrompt, Messages, Prompt, as_messages, cut_conversation
 from predictor.text.sentencepiece_backend import SentencePieceBackend
-from predictor.text.tokenizer_files import read_tokenizer
+from predictor.text.tokenizer_files import MAX_VOCABULARY, read_tokenizer
 
 __all__ = ["EncodedPrompt", "Prompt", "Tokenizer"]
+
+logger = logging.getLogger("predictor")
 
 
 class Tokenizer:
@@ -38,6 +41,7 @@ class Tokenizer:
         self._silent_ids = {token for token, entry in added.items() if entry.special} | {*named_ids.values()}
         decoder = None if backend.decoder is None else json.loads(backend.decoder.__getstate__())
         self._token_bytes = TokenBytes(decoder, self._spelling)
+        self._has_warned = False
 
     @classmethod
     def from_folder(cls, folder: Path, chat_template: str | None = None) -> "Tokenizer":
@@ -77,17 +81,19 @@ class Tokenizer:
     def vocabulary(self) -> list[str]:
         """Token strings by id. An id that no token has is an empty string."""
         ids = self._backend.get_vocab(with_added_tokens=True)
-        strings = [""] * (max(ids.values(), default=-1) + 1)
-        for string, token in ids.items():
+        if (largest := max(ids.values(), default=-1)) >= MAX_VOCABULARY:
+            raise PredictorError(f"the tokenizer has the id {largest}, so it is damaged; download it again")
+        strings = [""] * (largest + 1)
+        for string, token in sorted(ids.items()):  # the library's order is random, and two may share an id
             strings[token] = string
         return strings
 
     def fingerprint(self) -> str:
-        """Equal for tokenizers whose ids mean the same."""
+        """Equal for tokenizers whose ids mean the same. Draft memories hold it, so it must never change."""
         return _digest(self.vocabulary())
 
     def template_fingerprint(self) -> str:
-        """Equal for the same template, whichever file it came from."""
+        """Equal for the same template, whichever file it came from. Resume records hold it."""
         if self._template is None:
             return _digest(None)
         return _digest([self._template.source.replace("\r\n", "\n"), self._special_tokens])
@@ -114,6 +120,8 @@ class Tokenizer:
             )
         encoding = self._tokenize(messages[0]["content"], add_special_tokens=True)
         ids = encoding.ids
+        if ids and ids[-1] in self.end_token_ids and encoding.special_tokens_mask[-1]:
+            self._warn_of_end_token(ids)
         if limit is None or len(ids) <= limit:
             return EncodedPrompt(ids, was_cut=False)
         # The frame is what the tokenizer put around the text, such as a start token.
@@ -125,6 +133,15 @@ class Tokenizer:
             )
         dropped = set(text_positions[: len(ids) - limit])
         return EncodedPrompt([token for i, token in enumerate(ids) if i not in dropped], was_cut=True)
+
+    def _warn_of_end_token(self, ids: list[int]) -> None:
+        """It stays, as in PaddleNLP and transformers, since a model may have been trained to answer it."""
+        if len(ids) > 1 and not self._has_warned:  # alone, it may be a start token of the same id
+            self._has_warned = True
+            logger.warning(
+                "the tokenizer ends each prompt with its end token (add_eos_token), so the model may begin "
+                "a new text; unless it was trained that way, give a chat_template without one"
+            )
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> Any:
         try:

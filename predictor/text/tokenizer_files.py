@@ -4,21 +4,20 @@ import base64
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from predictor.checkpoints import files
+from predictor.checkpoints.families import family_of_type
 from predictor.errors import PredictorError
 from predictor.text.added_tokens import Added, TokenSettings
+from predictor.text.backend_parts import byte_level_splitter, framer, word_pattern
 from predictor.text.decoding import spell_bytes
 from predictor.text.sentencepiece_backend import SentencePieceBackend
 
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}DIGITS"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+MAX_VOCABULARY = 2**24
 _RANKED_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/=]+ \d+\r?\n")
 _END = "<|endoftext|>"
 
@@ -32,18 +31,18 @@ class _Kind(NamedTuple):
 
 
 _GPT2 = _Kind({"bos_token": _END, "eos_token": _END, "unk_token": _END})
-_QWEN2 = _Kind({"eos_token": _END, "pad_token": _END}, words=_WORDS.replace("DIGITS", ""))
+_QWEN2 = _Kind({"eos_token": _END, "pad_token": _END}, words=word_pattern(1))
 _LLAMA = _Kind({"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}, adds_start=True)
 _GEMMA = _Kind({"bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>", "pad_token": "<pad>"}, True)
 _LLAMA3 = _Kind(
     {"bos_token": "<|begin_of_text|>", "eos_token": "<|end_of_text|>"},
     True,
-    _WORDS.replace("DIGITS", "{1,3}"),
+    word_pattern(3),
 )
-# By tokenizer_class without "Tokenizer" and in lower case, or else by model_type.
+# By tokenizer_class without "Tokenizer" and in lower case, or by the model_type of a family without a row.
 _MERGING_KINDS = dict.fromkeys(("gpt", "gpt2", "gptj", "opt", "codegen"), _GPT2)
-_MERGING_KINDS |= dict.fromkeys(("qwen2", "qwen2_moe", "qwen3"), _QWEN2)
-_SENTENCEPIECE_KINDS = dict.fromkeys(("llama", "mistral", "mixtral"), _LLAMA) | {"gemma": _GEMMA}
+_MERGING_KINDS |= dict.fromkeys(("qwen2", "qwen2_moe"), _QWEN2)
+_SENTENCEPIECE_KINDS = dict.fromkeys(("llama", "mixtral"), _LLAMA) | {"gemma": _GEMMA}
 
 
 def read_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer | SentencePieceBackend, dict[str, str]]:
@@ -74,7 +73,8 @@ def read_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer | SentencePieceBa
 def _find_kind(path: Path, settings: TokenSettings, kinds: Mapping[str, _Kind]) -> _Kind:
     config = files.read_optional_json(path.parent / files.CONFIG)
     name = settings.values.get("tokenizer_class") or settings.values.get("init_class")
-    name = str(name or config.get("tokenizer_class") or config.get("model_type"))
+    family = family_of_type(model_type := config.get("model_type"))
+    name = str(name or config.get("tokenizer_class") or (family.tokenizer_class if family else model_type))
     kind = kinds.get(name.removesuffix("Fast").removesuffix("Tokenizer").lower())
     if kind is None:
         raise PredictorError(
@@ -103,7 +103,7 @@ def _read_merges(path: Path) -> models.BPE:
     vocabulary, merges_path = files.read_json(path), path.parent / files.MERGES
     lines = files.read_text(merges_path).splitlines()
     merges = [line.split() for line in lines if line.strip() and not line.startswith("#version")]
-    is_numbered = all(type(token) is int and 0 <= token < 2**24 for token in vocabulary.values())
+    is_numbered = all(type(token) is int and 0 <= token < MAX_VOCABULARY for token in vocabulary.values())
     if not is_numbered or not all(
         len(pair) == 2 and all(part in vocabulary for part in (*pair, "".join(pair))) for pair in merges
     ):
@@ -152,19 +152,14 @@ def _byte_level(
     backend.decoder = decoders.ByteLevel()
     if kind.words:
         backend.normalizer = normalizers.NFC()
-        split = pre_tokenizers.Split(tokenizers.Regex(kind.words), "isolated")
-        spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        backend.pre_tokenizer = pre_tokenizers.Sequence([split, spell])
+        backend.pre_tokenizer = byte_level_splitter([kind.words])
     else:
         prefix = bool(settings.values.get("add_prefix_space"))
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix)
     backend.add_tokens([token.for_tokenizers() for token in added])
+    ids: dict[str, Any] = {token.text: backend.token_to_id(token.text) for token in added}
     for token in added:
-        if token.id not in (None, found := backend.token_to_id(token.text)):
-            raise settings.misnumbered(token, found)
-    # Under names of our own, since a template reads ":" and "$" in a token's text as syntax.
-    names = {f"frame{index}": backend.token_to_id(text) for index, text in enumerate(before + after)}
-    order = list(names)
-    order.insert(len(before), "$A")
-    backend.post_processor = processors.TemplateProcessing(single=order, special_tokens=list(names.items()))
+        if token.id not in (None, ids[token.text]):
+            raise settings.misnumbered(token, ids[token.text])
+    backend.post_processor = framer([ids[text] for text in before], [ids[text] for text in after])
     return backend

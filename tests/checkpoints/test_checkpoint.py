@@ -60,7 +60,7 @@ def test_a_tensor_that_is_absent_or_of_another_kind_is_refused_when_asked_for(fo
     save_file({"ints": np.zeros(4, np.int8), "scalar": np.array(1, np.float32)}, folder / files.WEIGHTS)
     weights = open_checkpoint(str(folder)).weights
     assert EMBEDDING not in weights
-    for name, pattern in [(EMBEDDING, "no tensor model"), ("ints", "stored as I8"), ("scalar", "single")]:
+    for name, pattern in [(EMBEDDING, "no tensor model"), ("ints", "stored as int8"), ("scalar", "single")]:
         with refused(pattern):
             weights.read(name)
 
@@ -146,7 +146,7 @@ def test_the_fingerprint_samples_every_tensor_of_a_large_file(folder):
         (files.CONFIG, '{"a": ', "config.json is not valid JSON"),
         pytest.param(files.CONFIG, "[" * 100_000, "not valid JSON", id="nested"),
         (files.CONFIG, "[]", "does not hold a JSON object"),
-        (files.CONFIG, "\xff\xff", "not UTF-8"),
+        (files.CONFIG, "\xff\xff", "not valid UTF-8"),
         (files.GENERATION_CONFIG, '{"eos_token_id": "</s>"}', "eos_token_id in .*generation_config"),
         (files.TOKENIZER, None, "has no tokenizer.json"),
         (files.WEIGHTS, None, "has no model.safetensors"),

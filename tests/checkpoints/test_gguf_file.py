@@ -7,9 +7,9 @@ import gguf
 import numpy as np
 import pytest
 
-from predictor.checkpoints import gguf_header
 from predictor.checkpoints.checkpoint import open_checkpoint
-from predictor.checkpoints.gguf_file import GgufFile
+from predictor.checkpoints.gguf import header as gguf_header
+from predictor.checkpoints.gguf.file import GgufFile
 from predictor.errors import PredictorError
 from predictor.models.config import parse_config
 from predictor.text.loading import load_tokenizer
@@ -70,7 +70,7 @@ def test_every_truncation_is_refused(path):
 def test_a_file_that_shrinks_after_opening_is_refused(path):
     file = GgufFile(path)
     path.write_bytes(path.read_bytes()[:-100])
-    with refused("shrank"):
+    with refused("cut short"):
         file.read("w")
 
 
@@ -168,7 +168,7 @@ def test_the_fingerprint_of_a_large_file_samples_each_tensor(tmp_path):
 
 def test_without_the_package_the_install_command_is_given(path, monkeypatch):
     for name in ("header", "file", "config", "weights"):
-        monkeypatch.delitem(sys.modules, f"predictor.checkpoints.gguf_{name}", raising=False)
+        monkeypatch.delitem(sys.modules, f"predictor.checkpoints.gguf.{name}", raising=False)
     monkeypatch.setitem(sys.modules, "gguf.constants", None)
     with refused("pip install .*gguf"):
         open_checkpoint(str(path))

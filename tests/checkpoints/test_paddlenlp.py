@@ -2,6 +2,7 @@ import pickle
 import random
 import tracemalloc
 
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -118,8 +119,8 @@ def test_weights_that_are_not_floats_are_refused(tmp_path):
     (tmp_path / files.PDPARAMS).write_bytes(pickle.dumps({"llama.norm.weight": np.ones(4, np.int8)}, 4))
     with refused("stored as int8"):
         open_checkpoint(str(tmp_path)).weights.read("model.norm.weight")
-    save_file({"llama.norm.weight": np.ones(4, np.uint64)}, tmp_path / files.WEIGHTS)
-    with refused("stored as U64"):
+    save_file({"llama.norm.weight": np.ones(4, ml_dtypes.float8_e5m2)}, tmp_path / files.WEIGHTS)
+    with refused("stored as F8_E5M2"):
         open_checkpoint(str(tmp_path))
 
 

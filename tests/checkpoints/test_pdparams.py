@@ -9,10 +9,14 @@ import numpy as np
 import paddle
 import pytest
 
-from predictor.checkpoints.pdparams import index_pdparams, read_pdparams
+from predictor.checkpoints.pdparams import index_pdparams
 from predictor.errors import PredictorError
 
 VALUES = np.random.default_rng(0).normal(size=(6, 10)).astype(np.float32)
+
+
+def read_pdparams(path):
+    return {name: stored.read() for name, stored in index_pdparams(path).items()}
 
 
 def saved(tmp_path, content, protocol=4):

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from predictor.cli.output_file import OutputFile
+from predictor.ops.loading import load_ops
 from tests.cli.conftest import read_records, write_records
 from tests.tiny_model import write_tiny_model
 
@@ -151,9 +152,28 @@ def test_an_edited_output_is_not_continued(refusal):
     assert "line 1 does not answer" in refusal()
 
 
+def test_a_setting_that_an_older_record_lacks_had_its_default(refusal, answer_file):
+    path = Path("out.jsonl.resume")
+    record = json.loads(path.read_text())
+    for name in ("min_p", "stop", "logit_bias", "temperature_last", "quant_type"):
+        del record["identity"][name]
+    path.write_text(json.dumps(record), encoding="utf-8-sig")
+    assert "min_p was 0.0 and is now 0.1" in refusal("--min_p", 0.1)
+    assert "2 of 4 lines are finished" in answer_file("--resume").err
+
+
+def test_a_run_resumes_though_free_memory_gives_it_another_context(answer_file, monkeypatch):
+    for free, context in [(1 << 17, 128), (1 << 18, 256)]:
+        monkeypatch.setattr(type(load_ops(1)), "free_memory", lambda self, free=free: free)
+        monkeypatch.setattr("predictor.models.weights.check_memory", lambda *arguments: None)
+        outcome = answer_file("--resume")
+        assert outcome.code == 0
+        assert f"context {context} (limited" in outcome.err
+
+
 def test_a_missing_or_foreign_record_is_refused(refusal):
     record = Path("out.jsonl.resume")
-    record.write_text('{"version": 2}')
+    record.write_text('{"format": "predictor-resume", "version": 2}')
     assert "another version" in refusal()
     record.write_text("[")
     assert "is damaged" in refusal()

@@ -4,8 +4,8 @@ import json
 import numpy as np
 import pytest
 
+from predictor.checkpoints.families import FAMILIES, is_known
 from predictor.models.config import parse_config
-from predictor.models.families import FAMILIES, is_known
 from tests.checkpoints.faults import refused
 
 BASE = {

@@ -1,16 +1,22 @@
 import copy
 import json
+import shutil
 
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from predictor.checkpoints import families
 from predictor.checkpoints.checkpoint import open_checkpoint
-from predictor.models.families import FAMILIES
+from predictor.checkpoints.families import FAMILIES
+from predictor.text.tokenizer import Tokenizer
+from tests.checkpoints.faults import refused
+from tests.gguf_model import write_gguf
 from tests.internals import poison_cache
 from tests.models.adapters import change_settings
 from tests.models.saved import SAMPLED, distance, save_with_transformers
 from tests.reference import load_reference
 from tests.scripted import PROMPTS, TreeOracle, answers, load, total
+from tests.text.older_tokenizers import write_merges
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ORIGINAL = {"original_max_position_embeddings": 32}
@@ -50,6 +56,30 @@ def test_logits_equal_those_of_transformers(saved, monkeypatch, name, kernels):
     monkeypatch.setenv("PREDICTOR_KERNELS", kernels)
     predictor = load(saved[name], batch_size=2, prefill_chunk_size=50, max_length=12)
     assert distance(predictor, load_reference(saved[name])) < 1e-4
+
+
+def test_a_new_row_is_all_that_a_family_needs_in_any_format(tmp_path, monkeypatch):
+    folder = save_with_transformers(tmp_path / "safetensors", "qwen3", head_dim=16, rms_norm_eps=2**-16)
+    expected = answers(load(folder).generate(PROMPTS[:1], **SAMPLED))
+    change_settings(folder / "config.json", model_type="novel", architectures=["Novel"], rope_theta=1e4)
+    paddlenlp = shutil.copytree(folder, tmp_path / "paddlenlp")
+    tensors = {
+        name.replace("model.", "novel."): array if "embed" in name else array.T.copy()
+        for name, array in load_file(folder / "model.safetensors").items()
+    }
+    save_file(tensors, paddlenlp / "model.safetensors")
+    models = [folder, paddlenlp, write_gguf(tmp_path / "novel.gguf", folder)]
+    for model in models:
+        with refused("novel.* not supported"):
+            load(model)
+    row = families.Family("Novel", "novel", "Novel", "novel", "Qwen2Tokenizer", head_norms=True)
+    monkeypatch.setattr(families, "FAMILIES", (*FAMILIES, row))
+    for model in models:
+        assert answers(load(model).generate(PROMPTS[:1], **SAMPLED)) == expected
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / name).unlink()
+    write_merges(folder)
+    assert len(Tokenizer.from_folder(folder).encode("1234")) == 4  # Qwen2's rule, and not GPT-2's
 
 
 def test_the_comparison_sees_a_window_that_is_one_too_long(saved, tmp_path):

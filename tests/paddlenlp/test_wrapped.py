@@ -13,7 +13,7 @@ from predictor.evaluation.checks import Checks
 from predictor.evaluation.internals import engine_of, tokenizer_of
 from predictor.evaluation.passes import measure_passes
 from predictor.models.loading import load_target, open_target
-from predictor.models.wrapped_families import WRAPPED_FAMILIES
+from predictor.models.wrapped.families import WRAPPED_FAMILIES
 from predictor.ops.framework import paddle
 from predictor.ops.plain import PlainOps
 from predictor.runtime.runner import ModelRunner

@@ -10,8 +10,8 @@ import sentencepiece
 import tokenizers
 from tokenizers import models, pre_tokenizers, trainers
 
-from predictor.checkpoints.gguf_file import GgufFile
-from predictor.checkpoints.gguf_vocabulary import GgufVocabulary
+from predictor.checkpoints.gguf.file import GgufFile
+from predictor.checkpoints.gguf.vocabulary import GgufVocabulary
 from predictor.text.gguf_tokenizer import _WORD_RULES, gguf_tokenizer
 from tests.checkpoints.faults import refused
 from tests.gguf_model import needs_llama_cpp, run_llama_cpp, write_file

@@ -56,6 +56,16 @@ def test_sentencepiece_with_added_tokens(tmp_path, sentencepiece):
         load(tmp_path, added_tokens_decoder={9999: kept})
 
 
+def test_an_end_token_after_the_prompt_stays_and_is_warned_of_once(tmp_path, caplog):
+    write_merges(tmp_path)
+    load(tmp_path, tokenizer_class="GPT2Tokenizer", add_bos_token=True).encode_prompt("a<|endoftext|>")
+    assert not caplog.text
+    tokenizer = load(tmp_path, tokenizer_class="GPT2Tokenizer", add_eos_token=True)
+    for text in "ab":
+        assert tokenizer.encode_prompt(text).token_ids == tokenizer.encode(f"{text}<|endoftext|>")
+    assert caplog.text.count("add_eos_token") == 1
+
+
 def test_src_length_cuts_a_sentencepiece_prompt_between_characters(tmp_path, sentencepiece):
     write_sentencepiece(tmp_path / "tokenizer.model")
     template = "<s>[{{ messages[0].content }}]"

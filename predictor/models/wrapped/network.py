@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from predictor.checkpoints.base import FLOAT_TYPES, Checkpoint
+from predictor.checkpoints.base import Checkpoint, float_type
 from predictor.checkpoints.files import one_line
 from predictor.checkpoints.paddlenlp import PaddleNLPWeights
 from predictor.checkpoints.paddlenlp_package import import_paddlenlp
 from predictor.checkpoints.stored_array import StoredArray
-from predictor.checkpoints.weights import unsupported_type
 from predictor.errors import PredictorError
-from predictor.models.wrapped_families import WrappedFamily, context_length
+from predictor.models.wrapped.families import WrappedFamily, context_length
 from predictor.ops.framework import paddle, share
 
 _SLAB_WEIGHTS = 8 << 20
@@ -117,7 +116,6 @@ def _pair_up(model: str, network: Any, stored: Mapping[str, StoredArray]) -> lis
                 f"{found} in {model} has shape {list(array.shape)}, but config.json implies "
                 f"{list(tensor.shape)}; use the config.json that came with these weights"
             )
-        if array.dtype.name not in FLOAT_TYPES:
-            raise unsupported_type(found, array.file, array.dtype.name)
+        float_type(found, array)
         pairs.append((tensor, array))
     return pairs

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from predictor.checkpoints.gguf_config import ROTARY_DIVISORS
-from predictor.checkpoints.gguf_file import FLOAT_KINDS, GgufFile
+from predictor.checkpoints.families import Family, find_family
+from predictor.checkpoints.gguf import names
+from predictor.checkpoints.gguf.config import ROTARY_DIVISORS
+from predictor.checkpoints.gguf.file import FLOAT_KINDS, GgufFile
 from predictor.errors import PredictorError
 
 
@@ -15,44 +17,48 @@ class _Expected(NamedTuple):
     name: str  # transformers'
     stored_name: str
     shape: tuple[int, ...]
-    is_paired: bool = False  # a head's rows i and i + head_dim / 2 are stored as 2i and 2i + 1
+    is_paired: bool = False  # see Family.gguf_pairs_rows
 
 
-def _expected_tensors(config: Mapping[str, Any], architecture: str) -> Iterator[_Expected]:
+def _expected_tensors(config: Mapping[str, Any], family: Family) -> Iterator[_Expected]:
     hidden, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
-    yield _Expected("model.embed_tokens.weight", "token_embd.weight", (config["vocab_size"], hidden))
+    for stored, module in names.TABLES.items():
+        if stored != "output" or not config["tie_word_embeddings"]:
+            yield _Expected(f"{module}.weight", f"{stored}.weight", (config["vocab_size"], hidden))
     yield _Expected("model.norm.weight", "output_norm.weight", (hidden,))
-    if not config["tie_word_embeddings"]:
-        yield _Expected("lm_head.weight", "output.weight", (config["vocab_size"], hidden))
-    layer = [
-        _Expected("input_layernorm.weight", "attn_norm.weight", (hidden,)),
-        _Expected("self_attn.q_proj.weight", "attn_q.weight", (queries, hidden), architecture == "llama"),
-        _Expected("self_attn.k_proj.weight", "attn_k.weight", (keys, hidden), architecture == "llama"),
-        _Expected("self_attn.v_proj.weight", "attn_v.weight", (keys, hidden)),
-        _Expected("self_attn.o_proj.weight", "attn_output.weight", (hidden, queries)),
-        _Expected("post_attention_layernorm.weight", "ffn_norm.weight", (hidden,)),
-        _Expected("mlp.gate_proj.weight", "ffn_gate.weight", (inner, hidden)),
-        _Expected("mlp.up_proj.weight", "ffn_up.weight", (inner, hidden)),
-        _Expected("mlp.down_proj.weight", "ffn_down.weight", (hidden, inner)),
-    ]
-    if architecture == "qwen2":
-        sizes = {"q": queries, "k": keys, "v": keys}
-        layer += [_Expected(f"self_attn.{x}_proj.bias", f"attn_{x}.bias", (n,)) for x, n in sizes.items()]
-    if architecture == "qwen3":
-        layer += [_Expected(f"self_attn.{x}_norm.weight", f"attn_{x}_norm.weight", (head,)) for x in "qk"]
+    shapes: dict[str, tuple[int, ...]] = {
+        "attn_norm.weight": (hidden,),
+        "attn_q.weight": (queries, hidden),
+        "attn_k.weight": (keys, hidden),
+        "attn_v.weight": (keys, hidden),
+        "attn_output.weight": (hidden, queries),
+        "ffn_norm.weight": (hidden,),
+        "ffn_gate.weight": (inner, hidden),
+        "ffn_up.weight": (inner, hidden),
+        "ffn_down.weight": (hidden, inner),
+    }
+    if family.qkv_bias:
+        shapes |= {"attn_q.bias": (queries,), "attn_k.bias": (keys,), "attn_v.bias": (keys,)}
+    if family.head_norms:
+        shapes |= {"attn_q_norm.weight": (head,), "attn_k_norm.weight": (head,)}
+    modules = names.PROJECTIONS | names.NORMS
     for index in range(config["num_hidden_layers"]):
-        for name, stored_name, shape, is_paired in layer:
-            yield _Expected(f"model.layers.{index}.{name}", f"blk.{index}.{stored_name}", shape, is_paired)
+        for stored_name, shape in shapes.items():
+            stored, part = stored_name.split(".")
+            name = f"model.layers.{index}.{modules[stored]}.{part}"
+            is_paired = family.gguf_pairs_rows and stored in names.ROTATED
+            yield _Expected(name, f"blk.{index}.{stored_name}", shape, is_paired)
 
 
 class GgufWeights:
     """A TensorSource. The file must hold exactly the tensors that its metadata implies."""
 
-    def __init__(self, file: GgufFile, config: Mapping[str, Any], architecture: str) -> None:
+    def __init__(self, file: GgufFile, config: Mapping[str, Any]) -> None:
+        family = find_family(config)
         self._file, self._head_dim = file, config["head_dim"]
         self._tensors: dict[str, _Expected] = {}
-        for tensor in _expected_tensors(config, architecture):
+        for tensor in _expected_tensors(config, family):
             if (found := file.shape(tensor.stored_name)) != tensor.shape:
                 raise PredictorError(
                     f"{tensor.stored_name} in {file.path} has shape {list(found)}, but the file's metadata "
@@ -63,8 +69,8 @@ class GgufWeights:
         for name in file.names:
             if name not in known:
                 raise PredictorError(
-                    f"{file.path} has the tensor {name!r:.80}, which is not supported in a {architecture} "
-                    "model; use a model without it"
+                    f"{file.path} has the tensor {name!r:.80}, which is not supported in a "
+                    f"{family.gguf_architecture} model; use a model without it"
                 )
         for name in {file.kind(name): name for name in file.names}.values():
             file.read(name, 0, 1)  # a kind that cannot be decoded is refused before any loading

@@ -12,7 +12,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from predictor.checkpoints import files
+from predictor.checkpoints.files import check_file, damaged
+from predictor.checkpoints.stored_array import StoredArray
 from predictor.errors import PredictorError
 from predictor.installation import extra_command
 
@@ -50,6 +51,12 @@ class StoredTensor(NamedTuple):
     offset: int
     size: int
 
+    @property
+    def data(self) -> StoredArray:
+        """Its bytes."""
+        span = range(self.offset, self.offset + self.size)
+        return StoredArray(self.path, (self.size,), np.dtype(np.uint8), (span,))
+
 
 class Header(NamedTuple):
     metadata: dict[str, Any]
@@ -57,12 +64,8 @@ class Header(NamedTuple):
     size: int
 
 
-def damaged(path: Path, fault: str) -> PredictorError:
-    return PredictorError(f"{path} is truncated or damaged ({fault}); delete it and download it again")
-
-
 def read_header(path: Path) -> Header:
-    files.check_file(path)
+    check_file(path)
     try:
         with path.open("rb") as file:
             return _Parser(path, file).header()

@@ -1,4 +1,4 @@
-"""The model families that the decoder runs, one row each."""
+"""The model families that the decoder runs, one row each. Every file format is read by this table."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,7 +14,9 @@ class Family:
     name: str
     model_type: str  # as in config.json
     architecture: str
-    gguf_architecture: str
+    gguf_architecture: str  # of rows that share one, a file gets the first whose settings it fits
+    tokenizer_class: str  # where there is no tokenizer.json, and the settings name no class
+    gguf_pairs_rows: bool = False  # GGUF stores a rotated head's rows i and i + head_dim / 2 as 2i and 2i + 1
     qkv_bias: bool = False
     head_norms: bool = False  # each query and key head is normed before it is rotated
     # Which layers sliding_window covers, unless layer_types says. "upper" ones start at max_window_layers,
@@ -35,13 +37,23 @@ _QWEN = {
 }
 
 FAMILIES = (
-    Family("Llama", "llama", "LlamaForCausalLM", "llama"),
-    Family("Mistral", "mistral", "MistralForCausalLM", "llama", sliding_layers="all", defaults=_MISTRAL),
+    Family("Llama", "llama", "LlamaForCausalLM", "llama", "LlamaTokenizer", gguf_pairs_rows=True),
+    Family(
+        "Mistral",
+        "mistral",
+        "MistralForCausalLM",
+        "llama",
+        "LlamaTokenizer",
+        gguf_pairs_rows=True,
+        sliding_layers="all",
+        defaults=_MISTRAL,
+    ),
     Family(
         "Qwen2",
         "qwen2",
         "Qwen2ForCausalLM",
         "qwen2",
+        "Qwen2Tokenizer",
         qkv_bias=True,
         sliding_layers="upper",
         defaults=_QWEN,
@@ -52,11 +64,24 @@ FAMILIES = (
         "qwen3",
         "Qwen3ForCausalLM",
         "qwen3",
+        "Qwen2Tokenizer",
         head_norms=True,
         sliding_layers="upper",
         defaults=_QWEN | {"head_dim": 128},
     ),
 )
+
+
+def family_of_type(model_type: object) -> Family | None:
+    return next((family for family in FAMILIES if family.model_type == model_type), None)
+
+
+def gguf_families() -> dict[str, list[Family]]:
+    """By GGUF's name for the architecture, which does not tell Mistral from Llama."""
+    kin: dict[str, list[Family]] = {}
+    for family in FAMILIES:
+        kin.setdefault(family.gguf_architecture, []).append(family)
+    return kin
 
 
 def is_known(raw: Mapping[str, Any]) -> bool:

@@ -11,10 +11,10 @@ from predictor.checkpoints.files import one_line
 from predictor.checkpoints.paddlenlp_package import quiet_paddlenlp
 from predictor.errors import PredictorError
 from predictor.models.base import AdapterChoice
-from predictor.models.wrapped_cache import PastLayout
-from predictor.models.wrapped_experts import mend_routing
-from predictor.models.wrapped_families import context_length, find_wrapped_family
-from predictor.models.wrapped_network import load_network
+from predictor.models.wrapped.cache import PastLayout
+from predictor.models.wrapped.experts import mend_routing
+from predictor.models.wrapped.families import context_length, find_wrapped_family
+from predictor.models.wrapped.network import load_network
 from predictor.ops.framework import paddle, share
 from predictor.ops.interface import Cache, CacheShape, Ops, Tensor
 from predictor.state.batch import FlatBatch

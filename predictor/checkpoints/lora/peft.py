@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from predictor.checkpoints import files
-from predictor.checkpoints.lora import EMBEDDING, OUTPUT, Adapter, Base, Factor
-from predictor.checkpoints.lora_safetensors import read_factors
-from predictor.checkpoints.weights import SafetensorsWeights
+from predictor.checkpoints.base import EMBEDDING, OUTPUT
+from predictor.checkpoints.lora.base import Adapter, Base, Factor
+from predictor.checkpoints.safetensors import SafetensorsWeights
 from predictor.errors import PredictorError
 
 CONFIG = files.PEFT_CONFIG
@@ -50,12 +50,13 @@ def read_peft(name: str, folder: Path, base: Base) -> Adapter:
     adapter.covers_every_layer = _covers_every_layer(settings)
     whole = SafetensorsWeights([path])
     halves: dict[str, dict[str, Factor]] = defaultdict(dict)
-    for key, factor in read_factors([path]).items():
+    for key, array in whole.stored.items():
         match = _KEY.fullmatch(key)
         if not match or (match[2].startswith("lora_") and match[2] not in _HALVES):
             raise adapter.other_maths(f"the tensor {key!r}")
         module, ending = match.groups()
         if ending in _HALVES:
+            factor = Factor.stored(key, array)
             halves[module][_HALVES[ending]] = factor.transposed() if "embedding" in ending else factor
         else:
             adapter.replacements[f"{module}.{ending.removeprefix('base_layer.')}"] = (whole, key)
@@ -85,8 +86,8 @@ def _refuse_other_maths(adapter: Adapter, settings: dict[str, Any], base: Base) 
             raise adapter.other_maths(f"{key!r:.60}")
     mapping = settings.get("auto_mapping")
     trained = mapping.get("base_model_class") if isinstance(mapping, dict) else None
-    if trained not in (None, *base.architectures):
-        raise adapter.misfit(f"it was trained on {trained!r:.60}, and the model is {base.architectures[0]}")
+    if trained not in (None, *(family.architecture for family in base.families)):
+        raise adapter.other_family(trained, base.families[0].architecture)
 
 
 def _covers_every_layer(settings: dict[str, Any]) -> bool:

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.checkpoints import files
-from predictor.checkpoints.lora import Adapter, Base, Factor, Update
-from predictor.checkpoints.lora_safetensors import read_factors
+from predictor.checkpoints.lora.base import Adapter, Base, Factor, Update
 from predictor.checkpoints.pdparams import index_pdparams
+from predictor.checkpoints.safetensors import SafetensorsWeights
 from predictor.errors import PredictorError
 
 CONFIG = files.PADDLENLP_LORA_CONFIG
@@ -37,12 +37,15 @@ def read_paddlenlp(name: str, folder: Path, base: Base) -> Adapter:
     targets = str(settings.get("target_modules"))
     adapter.covers_every_layer = not re.search(r"\d|layers", targets)
     halves: dict[str, dict[str, Factor]] = defaultdict(dict)
-    for key, factor in _read_factors(paths).items():
+    stored = index_pdparams(paths[0]) if paths[0].name == _PDPARAMS else SafetensorsWeights(paths).stored
+    for key, array in stored.items():
         if not (match := _KEY.fullmatch(key)):
             raise adapter.other_maths(f"the tensor {key!r}")
-        if match[1] not in (*base.model_types, "model"):
-            raise adapter.misfit(f"it was trained on {match[1]:.40}, and the model is {base.model_types[0]}")
-        halves[f"model.{match[2]}"]["down" if match[3] == "A" else "up"] = factor.transposed()
+        if match[1] not in (*(family.model_type for family in base.families), "model"):
+            raise adapter.other_family(match[1], base.families[0].model_type)
+        halves[f"model.{match[2]}"]["down" if match[3] == "A" else "up"] = Factor.stored(
+            key, array
+        ).transposed()
     rank, alpha, rslora = settings.get("r", 8), settings.get("lora_alpha", 8), settings.get("rslora")
     for module, own in halves.items():
         update = adapter.scaled(module, adapter.pair(module, own), rank, alpha, rslora)
@@ -60,12 +63,6 @@ def _weight_files(name: str, folder: Path) -> list[Path]:
         f"the adapter {name} has no {_PDPARAMS}, {_SAFETENSORS} or {_INDEX}; "
         "copy the whole adapter, and save a tensor-parallel one with merge_tensor_parallel"
     )
-
-
-def _read_factors(paths: list[Path]) -> dict[str, Factor]:
-    if paths[0].name != _PDPARAMS:
-        return read_factors(paths)
-    return {key: Factor(array.shape, array.read) for key, array in index_pdparams(paths[0]).items()}
 
 
 def _unfuse(adapter: Adapter, module: str, update: Update, base: Base) -> dict[str, Update]:

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from predictor.checkpoints.families import gguf_families
 from predictor.checkpoints.files import adapter_as_model
-from predictor.checkpoints.gguf_file import GgufFile
+from predictor.checkpoints.gguf.file import GgufFile
 from predictor.errors import PredictorError
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3")  # Mistral files say llama
 ROTARY_DIVISORS = "rope_freqs.weight"
 
 # Keys follow the architecture's name and a dot. One that is neither read below nor listed here is refused.
@@ -25,8 +25,7 @@ _DESCRIPTIVE = ("vocab_size", "rope.scaling.finetuned")
 _ROTATED_WEIGHTS = "prism.hadamard."
 
 
-def check_is_model(file: GgufFile) -> str:
-    """Returns the architecture."""
+def _architecture(file: GgufFile) -> str:
     kind, architecture = file.metadata.get("general.type"), file.metadata.get("general.architecture")
     if kind == "adapter":
         raise adapter_as_model(file.path)
@@ -34,12 +33,12 @@ def check_is_model(file: GgufFile) -> str:
         raise PredictorError(
             f"{file.path} is a projector for images or sound (mmproj); give the language model's own file"
         )
-    if architecture not in ARCHITECTURES:
+    if not isinstance(architecture, str) or architecture not in gguf_families():
         raise PredictorError(
             f"{file.path} has the architecture {architecture!r:.60}, which is not supported; "
-            f"use a GGUF file of: {', '.join(ARCHITECTURES)}"
+            f"use a GGUF file of: {', '.join(gguf_families())}"
         )
-    return str(architecture)
+    return architecture
 
 
 class _Settings:
@@ -83,8 +82,9 @@ class _Settings:
         )
 
 
-def read_config(file: GgufFile, architecture: str) -> dict[str, Any]:
-    settings = _Settings(file, architecture)
+def read_config(file: GgufFile) -> dict[str, Any]:
+    architecture = _architecture(file)
+    settings, kin = _Settings(file, architecture), gguf_families()[architecture]
     for key, neutral in _NEUTRAL_VALUES.items():
         settings.expect(key, neutral)
     for key in _DESCRIPTIVE:
@@ -95,7 +95,7 @@ def read_config(file: GgufFile, architecture: str) -> dict[str, Any]:
     settings.expect("rope.dimension_count", head_dim)
     context = settings.size("context_length")
     config = {
-        "model_type": architecture,
+        "model_type": kin[0].model_type,
         "vocab_size": file.shape("token_embd.weight")[0],
         "hidden_size": hidden_size,
         "intermediate_size": settings.size("feed_forward_length"),
@@ -110,9 +110,13 @@ def read_config(file: GgufFile, architecture: str) -> dict[str, Any]:
     }
     window = settings.take("attention.sliding_window", 0)
     if window != 0 and not (type(window) is int and window >= context):
-        if architecture != "llama":  # only some of a Qwen model's layers slide, and the file omits which
+        # Where only some of a family's layers slide, the file omits which.
+        sliding = next((family for family in kin if family.sliding_layers == "all"), None)
+        if sliding is None:
             raise settings.unsupported("attention.sliding_window", window)
-        config |= {"model_type": "mistral", "sliding_window": window}
+        config |= {"model_type": sliding.model_type, "sliding_window": window}
+    else:
+        config["sliding_window"] = None  # or else the family's default would apply
     settings.refuse_the_rest()
     return config
 

@@ -13,7 +13,9 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from predictor.checkpoints.gguf_header import Header, StoredTensor, damaged, read_header
+from predictor.checkpoints.files import damaged
+from predictor.checkpoints.fingerprint import weights_fingerprint
+from predictor.checkpoints.gguf.header import Header, StoredTensor, read_header
 from predictor.errors import PredictorError
 
 FLOAT_KINDS: dict[str, np.dtype[Any]] = {
@@ -22,8 +24,6 @@ FLOAT_KINDS: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
 }
 _PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
-_HASH_WHOLE_BELOW = 8 * 2**20
-_SAMPLE_BYTES = 4096
 
 
 def part_names(name: str) -> list[str]:
@@ -63,7 +63,7 @@ class GgufFile:
         """Rows start:stop of axis 0. Floats keep their type, and blocks are decoded to float32."""
         tensor = self._find(name)
         if len(tensor.shape) == 1:  # a block spans several of these rows
-            return _decode(self._read_bytes(tensor, 0, tensor.size)[None], tensor, name)[0, start:stop]
+            return _decode(tensor.data.read()[None], tensor, name)[0, start:stop]
         blocks = self.read_blocks(name, start, stop)
         return _decode(blocks, tensor, name).reshape(len(blocks), *tensor.shape[1:])
 
@@ -72,42 +72,22 @@ class GgufFile:
         tensor = self._find(name)
         rows = range(tensor.shape[0])[start:stop]
         row_bytes = tensor.size // tensor.shape[0]
-        data = self._read_bytes(tensor, rows.start * row_bytes, len(rows) * row_bytes)
+        data = tensor.data.read(rows.start * row_bytes, rows.stop * row_bytes)
         return data.reshape(len(rows), row_bytes)
 
     def fingerprint(self) -> str:
-        """Covers small files whole; of large ones, the header and each tensor's start, middle and end."""
-        digest = hashlib.sha256()
+        """The headers count whole, since they hold the config and the tokenizer."""
+        arrays = {name: tensor.data for name, tensor in self._tensors.items()}
+        digest = hashlib.sha256(weights_fingerprint(arrays).encode())
         for path, part in self._parts.items():
             with path.open("rb") as file:
-                if path.stat().st_size < _HASH_WHOLE_BELOW:
-                    digest.update(file.read())
-                    continue
                 digest.update(file.read(part.size))
-                for tensor in part.tensors.values():
-                    size = min(_SAMPLE_BYTES, tensor.size)
-                    for offset in sorted({0, (tensor.size - size) // 2, tensor.size - size}):
-                        file.seek(tensor.offset + offset)
-                        digest.update(file.read(size))
         return digest.hexdigest()
 
     def _find(self, name: str) -> StoredTensor:
         if name not in self._tensors:
             raise PredictorError(f"{self.path} has no tensor {name}; download it again")
         return self._tensors[name]
-
-    @staticmethod
-    def _read_bytes(tensor: StoredTensor, start: int, size: int) -> NDArray[np.uint8]:
-        """Read, not mapped, since mapped pages count as resident."""
-        data = np.empty(size, np.uint8)
-        try:
-            with tensor.path.open("rb") as file:
-                file.seek(tensor.offset + start)
-                if file.readinto(data.data) < size:
-                    raise damaged(tensor.path, "it shrank while it was being read")
-        except OSError as error:
-            raise PredictorError(f"cannot read {tensor.path}: {error.strerror}; check its disk") from error
-        return data
 
 
 def _read_parts(path: Path) -> dict[Path, Header]:
@@ -130,7 +110,7 @@ def _read_parts(path: Path) -> dict[Path, Header]:
 
 def _decode(blocks: NDArray[np.uint8], tensor: StoredTensor, name: str) -> NDArray[Any]:
     """[rows, bytes of a row] to [rows, weights of a row]."""
-    from gguf.quants import dequantize  # after gguf_header, which explains a missing package
+    from gguf.quants import dequantize  # after the header's module, which explains a missing package
 
     kind = tensor.kind.name
     if kind in FLOAT_KINDS:

@@ -8,7 +8,7 @@ from typing import Any
 
 from predictor.checkpoints import files
 from predictor.checkpoints.base import Checkpoint
-from predictor.checkpoints.gguf_vocabulary import GgufVocabulary
+from predictor.checkpoints.gguf.vocabulary import GgufVocabulary
 from predictor.errors import PredictorError
 
 
@@ -23,18 +23,17 @@ class GgufCheckpoint(Checkpoint):
 
 def open_gguf(name: str, check_config: Callable[[dict[str, Any]], object]) -> GgufCheckpoint:
     # These need the gguf package, whose absence is reported before anything is downloaded.
-    from predictor.checkpoints.gguf_config import check_is_model, read_config
-    from predictor.checkpoints.gguf_file import GgufFile
-    from predictor.checkpoints.gguf_weights import GgufWeights
+    from predictor.checkpoints.gguf.config import read_config
+    from predictor.checkpoints.gguf.file import GgufFile
+    from predictor.checkpoints.gguf.weights import GgufWeights
 
     file = GgufFile(find_gguf(name))
-    architecture = check_is_model(file)
-    config = read_config(file, architecture)
+    config = read_config(file)
     try:
         check_config(config)
     except PredictorError as error:
         raise PredictorError(str(error).replace(files.CONFIG, str(file.path))) from error
-    weights = GgufWeights(file, config, architecture)
+    weights = GgufWeights(file, config)
     vocabulary = GgufVocabulary(file.path, file.metadata)
     if len(vocabulary.tokens) > config["vocab_size"]:
         raise PredictorError(
@@ -60,7 +59,7 @@ def find_gguf(name: str) -> Path:
 
 
 def _fetch(repository: str, file: str) -> Path:
-    from predictor.checkpoints.gguf_file import part_names
+    from predictor.checkpoints.gguf.file import part_names
     from predictor.checkpoints.hub import Snapshot, quiet_hub  # a local file need not wait for this
 
     paths = []

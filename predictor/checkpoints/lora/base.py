@@ -9,19 +9,16 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from predictor.checkpoints.base import TensorSource
+from predictor.checkpoints.base import TensorSource, float_type
+from predictor.checkpoints.families import Family
+from predictor.checkpoints.stored_array import StoredArray
 from predictor.errors import PredictorError
-
-EMBEDDING = "model.embed_tokens"
-OUTPUT = "lm_head"
 
 
 class Base(NamedTuple):
     """What a reader must know of the model under the adapter."""
 
-    model_types: tuple[str, ...]  # several, where the model's file does not tell its kin apart
-    architectures: tuple[str, ...]
-    gguf_architecture: str
+    families: tuple[Family, ...]  # its own first, then any that its file does not tell it from
     num_heads: int
     num_kv_heads: int
     head_dim: int
@@ -33,6 +30,11 @@ class Factor(NamedTuple):
 
     shape: tuple[int, ...]
     read: Callable[[], NDArray[Any]]
+
+    @classmethod
+    def stored(cls, name: str, array: StoredArray) -> "Factor":
+        float_type(name, array)
+        return cls(array.shape, array.read)
 
     def transposed(self) -> "Factor":
         return Factor(self.shape[::-1], lambda: self.read().T)
@@ -65,6 +67,7 @@ class Adapter:
     replacements: dict[str, tuple[TensorSource, str]] = field(default_factory=dict)
 
     def fingerprint(self) -> str:
+        """Resume records and draft heads hold this, so it must never change."""
         digest = hashlib.sha256()
         for path in self.files:
             with path.open("rb") as file:
@@ -100,6 +103,9 @@ class Adapter:
             f"the adapter {self.name} has {setting:.120}, which is not supported; "
             "use a plain LoRA adapter, or merge this one into its base and load that"
         )
+
+    def other_family(self, trained: object, own: str) -> PredictorError:
+        return self.misfit(f"it was trained on {trained!r:.60}, and the model is {own}")
 
     def misfit(self, fault: str) -> PredictorError:
         named = f", which it names {self.trained_on!r:.100}" if self.trained_on else ""

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from predictor.checkpoints import paddlenlp_package
+from predictor.checkpoints.families import find_family
 from predictor.checkpoints.paddlenlp import VERSION_KEY
 from predictor.errors import PredictorError
 from predictor.models.config_values import size, unsupported
-from predictor.models.families import find_family
 
 _MAX_CONTEXT = 2**20  # PaddleNLP fills its rotary tables for the whole context
 _ACTIVATIONS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu", "silu", "swish")

@@ -5,26 +5,18 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
-from predictor.checkpoints.gguf_file import GgufFile
-from predictor.checkpoints.lora import EMBEDDING, OUTPUT, Adapter, Base, Factor
+from predictor.checkpoints.base import EMBEDDING
+from predictor.checkpoints.gguf.file import GgufFile
+from predictor.checkpoints.gguf.names import PROJECTIONS, TABLES
+from predictor.checkpoints.lora.base import Adapter, Base, Factor
 from predictor.errors import PredictorError
 
-_TABLES = {"token_embd": EMBEDDING, "output": OUTPUT}
-_PROJECTIONS = {
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-}
 _KEY = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.weight\.lora_([ab])")
 
 
 def read_gguf(name: str, path: Path, base: Base) -> Adapter:
     file = GgufFile(path)
-    metadata = file.metadata
+    metadata, family = file.metadata, base.families[0]
     adapter = Adapter(name, [path], metadata.get("general.base_model.0.name"))
     if str(metadata.get("general.type")) != "adapter":
         raise PredictorError(f"{name} is a GGUF file, but not an adapter; give a model as model_name_or_path")
@@ -32,14 +24,14 @@ def read_gguf(name: str, path: Path, base: Base) -> Adapter:
         raise adapter.other_maths("adapter.type", kind)
     if "adapter.alora.invocation_tokens" in metadata:
         raise adapter.other_maths("adapter.alora.invocation_tokens")
-    if (trained := str(metadata.get("general.architecture"))) != base.gguf_architecture:
-        raise adapter.misfit(f"it was trained on {trained!r:.40}, and the model is {base.model_types[0]}")
+    if (trained := str(metadata.get("general.architecture"))) != family.gguf_architecture:
+        raise adapter.other_family(trained, family.model_type)
     halves: dict[str, dict[str, Factor]] = defaultdict(dict)
     for key in file.names:
         match = _KEY.fullmatch(key)
-        if not match or match[2] not in (_PROJECTIONS if match[1] else _TABLES):
+        if not match or match[2] not in (PROJECTIONS if match[1] else TABLES):
             raise adapter.other_maths(f"the tensor {key!r}")
-        module = f"model.layers.{match[1]}.{_PROJECTIONS[match[2]]}" if match[1] else _TABLES[match[2]]
+        module = f"model.layers.{match[1]}.{PROJECTIONS[match[2]]}" if match[1] else TABLES[match[2]]
         factor, is_a = Factor(file.shape(key), partial(file.read, key)), match[3] == "a"
         if module == EMBEDDING:  # lora_a is [vocabulary, rank] and lora_b is [hidden, rank]
             halves[module]["up" if is_a else "down"] = factor if is_a else factor.transposed()
@@ -48,7 +40,7 @@ def read_gguf(name: str, path: Path, base: Base) -> Adapter:
     alpha = metadata.get("adapter.lora.alpha", 0)
     for module, own in halves.items():
         update = adapter.pair(module, own)
-        if trained == "llama" and module.endswith(("q_proj", "k_proj")):
+        if family.gguf_pairs_rows and module.endswith(("q_proj", "k_proj")):
             update = update._replace(up=_unpermuted(update.up, base.head_dim))
         is_unscaled = isinstance(alpha, int | float) and alpha == 0  # as llama.cpp reads it
         adapter.updates[module] = (

@@ -1,0 +1,1 @@
+"""Models in GGUF files. All but `checkpoint` and `vocabulary` need the optional gguf package."""

@@ -1,0 +1,1 @@
+"""LoRA adapters, with one reader for each program that saves them."""

@@ -1,0 +1,1 @@
+"""Architectures that our decoder lacks, run by PaddleNLP's own code."""
