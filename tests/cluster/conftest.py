@@ -16,6 +16,7 @@ import pytest
 from tests.cli.conftest import answer_file, command, folder  # noqa: F401
 
 HERE = Path(__file__).parent
+needs_ray = pytest.mark.skipif(sys.version_info < (3, 11), reason="the ray extra needs Python 3.11")
 CLUSTER = """
 import json, os, sys
 from predictor.cluster.connection import connected

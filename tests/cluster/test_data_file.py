@@ -9,8 +9,10 @@ import psutil
 import pytest
 
 from tests.cli.conftest import read_records, write_records
-from tests.cluster.conftest import wait_for
+from tests.cluster.conftest import needs_ray, wait_for
 from tests.cluster.gate import HELD
+
+pytestmark = needs_ray
 
 GATED = ("--speculate_method", "gate.py:Gate")
 EXTRAS = [None, 2**70, -0.0, "\ud83d", {"a": [1, "b", {}]}, [], {"": True}, "nul\0"]

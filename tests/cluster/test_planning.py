@@ -13,6 +13,7 @@ from predictor.cluster.placement import divide
 from predictor.cluster.workers import MOST_SHARES, Pool, Reply, shares
 from predictor.installation import extra_command
 from predictor.ops import machine
+from tests.cluster.conftest import needs_ray
 
 
 @pytest.mark.parametrize(
@@ -48,6 +49,7 @@ def test_a_missing_ray_is_one_line(answer_file, monkeypatch):
     assert os.environ == before
 
 
+@needs_ray
 def test_an_address_where_nothing_listens_is_one_line(runs):
     with socket.socket() as own:
         own.bind(("127.0.0.1", 0))

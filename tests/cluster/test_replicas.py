@@ -13,8 +13,10 @@ import pytest
 from predictor import PredictorArgument, PredictorError, create_predictor
 from predictor.server.arguments import ServerArgument
 from predictor.server.ray_replicas import RayServeArgument, serve_replicas
-from tests.cluster.conftest import wait_for
+from tests.cluster.conftest import needs_ray, wait_for
 from tests.cluster.gate import HELD
+
+pytestmark = needs_ray
 
 SAMPLING = {"temperature": 1.0, "top_p": 1.0}
 SLOTS, QUEUE = 1, 7  # together more than Serve lets through to a replica by default
