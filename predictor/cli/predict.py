@@ -14,7 +14,7 @@ from predictor.cli.flags import Given, parse_flags
 from predictor.cli.loading import load_predictor
 from predictor.cli.output_file import DETAIL_KEYS, OutputFile, output_line
 from predictor.cli.resume import record_path, run_identity
-from predictor.cli.summary import Summary
+from predictor.cli.summary import Summary, unasked_cut
 from predictor.cluster.arguments import RayDataArgument, refuse_single_process_options
 from predictor.data_file import Example, read_data_file
 from predictor.errors import PredictorError
@@ -74,7 +74,7 @@ def _answer_data_file(given: Given) -> int:
         summary = Summary()
         try:
             generations = answers_from(finished.lines)
-            _write_answers(generations, examples, finished.lines, output, arguments.output_details, summary)
+            _write_answers(generations, examples, finished.lines, output, arguments, summary)
         except KeyboardInterrupt:
             if not output.is_stream:
                 say(f"Every finished line is in {output.path}; add --resume to go on from there")
@@ -127,18 +127,22 @@ def _write_answers(
     examples: Sequence[Example],
     first: int,
     output: OutputFile,
-    details: bool,
+    arguments: PredictorArgument,
     summary: Summary,
 ) -> None:
+    warned_of_cut = False
     with contextlib.closing(generations), progress_bar(len(examples), first) as bar:
         for example, generation in zip(examples[first:], generations, strict=True):
-            output.write(output_line(example, generation, details))
+            output.write(output_line(example, generation, arguments.output_details))
             summary.add(generation)
             bar.update()
             if generation.error is not None:
                 logger.warning("line %d: %s", example.line, generation.error)
             elif generation.prompt_was_cut and summary.prompts_cut == 1:
                 logger.warning("line %d: %s; the summary counts any others", example.line, _WAS_CUT)
+            if not warned_of_cut and (cut := unasked_cut(generation, arguments)):
+                logger.warning("line %d: %s; the summary counts any others", example.line, cut)
+                warned_of_cut = True
 
 
 def _answer_prompt(given: Given) -> int:
@@ -167,6 +171,8 @@ def _answer_prompt(given: Given) -> int:
         if generation.error is not None:
             raise PredictorError(generation.error)
         summary.add(generation)
+        if cut := unasked_cut(generation, arguments):
+            logger.warning(cut)
     if summary.prompts_cut:
         logger.warning(_WAS_CUT)
     if output is not None:

@@ -6,8 +6,20 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from predictor.options.declaration import given_names
+
 if TYPE_CHECKING:
-    from predictor import Generation
+    from predictor import Generation, PredictorArgument
+
+
+def unasked_cut(generation: Generation, arguments: PredictorArgument) -> str | None:
+    """A warning, if the answer ran into a limit other than a max_length that the user chose."""
+    if generation.finish_reason != "length" or arguments.ignore_eos or arguments.benchmark:
+        return None
+    cut = f"the answer was cut at {_count(len(generation.token_ids), 'token')}"
+    if len(generation.token_ids) < arguments.max_length:
+        return f"{cut}, where the context ends; shorten the prompt, or see total_max_length"
+    return None if "max_length" in given_names(arguments) else f"{cut}, the default; raise --max_length"
 
 
 @dataclass

@@ -2,12 +2,14 @@ import io
 import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from predictor import ModelArgument, PredictorArgument, create_predictor
 from predictor.cli.console import show
 from predictor.cli.example import EXAMPLE_PROMPT
+from predictor.cli.summary import unasked_cut
 from tests.cli.conftest import PROMPTS, read_records, write_records
 from tests.tiny_model import write_tiny_model
 
@@ -86,6 +88,21 @@ def test_a_prompt_too_long_fails_alone_also_after_a_resume(answer_file):
     assert "warning: line 2: " in outcome.err
     assert "1 of 3 prompts failed" in outcome.err.splitlines()[-1]
     assert answer_file("--resume").code == 1
+
+
+def test_an_answer_cut_by_the_context_gets_one_warning(answer_file, command):
+    full = ["--chat_template", "none", "--min_length", 99, "--max_length", 99, "--total_max_length", 24]
+    outcome = answer_file(*full)
+    assert outcome.err.count("warning: ") == 1
+    assert "line 1: the answer was cut at 10 tokens, where the context ends" in outcome.err
+    assert "warning: the answer was cut at 23 tokens" in command("--prompt", "a", *full).err
+    assert "warning" not in command("--prompt", "a", *full, "--ignore_eos").err
+
+
+def test_only_the_default_length_limit_gets_a_warning():
+    answer = SimpleNamespace(finish_reason="length", token_ids=[0] * 1024)
+    assert "cut at 1024 tokens, the default; raise --max_length" in unasked_cut(answer, PredictorArgument())
+    assert unasked_cut(answer, PredictorArgument(max_length=1024)) is None
 
 
 def test_src_length_cuts_with_a_warning(answer_file, command):
