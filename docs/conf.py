@@ -11,6 +11,7 @@ exclude_patterns = ["_build"]
 html_theme = "furo"
 html_static_path = ["_static"]
 html_css_files = ["site.css"]
+html_js_files = ["site.js"]
 html_show_copyright = False
 myst_heading_anchors = 3
 smartquotes = False  # they would bend the quotes in JSON, and join the two dashes of a flag

@@ -7,6 +7,8 @@ from sphinx import addnodes
 from sphinx.application import Sphinx
 from sphinx.util import logging
 
+import predictor
+
 # numpy's aliases arrive expanded, into its private names.
 NUMPY_ALIASES = {
     r"~?numpy\.ndarray\[.*?dtype\[.*?\]\]": "~numpy.ndarray",
@@ -30,8 +32,11 @@ def shorten_numpy_types(app, what, name, obj, options, signature, result):
 
 def replace_private_types(app, doctree):
     for link in list(doctree.findall(addnodes.pending_xref)):
-        if link["refdomain"] == "py" and (promised := PROMISED.get(link["reftarget"].rpartition(".")[2])):
-            link.parent.replace(link, nodes.Text(promised))
+        module, _, name = link["reftarget"].rpartition(".")
+        if link["refdomain"] == "py" and name in PROMISED:
+            link.parent.replace(link, nodes.Text(PROMISED[name]))
+        elif module.startswith("predictor.") and name in predictor.__all__:
+            link["reftarget"] = name  # or its tooltip would give the private module
 
 
 def setup(app: Sphinx) -> None:

@@ -17,8 +17,8 @@ class EnglishAndChinese(SearchEnglish):
 
     js_splitter_code = rf"""
 function splitQuery(query) {{
-  const spaced = query.replace(/{HAN}{{1,2}}/gu, " $& ");
-  return spaced.match(/[\p{{Letter}}\p{{Number}}_]+/gu) || [];
+  // Beside a longer word Sphinx takes a pair for optional, so a query with Chinese in it goes by that alone.
+  return query.match(/{HAN}{{1,2}}/gu) || query.match(/[\p{{Letter}}\p{{Number}}_]+/gu) || [];
 }}
 """
 
