@@ -18,9 +18,11 @@ NUMPY_ALIASES = {
 PROMISED = {"Rows": "Sequence[Row]", "Distribution": "object"}
 
 
-def require_docstring(app, what, name, obj, options, lines):
+def require_docstrings(app, domain, kind, content):
     """A dataclass without a docstring is given its signature as one."""
-    if not any(lines) or (what == "class" and lines[0].startswith(f"{obj.__name__}(")):
+    name = content.parent[0].get("fullname")
+    is_explained = any(isinstance(child, nodes.paragraph) for child in content.children)
+    if domain == "py" and (not is_explained or content.astext().startswith(f"{name}(")):
         logging.getLogger(__name__).warning("%s is public, so it needs a docstring", name)
 
 
@@ -41,6 +43,6 @@ def replace_private_types(app, doctree):
 
 def setup(app: Sphinx) -> None:
     app.setup_extension("sphinx.ext.autodoc")
-    app.connect("autodoc-process-docstring", require_docstring)
+    app.connect("object-description-transform", require_docstrings)
     app.connect("autodoc-process-signature", shorten_numpy_types)
     app.connect("doctree-read", replace_private_types)
