@@ -13,48 +13,49 @@ STEP_TOKENS_VARIABLE = "INFER_WITH_REFERENCE_TOKENUM_THRESHOLD"
 USUAL_LENGTH = 1
 
 
-class NgramIndex:
-    """Where each n-gram of a request is first continued. Each new token costs `longest` dictionary writes.
+class TextIndex:
+    """Where each n-gram of a text is first continued. Each new token costs `longest` dictionary writes."""
 
-    The references, the prompt and the answer are separate texts, searched in that order: no match or copy
-    runs from one into the next.
-    """
+    def __init__(self, source: str, tokens: Sequence[int], longest: int) -> None:
+        self.source, self.tokens, self._longest = source, tokens, longest
+        self.continuations: dict[int, int] = {}
+        self._indexed = 0
+        self.catch_up()
 
-    def __init__(self, request: Request, longest: int) -> None:
-        self._request = request
-        self._longest = longest
-        self._answer: list[int] = []
-        self._texts = [("reference", text) for text in request.references]
-        self._texts += [("prompt", request.tokens[: request.prompt_length]), ("output", self._answer)]
-        self._continuations: dict[int, tuple[int, int]] = {}  # to a text and a position in it
-        for text in range(len(self._texts)):
-            self._index(text, 0)
+    def catch_up(self) -> None:
+        for position in range(self._indexed, len(self.tokens)):
+            for key in self.keys(self.tokens, position):
+                self.continuations.setdefault(key, position)
+        self._indexed = len(self.tokens)
 
-    def copy(self, count: int) -> Draft:
-        """Up to `count` tokens that followed the longest n-gram that matches the end of the text."""
-        tokens, indexed = self._request.tokens, len(self._answer)
-        self._answer += tokens[self._request.prompt_length + indexed :]
-        self._index(len(self._texts) - 1, indexed)
-        for key in reversed(list(self._keys(tokens, len(tokens)))):
-            if found := self._continuations.get(key):
-                (source, text), start = self._texts[found[0]], found[1]
-                copied = text[start : start + count]
-                return Draft(copied, sources=[source] * len(copied))
-        return NO_DRAFT
-
-    def _index(self, text: int, first: int) -> None:
-        _, tokens = self._texts[text]
-        for position in range(first, len(tokens)):
-            place = (text, position)
-            for key in self._keys(tokens, position):
-                self._continuations.setdefault(key, place)
-
-    def _keys(self, tokens: Sequence[int], end: int) -> Iterator[int]:
+    def keys(self, tokens: Sequence[int], end: int) -> Iterator[int]:
         """A 64-bit hash of each n-gram that ends at `end`, shortest first."""
         key = 0
         for token in reversed(tokens[max(0, end - self._longest) : end]):
             key = hash((key, token))
             yield key
+
+
+class NgramIndex:
+    """The references, the prompt and the answer, searched in that order. No match or copy spans two."""
+
+    def __init__(self, request: Request, references: Sequence[TextIndex], longest: int) -> None:
+        self._request = request
+        self._answer: list[int] = []
+        prompt = TextIndex("prompt", request.tokens[: request.prompt_length], longest)
+        self._texts = [*references, prompt, TextIndex("output", self._answer, longest)]
+
+    def copy(self, count: int) -> Draft:
+        """Up to `count` tokens that followed the longest n-gram that matches the end of the text."""
+        tokens, output = self._request.tokens, self._texts[-1]
+        self._answer += tokens[self._request.prompt_length + len(self._answer) :]
+        output.catch_up()
+        for key in reversed(list(output.keys(tokens, len(tokens)))):
+            for text in self._texts:
+                if (start := text.continuations.get(key)) is not None:
+                    copied = text.tokens[start : start + count]
+                    return Draft(copied, sources=[text.source] * len(copied))
+        return NO_DRAFT
 
 
 class InferenceWithReference(Drafter):
@@ -63,13 +64,18 @@ class InferenceWithReference(Drafter):
         self.max_step_tokens = max_step_tokens
         self._indexes: dict[Request, NgramIndex] = {}
         self._lengths: dict[Request, int] = {}
+        self._references: dict[int, TextIndex] = {}  # the latest request's, by the id of their tokens
 
     @staticmethod
     def _longest(request: Request) -> int:
         return request.settings.speculate_max_draft_token_num or USUAL_LENGTH
 
     def start(self, request: Request, is_isolated: bool) -> None:
-        self._indexes[request] = NgramIndex(request, self.max_ngram_size)
+        known, size = self._references, self.max_ngram_size  # one shared with the last is indexed once
+        self._references = {
+            id(text): known.get(id(text)) or TextIndex("reference", text, size) for text in request.references
+        }
+        self._indexes[request] = NgramIndex(request, list(self._references.values()), size)
         self._lengths[request] = self._longest(request)
 
     def propose(self, request: Request, limit: int) -> Draft:

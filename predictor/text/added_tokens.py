@@ -8,6 +8,7 @@ import tokenizers
 
 from predictor.checkpoints import files
 from predictor.errors import PredictorError
+from predictor.options.kinds import is_unicode
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -88,7 +89,7 @@ class TokenSettings:
 def _text(value: object) -> str | None:
     """A token is stored as its text, or as an object with `content`."""
     text = value.get("content") if isinstance(value, dict) else value
-    return text if isinstance(text, str) else None
+    return text if isinstance(text, str) and is_unicode(text) else None
 
 
 def _flags(entry: Mapping[str, Any]) -> dict[str, bool]:

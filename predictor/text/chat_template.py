@@ -174,7 +174,7 @@ def _compile(source: str, origin: Path, keep_trailing_newline: bool = False) -> 
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     try:
         return environment.from_string(source)
-    except (TemplateError, SyntaxError, RecursionError) as error:
+    except Exception as error:  # it is compiled as Python, and its constants are worked out
         raise PredictorError(
             f"the chat template in {origin} is not valid Jinja ({files.one_line(error)}); "
             "mend it, or set chat_template to another file or to none"

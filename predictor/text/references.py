@@ -12,6 +12,8 @@ if TYPE_CHECKING:  # a data file is checked before the tokenizer's library loads
     from predictor.text.tokenizer import Prompt, Tokenizer
 
 MOST_CHARACTERS = 16 << 20  # of one request's references together
+# The tokenizer's library takes hundreds of bytes a token. A cut within a word costs a draft at most.
+_PIECE_CHARACTERS = 1 << 17
 
 
 def reference_texts(value: object) -> tuple[str, ...]:
@@ -46,4 +48,5 @@ class ReferenceEncoder:
         return list(self._last.values())
 
     def _tokenize(self, text: str) -> list[int]:
-        return [token for token in self._tokenizer.encode(text) if token < self._vocabulary]
+        pieces = (text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS))
+        return [token for piece in pieces for token in self._tokenizer.encode(piece) if token < self._vocabulary]

@@ -27,6 +27,22 @@ def brute_force(references, prompt, output, largest, count):
     return []
 
 
+def test_a_reference_that_requests_share_is_read_once():
+    class Counted(list):
+        reads = 0
+
+        def __getitem__(self, index):
+            Counted.reads += 1
+            return super().__getitem__(index)
+
+    drafter, shared = InferenceWithReference(2, 128), Counted(range(1000))
+    for own in range(5):
+        request = started(drafter, [own, 500], 2, [[own, 500, 7] if own % 2 else [], shared])
+        assert list(drafter.propose(request, 9).tokens) == ([7] if own % 2 else [501, 502])
+        drafter.release(request)
+    assert Counted.reads < 1100
+
+
 texts = st.lists(st.integers(0, 3), min_size=1, max_size=12)
 
 
