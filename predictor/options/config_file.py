@@ -92,4 +92,7 @@ def _value_of(node: yaml.Node) -> object:
         return node.value
     if isinstance(node, yaml.SequenceNode):
         return [_value_of(item) for item in node.value]
-    return _Loader("").construct_document(node)
+    try:
+        return _Loader("").construct_document(node)
+    except (LookupError, AttributeError, OverflowError):  # PyYAML trusts a tag, as in `!!bool maybe`
+        raise ValueError("a value is not of the type that its tag names; remove the tag") from None

@@ -49,4 +49,6 @@ class ReferenceEncoder:
 
     def _tokenize(self, text: str) -> list[int]:
         pieces = (text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS))
-        return [token for piece in pieces for token in self._tokenizer.encode(piece) if token < self._vocabulary]
+        return [
+            token for piece in pieces for token in self._tokenizer.encode(piece) if token < self._vocabulary
+        ]

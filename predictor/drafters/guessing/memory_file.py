@@ -43,7 +43,12 @@ class MemoryFile:
                 about = file.metadata() or {}
                 self._check_origin(about)
                 answers, guesses = file.get_tensor("answers"), file.get_tensor("guesses")
-        except (safetensors.SafetensorError, OSError, TypeError) as error:
+        except (
+            safetensors.SafetensorError,
+            OSError,
+            TypeError,
+            AttributeError,
+        ) as error:  # types numpy lacks
             raise self._refusal("is damaged, or is not a draft memory") from error
         is_whole = (
             about.get("checksum") == _checksum(answers, guesses)

@@ -68,7 +68,15 @@ def read_head(path: str, target: Decoder) -> HeadFile:
         _check(head, target)
     except PredictorError:
         raise
-    except (OSError, SafetensorError, ValueError, LookupError, TypeError, RecursionError) as error:
+    except (
+        OSError,
+        SafetensorError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+    ) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
         raise PredictorError(
             f"the head {path} is damaged ({cause:.200}); copy it again, or {RETRAIN}"
