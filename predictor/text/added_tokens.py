@@ -62,7 +62,7 @@ class TokenSettings:
         """What tokenizer.json would list. Those with an id come first, in its order."""
         path = self._folder / files.ADDED_TOKENS
         numbered = files.read_optional_json(path)
-        if not all(type(token) is int for token in numbered.values()):
+        if not all(type(token) is int and is_unicode(text) for text, token in numbered.items()):
             raise PredictorError(f"{path} must map each token to its id; download it again")
         tokens = {text: Added(text, token, {}) for text, token in numbered.items()}
         tokens |= {token.text: token for token in self.listed()}

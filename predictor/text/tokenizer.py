@@ -9,12 +9,13 @@ from typing import Any
 
 import tokenizers
 
+from predictor.checkpoints.files import one_line
 from predictor.errors import PredictorError
 from predictor.text.chat_template import ChatTemplate, FragmentTemplate, load_template
 from predictor.text.decoding import IncrementalDecoder, TokenBytes
 from predictor.text.prompt import EncodedPrompt, Messages, Prompt, as_messages, cut_conversation
 from predictor.text.sentencepiece_backend import SentencePieceBackend
-from predictor.text.tokenizer_files import MAX_VOCABULARY, read_tokenizer
+from predictor.text.tokenizer_files import MAX_VOCABULARY, is_library_fault, read_tokenizer
 
 __all__ = ["EncodedPrompt", "Prompt", "Tokenizer"]
 
@@ -151,8 +152,15 @@ class Tokenizer:
                 f"the text holds a lone surrogate (U+{ord(text[error.start]):04X}), which is not a "
                 "character; remove it, or check the text's encoding"
             ) from error
-        # Unlike encode, this gives up the GIL, so a long text holds up no other thread of a server.
-        return self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        try:
+            # Unlike encode, this gives up the GIL, so a long text holds up no other thread of a server.
+            return self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        except BaseException as error:  # some damage to its files shows only on some texts
+            if not is_library_fault(error):
+                raise
+            raise PredictorError(
+                f"the tokenizer failed on this text ({one_line(error)}); download its files again"
+            ) from error
 
     def _spelling(self, token: int) -> str | None:
         if token in self._silent_ids or not 0 <= token < 2**32:

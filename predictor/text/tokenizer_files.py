@@ -12,6 +12,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 from predictor.checkpoints import files
 from predictor.checkpoints.families import family_of_type
 from predictor.errors import PredictorError
+from predictor.options.kinds import is_unicode
 from predictor.text.added_tokens import Added, TokenSettings
 from predictor.text.backend_parts import byte_level_splitter, framer, word_pattern
 from predictor.text.decoding import spell_bytes
@@ -70,6 +71,11 @@ def read_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer | SentencePieceBa
     return _byte_level(model, kind, settings, added, *frame), named
 
 
+def is_library_fault(error: BaseException) -> bool:
+    """The tokenizers library raises nothing narrower than Exception, and its panics are not even that."""
+    return isinstance(error, Exception) or type(error).__name__ == "PanicException"
+
+
 def _find_kind(path: Path, settings: TokenSettings, kinds: Mapping[str, _Kind]) -> _Kind:
     config = files.read_optional_json(path.parent / files.CONFIG)
     name = settings.values.get("tokenizer_class") or settings.values.get("init_class")
@@ -88,7 +94,9 @@ def _read_whole(path: Path, settings: TokenSettings) -> tokenizers.Tokenizer:
     text = files.read_text(path)
     try:
         backend = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
+    except BaseException as error:
+        if not is_library_fault(error):
+            raise
         raise PredictorError(
             f"{path} is damaged, or too new for tokenizers {tokenizers.__version__} "
             f"({files.one_line(error)}); download it again"
@@ -104,9 +112,10 @@ def _read_merges(path: Path) -> models.BPE:
     lines = files.read_text(merges_path).splitlines()
     merges = [line.split() for line in lines if line.strip() and not line.startswith("#version")]
     is_numbered = all(type(token) is int and 0 <= token < MAX_VOCABULARY for token in vocabulary.values())
-    if not is_numbered or not all(
+    are_known = all(
         len(pair) == 2 and all(part in vocabulary for part in (*pair, "".join(pair))) for pair in merges
-    ):
+    )
+    if not (is_numbered and are_known and is_unicode("".join(vocabulary))):
         raise PredictorError(f"{path} and {merges_path} are damaged or do not match; download them again")
     return models.BPE(vocabulary, [(left, right) for left, right in merges])
 
