@@ -55,9 +55,10 @@ class Draft:
         sources: Iterable[str] | None = None,
         distributions: Iterable[Distribution] | None = None,
     ) -> None:
-        self.tokens = tuple(map(operator.index, tokens))
+        # Not tuple(map(...)): that resizes a tuple, so CPython's free lists would swell by megabytes.
+        self.tokens = (*map(operator.index, tokens),)
         chain = tuple(range(ROOT, len(self.tokens) - 1))
-        self.parents = chain if parents is None else tuple(map(operator.index, parents))
+        self.parents = chain if parents is None else (*map(operator.index, parents),)
         self.is_chain = self.parents == chain
         if not self.is_chain and (
             len(self.parents) != len(chain)
@@ -71,7 +72,7 @@ class Draft:
         self.distributions = None if distributions is None else self._per_node(distributions)
 
     def _per_node(self, values: Iterable[T]) -> tuple[T, ...]:
-        items = tuple(values)
+        items = (*values,)
         if len(items) != len(self.tokens):
             raise ValueError(f"a draft of {len(self.tokens)} tokens got a list of {len(items)} beside them")
         return items
