@@ -65,17 +65,10 @@ def run(words: Sequence[str]) -> int:
     plot = None if output.is_stream else OutputFile(_plot_path(own.output_file), inputs, resume=False)
     examples = read_data_file(data_file)
 
-    result = _measure(sides, examples, with_quality=bool(own.compare))
-    with output.opened(None, examples):
-        text = json.dumps(result, ensure_ascii=False, allow_nan=False, default=repr)
-        output.write(text.encode("utf-8", "backslashreplace") + b"\n")
-    if plot is None:  # the JSON may be on standard output, and must be alone there
-        for line in render(result).splitlines():
-            say(line)
-    else:
-        show(render(result))
-        say(f"Wrote {output.path}")
-        _write_plot(result, plot)
+    result, interruption = _measure(sides, examples, with_quality=bool(own.compare))
+    _report(result, output, plot)
+    if interruption:
+        raise interruption
     if failed := len(result["failures"]):
         raise PredictorError(f'{failed} of {len(examples)} prompts failed; see "failures" in {output.path}')
     return 0
@@ -129,7 +122,10 @@ def _plot_path(output_file: str) -> str:
     return (stem if suffix == ".json" else output_file) + ".png"
 
 
-def _measure(sides: Sequence[Side], examples: Sequence[Example], with_quality: bool) -> dict[str, Any]:
+def _measure(
+    sides: Sequence[Side], examples: Sequence[Example], with_quality: bool
+) -> tuple[dict[str, Any], BaseException | None]:
+    """The result, and what cut it short, if anything did once there were answers to keep."""
     from predictor.evaluation.figures import summarise  # not before now: these load numpy and Paddle
     from predictor.evaluation.trial import Trial
 
@@ -146,19 +142,42 @@ def _measure(sides: Sequence[Side], examples: Sequence[Example], with_quality: b
     ]
     for side in described:
         say(f"{side['name']}: {side['description']}")
-    with progress_bar(len(examples), 0) as bar:
-        for count in trial.run():
-            bar.update(count)
-    say("Measuring the cost of a pass and the memory bandwidth")
-    return {
+    machine, interruption = None, None
+    try:
+        with progress_bar(len(examples), 0) as bar:
+            for count in trial.run():
+                bar.update(count)
+        say("Measuring the cost of a pass and the memory bandwidth")
+        machine = trial.machine()
+    except (KeyboardInterrupt, PredictorError) as error:
+        if not trial.answers:
+            raise
+        interruption = error
+        say(f"Keeping the answers to {len(trial.answers) // len(sides)} of {len(examples)} prompts")
+    result = {
         "format": FORMAT,
         "version": VERSION,
+        "interrupted": interruption is not None,
         "sides": described,
         "summary": summarise(trial.answers, {side.name: side.baseline for side in sides}),
-        "machine": trial.machine(),
+        "machine": machine,
         "answers": trial.answers,
         "failures": trial.failures,
     }
+    return result, interruption
+
+
+def _report(result: Mapping[str, Any], output: OutputFile, plot: OutputFile | None) -> None:
+    with output.opened(None, []):
+        text = json.dumps(result, ensure_ascii=False, allow_nan=False, default=repr)
+        output.write(text.encode("utf-8", "backslashreplace") + b"\n")
+    if plot is None:  # the JSON may be on standard output, and must be alone there
+        for line in render(result).splitlines():
+            say(line)
+    else:
+        show(render(result))
+        say(f"Wrote {output.path}")
+        _write_plot(result, plot)
 
 
 def _write_plot(result: Mapping[str, Any], output: OutputFile) -> None:

@@ -10,8 +10,6 @@ from predictor.cli.console import say
 from predictor.cli.flags import parse_flags
 from predictor.cli.output_file import OutputFile
 from predictor.errors import PredictorError
-from predictor.evaluation.trace_file import read_trace
-from predictor.evaluation.trace_page import render_page
 from predictor.options.declaration import CheckedOptions, Group
 from predictor.options.kinds import Location
 
@@ -32,6 +30,10 @@ def run(words: Sequence[str]) -> int:
     if arguments.trace is None:
         raise PredictorError("no trace is given; run `predictor trace FILE` on a file that --trace wrote")
     output = OutputFile(arguments.output_file, [arguments.trace], resume=False)
+
+    from predictor.evaluation.trace_file import read_trace  # not before now: these load numpy
+    from predictor.evaluation.trace_page import render_page
+
     page = render_page(os.path.basename(arguments.trace), read_trace(arguments.trace))
     with output.opened(None, []):
         output.write(page.encode("utf-8", "backslashreplace"))

@@ -27,7 +27,7 @@ def submit(predictor: Predictor, prompt: Prompt, settings: Settings) -> Job:
 
 
 def model_key(arguments: PredictorArgument) -> tuple[object, ...]:
-    names = ("model_name_or_path", "lora_path", "lora_scale", "dtype", "quant_type", "num_threads")
+    names = ("model_name_or_path", "lora_path", "lora_scale", "device", "dtype", "quant_type", "num_threads")
     return tuple(getattr(arguments, name) for name in names)
 
 

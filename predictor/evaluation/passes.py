@@ -20,7 +20,7 @@ BANDWIDTH_BYTES = 2 << 30  # several times the last-level cache of any current C
 
 
 @contextlib.contextmanager
-def _prefilled(runner: ModelRunner, prefix: Sequence[int], capacity: int) -> Iterator[list[int]]:
+def prefilled(runner: ModelRunner, prefix: Sequence[int], capacity: int) -> Iterator[list[int]]:
     """Blocks with room for `capacity` tokens, holding `prefix`."""
     blocks: list[int] = []
     runner.cache.resize(blocks, capacity)
@@ -34,7 +34,7 @@ def _prefilled(runner: ModelRunner, prefix: Sequence[int], capacity: int) -> Ite
 
 def forced_logits(runner: ModelRunner, tokens: Sequence[int], first: int) -> Iterator[tuple[range, Tensor]]:
     """Runs of positions from `first` on, each with the logits for its tokens and one more row after them."""
-    with _prefilled(runner, tokens[: first - 1], len(tokens)) as blocks:
+    with prefilled(runner, tokens[: first - 1], len(tokens)) as blocks:
         for start in range(first, len(tokens), SCORED_ROWS):
             positions = range(start, min(start + SCORED_ROWS, len(tokens)))
             fed = tokens[start - 1 : positions.stop]
@@ -66,7 +66,7 @@ def measure_passes(
         return time.perf_counter() - started
 
     buffer, rounds = ops.tensor(memory), []
-    with _prefilled(runner, tokens[:context], len(tokens)) as blocks:
+    with prefilled(runner, tokens[:context], len(tokens)) as blocks:
         feeds = [Feed(tokens[context : context + count], context, blocks, scored=count) for count in counts]
         for _ in range(repeats + 1):
             rounds.append([timed(ops.read_memory, buffer), *(timed(runner.logits, [feed]) for feed in feeds)])

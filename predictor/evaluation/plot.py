@@ -22,10 +22,12 @@ def plot_png(result: Mapping[str, Any]) -> bytes:
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(15 if has_quality else 11, 5), layout="constrained")
-        axes = figure.subplots(1, 2 + has_quality, width_ratios=[3, 2, 2][: 2 + has_quality])
+        widths = [3] + [2] * (has_quality + bool(result["machine"]))
+        (axes,) = figure.subplots(1, len(widths), width_ratios=widths, squeeze=False)
         sides = [side["name"] for side in result["sides"]]
         bars = _speed(axes[0], summary, sides)
-        _pass_cost(axes[-1], result["machine"]["passes"])
+        if result["machine"]:
+            _pass_cost(axes[-1], result["machine"]["passes"])
         if has_quality:
             _quality(axes[1], [entry for entry in summary if entry["task"] is None])
         figure.legend(bars, [_short(side) for side in sides], loc="outside lower center", ncols=4)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from predictor.errors import PredictorError
 from predictor.evaluation.finding import Finding
-from predictor.evaluation.passes import PREFILL_ROWS
+from predictor.evaluation.passes import prefilled
 from predictor.ops.interface import Tensor
 from predictor.runtime.runner import ModelRunner
 from predictor.state.batch import Feed
@@ -48,14 +48,8 @@ def cached(runner: ModelRunner, tokens: Sequence[int]) -> Iterator[Context]:
             f"the check needs a context of {len(tokens) + NODES} tokens, and has {runner.context}; "
             "raise total_max_length, or give a shorter prompt"
         )
-    blocks: list[int] = []
-    runner.cache.resize(blocks, len(tokens) + NODES)
-    try:
-        for start in range(0, len(tokens) - 1, PREFILL_ROWS):
-            runner.logits([Feed(tokens[:-1][start : start + PREFILL_ROWS], start, blocks, scored=0)])
+    with prefilled(runner, tokens[:-1], len(tokens) + NODES) as blocks:
         yield Context(runner, tokens, blocks)
-    finally:
-        runner.cache.resize(blocks, 0)
 
 
 def check_rows(runner: ModelRunner, prompt: Sequence[int], parents: Sequence[int]) -> Finding:

@@ -79,4 +79,6 @@ def render(result: Mapping[str, Any]) -> str:
         parts.append(f"Loops inflate acceptance and speed-up. Lines whose answers loop: {listed}\n")
     if "mean_logprob" in result["summary"][0]:
         parts.append(_quality_table(result["summary"]))
-    return "\n".join([*parts, _machine_table(result["machine"])])
+    if result["machine"]:
+        parts.append(_machine_table(result["machine"]))
+    return "\n".join(parts)

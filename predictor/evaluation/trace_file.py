@@ -5,14 +5,13 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from predictor.engine.trace import VERSION, Record
 from predictor.errors import PredictorError
 from predictor.files.reading import read_text
 
-VERSION = 1  # the one that this reader knows
 MOST_MIB = 256
 OPENING = '{"version": '
 
-Record = dict[str, Any]
 Test = Callable[[Any], bool]
 
 logger = logging.getLogger("predictor")

@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from html import escape
 
+from predictor.engine.trace import Record
 from predictor.evaluation.trace_assets import SCRIPT, STYLE
-from predictor.evaluation.trace_file import Record
 
 Steps = Sequence[Record]
 

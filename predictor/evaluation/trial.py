@@ -60,7 +60,7 @@ class Trial:
             logger.warning("line %d is left out for every side: %s", example.line, error)
             self.failures.append({"line": example.line, "error": error})
             return
-        task, target = example.record.get("task"), _target(example)
+        task, target, answers = example.record.get("task"), _target(example), []
         for side in self._sides:
             result = results[side.name]
             answer = {
@@ -81,7 +81,8 @@ class Trial:
                 answer["logprob"] = score.logprob if math.isfinite(score.logprob) else None
                 answer["undrawable"] = score.undrawable
                 answer["rouge_l"] = rouge_l(result.text, target) if target else None
-            self.answers.append(answer)
+            answers.append(answer)
+        self.answers += answers  # at once, so that an interrupted trial has each prompt on all sides or none
 
     def machine(self) -> dict[str, Any]:
         """The cost of a pass and the memory bandwidth, for the first side's model."""

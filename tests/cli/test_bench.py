@@ -1,3 +1,4 @@
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -5,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from predictor.cli.main import main
-from predictor.evaluation import passes
+from predictor.evaluation import passes, trial
 from predictor.predictor import Predictor
 from tests.cli.conftest import Outcome, write_records
 from tests.scripted import write_reciter
@@ -56,7 +57,7 @@ def test_bench_reports_each_task_and_keeps_old_results(bench):
     Path("bench.png").write_text("older")
     outcome, result = bench("--methods", NGRAM, "--temperature", 0), saved()
     assert outcome.code == 0
-    assert (result["format"], result["version"]) == ("predictor-bench", 1)
+    assert (result["format"], result["version"], result["interrupted"]) == ("predictor-bench", 1, False)
     assert [(e["task"], e["side"], e["equal_to_plain"]) for e in result["summary"][2:]] == [
         (task, side, count)
         for task, count in (("count", 1), ("other", 1), (None, 3))
@@ -145,6 +146,25 @@ def test_a_prompt_that_fails_is_left_out_for_all(bench):
     assert (outcome.code, [answer["line"] for answer in saved()["answers"]]) == (1, [2, 2])
     assert "1 of 2 prompts failed" in outcome.err
     assert "no prompt could be answered" in bench("--total_max_length", 4).err
+
+
+@pytest.mark.parametrize(("scored", "lines"), [(2, []), (4, [1] * 3)])
+def test_an_interrupted_run_keeps_the_prompts_that_all_sides_answered(bench, monkeypatch, scored, lines):
+    calls, score = itertools.count(), trial.score_answer
+
+    def interrupting(*arguments):
+        if next(calls) == scored:
+            raise KeyboardInterrupt
+        return score(*arguments)
+
+    monkeypatch.setattr(trial, "score_answer", interrupting)
+    Path("empty.yaml").write_text("")
+    outcome = bench("--compare", "empty.yaml")
+    assert outcome.code == 130
+    assert Path("bench.json").exists() == Path("bench.png").exists() == bool(lines)
+    if lines:
+        assert [answer["line"] for answer in saved()["answers"]] == lines
+        assert (saved()["interrupted"], saved()["machine"], "1/1" in outcome.out) == (True, None, True)
 
 
 @pytest.mark.parametrize(
