@@ -17,7 +17,6 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from typing import Any
-from unittest.mock import patch
 
 from predictor.errors import PredictorError
 from predictor.installation import extra_command
@@ -44,7 +43,7 @@ _PATIENT_SERVE = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
 def connected(address: str | None, workers: int, library: str) -> Iterator[None]:
     """Inside, Ray and its `library` are ready, and Ray's errors are one line."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(patch.dict(os.environ, _environment(address)))
+        stack.enter_context(_exported(_environment(address)))
         stack.enter_context(warnings.catch_warnings())
         _import_ray(library)
         warnings.simplefilter("ignore")  # after the import, which adds filters
@@ -85,6 +84,32 @@ def _environment(address: str | None) -> dict[str, str]:
     return _QUIET | (_LOOPBACK if _is_loopback(_host_and_port(address)[0]) else {})
 
 
+@contextlib.contextmanager
+def _exported(variables: dict[str, str]) -> Iterator[None]:
+    kept = os.environ.copy()
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(kept)
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Raises if Ray no longer has the name, rather than leave on what must be off."""
+    kept = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, kept)
+
+
+def _skip(*_: object, **__: object) -> None:
+    pass
+
+
 def _host_and_port(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     return host.strip("[]"), int(port)
@@ -116,8 +141,10 @@ def _temp_folder() -> tempfile.TemporaryDirectory[str]:
 @contextlib.contextmanager
 def _unobtrusive() -> Iterator[None]:
     """Ray would take over SIGTERM, and print workers' deaths to standard output, among the answers."""
+    from ray._private import utils, worker
+
     handler = signal.getsignal(signal.SIGTERM)
-    with patch("ray._private.utils.set_sigterm_handler"), patch("ray._private.worker.listen_error_messages"):
+    with _replaced(utils, "set_sigterm_handler", _skip), _replaced(worker, "listen_error_messages", _skip):
         yield
     signal.signal(signal.SIGTERM, handler)
 
@@ -154,11 +181,12 @@ def _shut_down(earlier: set[Any]) -> None:
 
 def _start(workers: int, folder: str | None) -> None:
     import ray
+    from ray._private import node, ray_constants
 
     # Even without a dashboard, Ray starts its API server, which asks cloud metadata addresses where it is.
     with (
-        patch("ray._private.node.Node.start_api_server"),
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # if Ray was imported earlier
+        _replaced(node.Node, "start_api_server", _skip),
+        _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),  # if Ray was imported earlier
     ):
         ray.init(
             "local",  # whatever RAY_ADDRESS says
