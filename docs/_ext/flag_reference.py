@@ -10,10 +10,9 @@ from predictor import GenerationSettings, ModelArgument, PredictorArgument
 from predictor.arguments import FILES, MODEL
 from predictor.cli.bench import BenchArgument
 from predictor.cli.trace import TraceArgument
-from predictor.cluster.arguments import RayDataArgument
+from predictor.cluster.arguments import RayDataArgument, RayServeArgument
 from predictor.options.declaration import Option, options_of
 from predictor.server.arguments import ServerArgument
-from predictor.server.ray_replicas import RayServeArgument
 from predictor.training.arguments import TargetArgument, TrainingArgument
 
 SHARED = options_of(PredictorArgument, ModelArgument)

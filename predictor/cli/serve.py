@@ -9,11 +9,12 @@ from typing import Any
 from predictor.arguments import ModelArgument, PredictorArgument
 from predictor.cli.console import say
 from predictor.cli.flags import parse_flags
+from predictor.cluster.arguments import RayServeArgument
 from predictor.errors import PredictorError
 from predictor.installation import extra_command
 from predictor.options.declaration import CheckedOptions
 from predictor.server.arguments import DEFAULT_SLOTS, ServerArgument
-from predictor.server.ray_replicas import RayServeArgument, serve_replicas
+from predictor.server.ray_replicas import serve_replicas
 
 # Flags of predicting that a server has no use for, each with what to do instead.
 REFUSED = {

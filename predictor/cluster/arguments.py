@@ -34,6 +34,10 @@ class ClusterArgument(CheckedOptions):
         "on 127.0.0.1.",
     )
 
+    def _require_for_address(self, name: str) -> None:
+        if self.ray_address is not None and getattr(self, name) is None:
+            raise PredictorError(f"ray_address needs {name}; give that too, or leave it out")
+
 
 @dataclass(kw_only=True)
 class RayDataArgument(ClusterArgument):
@@ -42,8 +46,17 @@ class RayDataArgument(ClusterArgument):
     )
 
     def __post_init__(self) -> None:
-        if self.ray_address is not None and self.ray_workers is None:
-            raise PredictorError("ray_address needs ray_workers; give that too, or leave it out")
+        self._require_for_address("ray_workers")
+
+
+@dataclass(kw_only=True)
+class RayServeArgument(ClusterArgument):
+    ray_replicas: int | None = RAY.option(
+        None, WORKER_COUNTS, "Serve from this many Ray Serve replicas, each with a copy of the model."
+    )
+
+    def __post_init__(self) -> None:
+        self._require_for_address("ray_replicas")
 
 
 def refuse_single_process_options(arguments: PredictorArgument, flag: str) -> None:

@@ -13,8 +13,9 @@ from starlette.exceptions import HTTPException
 from predictor.arguments import PredictorArgument
 from predictor.server import llama_api, openai_api
 from predictor.server.arguments import ServerArgument
+from predictor.server.encoding import Json, to_json
 from predictor.server.errors import ApiError
-from predictor.server.exchange import Exchange, Json, to_json
+from predictor.server.exchange import Exchange
 from predictor.server.fields import Fields
 from predictor.server.replies import Answer, Gate, error_response, json_response, read_body
 from predictor.server.service import Service

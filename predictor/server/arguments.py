@@ -31,7 +31,7 @@ class ServerArgument(CheckedOptions):
         "which other users can't see in the list of processes.",
     )
     max_queue_length: int = SERVING.option(
-        256, Integer(0, 65536), "The most requests that may wait for a slot. Any more get status 429."
+        256, Integer(0, 65536), "The most choices that may wait for a slot. Further requests get 429."
     )
     max_body_size: int = SERVING.option(
         8 << 20, ByteSize(), "The largest body of a request. A larger one gets status 413."

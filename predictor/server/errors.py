@@ -14,6 +14,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503:
 
 class ApiError(Exception):
     def __init__(self, status: int, message: str, field: str | None = None, kind: str | None = None) -> None:
+        message = " ".join(message.splitlines())  # it may quote the client, or a template
         super().__init__(message)
         self.status = status
         self.headers = _HEADERS.get(status)

@@ -1,18 +1,16 @@
 """What every route that generates has in common. A protocol adds its prompts and its replies' shapes."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from predictor.arguments import MAX_TOKENS, PredictorArgument
+from predictor.server.encoding import Json
 from predictor.server.errors import bad_field
 from predictor.server.fields import MOST_CHOICES, Fields
 from predictor.server.messages import Ending, Submit, Update
 from predictor.server.texts import Texts
 from predictor.text.prompt import EncodedPrompt
-
-Json = dict[str, Any]
 
 SERVING_DEFAULTS = {"max_length": MAX_TOKENS, "min_length": 0, "cache_prompt": True}
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -66,13 +64,13 @@ class Exchange(ABC):
     def events(self, index: int, update: Update) -> Iterator[Json]:
         """What a stream says about this news of one choice."""
 
-    def token_logprobs(self, update: Update) -> list[Json]:
+    def token_logprobs(self, update: Update) -> Iterator[Json]:
         """For each token, itself and the most likely ones in its place."""
         tops = update.top_logprobs or [[]] * len(update.tokens)
-        return [
+        return (
             self._logprob(token, logprob) | {"top_logprobs": [self._logprob(*other) for other in top]}
             for token, logprob, top in zip(update.tokens, update.logprobs, tops, strict=True)
-        ]
+        )
 
     def _logprob(self, token: int, logprob: float) -> Json:
         data = self.texts.token_bytes(token)
@@ -106,15 +104,3 @@ def timings(endings: Sequence[Ending]) -> Json:
     if drafted := sum(s.drafted for s in stats):
         result.update(draft_n=drafted, draft_n_accepted=sum(s.accepted for s in stats))
     return result
-
-
-# ASCII only: some clients end a line at U+2028 or U+0085, which would cut an event in two.
-_encode = json.JSONEncoder(separators=(",", ":")).encode
-
-
-def to_json(value: object) -> bytes:
-    return _encode(value).encode()
-
-
-def to_event(value: Json) -> bytes:
-    return b"data: %b\n\n" % to_json(value)

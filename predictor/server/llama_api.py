@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from predictor.arguments import MAX_TOKENS, GenerationSettings
+from predictor.server.encoding import Json
 from predictor.server.errors import bad_field
-from predictor.server.exchange import SERVING_DEFAULTS, Exchange, Json, timings
+from predictor.server.exchange import SERVING_DEFAULTS, Exchange, timings
 from predictor.server.field_names import SAMPLER_ORDERS
 from predictor.server.fields import Fields, pieces_of
 from predictor.server.messages import Update

@@ -21,17 +21,17 @@ class Metrics(Collector):
     def __init__(self, status: Callable[[], Status]) -> None:
         self._status = status
         self.total_blocks = 0
-        self.registry = CollectorRegistry()
-        self.registry.register(self)
         self.responses = Counter(
-            "predictor_responses", "Responses begun, by HTTP status.", ["status"], registry=self.registry
+            "predictor_responses", "Responses begun, by HTTP status.", ["status"], registry=None
         )
         self.first_token_seconds = Histogram(
             "predictor_time_to_first_token_seconds",
             "From joining the queue to the first token.",
             buckets=(0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150),
-            registry=self.registry,
+            registry=None,
         )
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
         status = self._status()
@@ -45,3 +45,6 @@ class Metrics(Collector):
             yield GaugeMetricFamily(f"predictor_{name}", meaning, value)
         for name, meaning in _TOTALS.items():
             yield CounterMetricFamily(f"predictor_{name}", meaning, getattr(status, name))
+        for family in (*self.responses.collect(), *self.first_token_seconds.collect()):
+            family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
+            yield family

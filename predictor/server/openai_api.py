@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
+from predictor.server.encoding import Json
 from predictor.server.errors import bad_field
-from predictor.server.exchange import SERVING_DEFAULTS, Exchange, Json, timings
+from predictor.server.exchange import LEAST_LOGPROB, SERVING_DEFAULTS, Exchange, timings
 from predictor.server.fields import Fields, text_of
 from predictor.server.messages import Ending, Update
 from predictor.text.prompt import EncodedPrompt
@@ -110,19 +111,22 @@ class TextCompletion(_OpenAiExchange):
     def choice(self, index: int, update: Update) -> Json:
         if not self._wants_logprobs(update):
             return {"text": update.text, "logprobs": None}
-        entries, offsets = self.token_logprobs(update), []
-        for entry in entries:
+        spellings, offsets = list(map(self.texts.token_bytes, update.tokens)), []
+        for data in spellings:
             offsets.append(self._characters[index])
-            self._characters[index] += sum(byte & 0xC0 != 0x80 for byte in entry["bytes"])
+            self._characters[index] += sum(byte & 0xC0 != 0x80 for byte in data)
         logprobs = {
-            "tokens": [_distinct_text(entry) for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [
-                {_distinct_text(other): other["logprob"] for other in [*entry["top_logprobs"], entry]}
-                for entry in entries
-            ],
+            "tokens": map(_distinct_text, spellings),
+            "token_logprobs": (max(logprob, LEAST_LOGPROB) for logprob in update.logprobs),
+            "top_logprobs": (
+                {
+                    _distinct_text(bytes(one["bytes"])): one["logprob"]
+                    for one in [*entry["top_logprobs"], entry]
+                }
+                for entry in self.token_logprobs(update)
+            ),
             "text_offset": offsets,
-            "content": entries,  # where llama.cpp has them
+            "content": self.token_logprobs(update),  # where llama.cpp has them
         }
         return {"text": update.text, "logprobs": logprobs}
 
@@ -176,9 +180,8 @@ def _message(field: str, message: object) -> Json:
     return {"role": _ROLES[role], "content": text_of(f"{field}.content", message.get("content"))}
 
 
-def _distinct_text(entry: Json) -> str:
+def _distinct_text(data: bytes) -> str:
     """Parts of characters are spelt as bytes, as OpenAI does, so that they differ as keys."""
-    data = bytes(entry["bytes"])
     try:
         return data.decode()
     except UnicodeDecodeError:

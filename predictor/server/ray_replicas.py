@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 import re
-import socket
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from predictor.arguments import PredictorArgument
-from predictor.cluster.arguments import RAY, WORKER_COUNTS, ClusterArgument, refuse_single_process_options
+from predictor.cluster.arguments import RayServeArgument, refuse_single_process_options
 from predictor.cluster.connection import brief, connected
 from predictor.cluster.placement import Placement, place
 from predictor.errors import PredictorError
+from predictor.server.address import listen, url_of
 from predictor.server.arguments import ServerArgument
 
 APPLICATION = "predictor"
@@ -25,17 +23,6 @@ SECONDS_TO_FINISH = 3600  # for the open requests, after SIGTERM
 _ANY_NUMBER = 2**30  # Serve would queue, without a limit, what a replica must refuse with 429
 
 logger = logging.getLogger("predictor")
-
-
-@dataclass(kw_only=True)
-class RayServeArgument(ClusterArgument):
-    ray_replicas: int | None = RAY.option(
-        None, WORKER_COUNTS, "Serve from this many Ray Serve replicas, each with a copy of the model."
-    )
-
-    def __post_init__(self) -> None:
-        if self.ray_address is not None and self.ray_replicas is None:
-            raise PredictorError("ray_address needs ray_replicas; give that too, or leave it out")
 
 
 def serve_replicas(
@@ -63,8 +50,7 @@ def serve_replicas(
             stack.callback(serve.shutdown)
         say(_deploy(placement, replicas, server, port))
         with contextlib.suppress(KeyboardInterrupt):
-            host = f"[{server.host}]" if ":" in server.host else server.host
-            say(f"Listening on http://{host}:{port}")
+            say(f"Listening on {url_of(server.host, port)}")
             _watch(replicas)
         with contextlib.suppress(KeyboardInterrupt):
             serve.delete(APPLICATION, _blocking=False)
@@ -76,16 +62,8 @@ def serve_replicas(
 
 def _free_port(host: str, port: int) -> int:
     """Serve's proxy would share a port that another proxy holds, and would not say which one 0 gave it."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        with socket.create_server((host, port), family=family) as listener:
-            return int(listener.getsockname()[1])
-    except (OSError, TypeError) as error:  # TypeError: a name that can't be encoded
-        number = getattr(error, "errno", None) or 0
-        cause = os.strerror(number) if number > 0 else "the host is unknown"
-        raise PredictorError(
-            f"cannot listen on {host:.80} port {port}: {cause}; give another --host or --port"
-        ) from None
+    with listen(host, port) as listener:
+        return int(listener.getsockname()[1])
 
 
 def _deploy(placement: Placement, replicas: int, server: ServerArgument, port: int) -> str:

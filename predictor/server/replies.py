@@ -2,19 +2,23 @@
 
 import asyncio
 import hmac
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from predictor.server.encoding import json_pieces, to_event, to_json
 from predictor.server.errors import ApiError
-from predictor.server.exchange import Exchange, joined, to_event, to_json
+from predictor.server.exchange import Exchange, joined
 from predictor.server.link import Ticket
 from predictor.server.messages import Update
 from predictor.server.service import Service
 
 CLIENT_LEFT = 499  # nginx's status for it; nobody is there to read it
+LONGEST_WRITE = 1 << 16  # bytes of a reply that are made before other clients get a turn
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -91,7 +95,7 @@ class Answer(Response):
                 if exchange.is_streamed:
                     await self._stream(ticket, send)
                 else:
-                    await json_response(await self._whole(ticket))(scope, receive, send)
+                    await self._whole(ticket, scope, receive, send)
             finally:
                 watcher.cancel()
 
@@ -100,24 +104,45 @@ class Answer(Response):
             pass
         ticket.fail(ApiError(CLIENT_LEFT, "the client left"))
 
-    async def _whole(self, ticket: Ticket) -> object:
+    async def _whole(self, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
         choices: dict[int, list[Update]] = {key: [] for key in ticket.keys}
         for update in await ticket.take():
             choices[update.key].append(update)
-        return self._exchange.reply([joined(updates) for updates in choices.values()])
+        reply = self._exchange.reply([joined(updates) for updates in choices.values()])
+        if self._exchange.top_logprob_count is None:
+            return await json_response(reply)(scope, receive, send)
+        # Logprobs can take kilobytes a token, so they are never all made at once.
+        await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
+        with suppress(ApiError):  # the client left
+            await _write(json_pieces(reply), ticket, send)
+        await send({"type": "http.response.body"})
 
     async def _stream(self, ticket: Ticket, send: Send) -> None:
         exchange, ending = self._exchange, self._exchange.stream_end
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             while not ticket.is_read:
-                body = b"".join(
+                events = (
                     to_event(event)
                     for update in await ticket.take()
                     for event in exchange.events(update.key - ticket.keys.start, update)
                 )
-                if body:
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                await _write(events, ticket, send)
         except ApiError as error:
             ending = to_event(error.body)
         await send({"type": "http.response.body", "body": ending})
+
+
+async def _write(pieces: Iterable[bytes], ticket: Ticket, send: Send) -> None:
+    """Stops between two pieces if the request has failed meanwhile."""
+    body = bytearray()
+    for piece in pieces:
+        if len(body) >= LONGEST_WRITE:
+            await send({"type": "http.response.body", "body": bytes(body), "more_body": True})
+            body.clear()
+            await asyncio.sleep(0)  # `send` gives way only when the socket is full
+            if ticket.error:
+                raise ticket.error
+        body += piece
+    if body:
+        await send({"type": "http.response.body", "body": bytes(body), "more_body": True})

@@ -12,19 +12,19 @@ import uvicorn
 
 from predictor.arguments import PredictorArgument
 from predictor.errors import PredictorError
+from predictor.server.address import BACKLOG, listen, url_of
 from predictor.server.app import create_app
 from predictor.server.arguments import ServerArgument
 from predictor.server.service import Service
 
 NICENESS = 5  # where they compete for a core, the engine gets three quarters of it
 LINGER_SECONDS = 5.0  # for clients to read the last answers, once the engine has written them
-BACKLOG = 2048
 
 
 def serve(arguments: PredictorArgument, options: ServerArgument, say: Callable[[str], None]) -> None:
     """Returns after SIGTERM or Ctrl-C. Raises PredictorError if the engine can't load, or dies."""
-    with _listen(options.host, options.port) as listener:
-        server = _Server(arguments, options, _url(listener), say)
+    with listen(options.host, options.port) as listener:
+        server = _Server(arguments, options, url_of(*listener.getsockname()[:2]), say)
         server.run([listener])
     if server.service.failure:
         raise PredictorError(server.service.failure)
@@ -86,24 +86,3 @@ class _Server(uvicorn.Server):
                 last_busy = time.monotonic()
         for connection in list(self.server_state.connections):
             connection.transport.abort()
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-    except (OSError, UnicodeError):
-        raise PredictorError(f"host {host!r:.80} is unknown; give an address of this machine") from None
-    try:
-        listener = socket.create_server(address, family=family, backlog=BACKLOG)
-    except OSError as error:
-        raise PredictorError(
-            f"cannot listen on {host} port {port}: {os.strerror(error.errno or 0)}; "
-            "give another --host or --port"
-        ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
-    return listener
-
-
-def _url(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -11,8 +11,9 @@ import openai
 import pytest
 
 from predictor import PredictorArgument, PredictorError, create_predictor
+from predictor.cluster.arguments import RayServeArgument
 from predictor.server.arguments import ServerArgument
-from predictor.server.ray_replicas import RayServeArgument, serve_replicas
+from predictor.server.ray_replicas import serve_replicas
 from tests.cluster.conftest import needs_ray, wait_for
 from tests.cluster.gate import HELD
 

@@ -33,7 +33,7 @@ def test_the_manual_lists_every_metric(server):
     server.fetch("/health")
     names = {re.sub(r":.*|_(bucket|count|sum)\b.*", "", name) for name in server.metrics()}
     section = PAGE[PAGE.index("## Metrics") :]
-    assert [name for name in names if f"`{name}`" not in section and not name.endswith("_created")] == []
+    assert [name for name in names if f"`{name}`" not in section] == []
 
 
 def test_a_short_soak(server):

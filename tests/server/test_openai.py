@@ -10,7 +10,6 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from predictor.ops.noise import derive
-from predictor.server.field_names import ALIASES
 from tests.server.conftest import CONTEXT
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
@@ -279,29 +278,3 @@ def test_a_refusal_names_its_field(server, field, body):
 def test_malformed_bodies(server, body):
     response = server.fetch("/v1/completions", body)
     assert (response.status, json.loads(response.data)["error"]["code"]) == (400, 400)
-
-
-def test_no_value_of_any_field_is_a_server_error(server):
-    names = [*ALIASES, *(name for _, body in REFUSED for name in body)]
-    names += ["prompt", "content", "tokens", "n_probs", "n_cmpl", "stream_options", "src_length", "top_k"] * 3
-    atoms = [None, True, False, -1, 0, 2, 0.5, 1e308, 10**30, "", "a", "\ud800", "text", "content", "user"]
-    paths = ["/completion", "/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"]
-    rng = random.Random(0)
-
-    def value(depth=0):
-        kind = rng.random() if depth < 3 else 1
-        if kind < 0.25:
-            return [value(depth + 1) for _ in range(rng.randrange(3))]
-        if kind < 0.4:
-            keys = rng.sample(["type", "text", "role", "content", "include_usage", "5", "\ud800"], 2)
-            return {key: value(depth + 1) for key in keys}
-        return rng.choice(atoms)
-
-    statuses = set()
-    for _ in range(800):
-        body = {"prompt": "ab", "messages": MESSAGES, "max_length": 2} | {rng.choice(names): value()}
-        response = server.fetch(rng.choice(paths), body)
-        assert response.status in (200, 400), body
-        statuses.add(response.status)
-    assert statuses == {200, 400}
-    assert "Traceback" not in server.log

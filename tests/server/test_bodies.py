@@ -1,0 +1,113 @@
+"""Any body gets an answer or a one-line refusal, and a long reply is written a part at a time."""
+
+import json
+import random
+from contextlib import closing
+
+from benchmarks.server.process import events_of
+from predictor.arguments import REQUEST_OPTIONS
+from predictor.server.encoding import json_pieces, to_json
+from predictor.server.field_names import ALIASES, LACKING, SAMPLER_ORDERS
+from predictor.server.replies import LONGEST_WRITE
+
+PATHS = ["/completion", "/v1/completions", "/v1/chat/completions"] * 2 + ["/tokenize", "/detokenize"]
+NAMES = [*ALIASES, *REQUEST_OPTIONS, *sorted(LACKING)[::8], "speculative", "samplers", "temperature\n"]
+NAMES += [
+    "n",
+    "n_cmpl",
+    "n_probs",
+    "logprobs",
+    "top_logprobs",
+    "stream_options",
+    "with_pieces",
+    "add_special",
+]
+NAMES += ["prompt", "messages", "prediction", "content", "tokens", "logit_bias", "stop"] * 2
+ATOMS = [None, True, False, -1, 0, 1, 2, 0.5, 1e-320, 1e308, 10**30, 10**400, float("nan"), float("inf")]
+ATOMS += ["", " ", "a\r\n", "\0", "\ud800", "<|end|>", "text", "content", "user", SAMPLER_ORDERS[True]]
+KEYS = ["type", "text", "role", "content", "include_usage", "n_max", "5", "-1", "٣", "\ud800"]
+
+
+def any_value(rng, depth=0):
+    kind = rng.random() if depth < 3 else 1
+    if kind < 0.25:
+        return [any_value(rng, depth + 1) for _ in range(rng.randrange(3))]
+    if kind < 0.4:
+        return {key: any_value(rng, depth + 1) for key in rng.sample(KEYS, 2)}
+    return rng.choice(ATOMS)
+
+
+def allowed_value(rng, kind):
+    """At an edge of the setting's range."""
+    if hasattr(kind, "least"):
+        return rng.choice([kind.least, kind.most])
+    return rng.choice(getattr(kind, "names", [True, False]))
+
+
+def any_body(rng):
+    body = {
+        "prompt": "ab ab",
+        "messages": [{"role": "user", "content": [{"type": "text", "text": "ab ab"}]}],
+        "prediction": {"type": "content", "content": "ab"},
+        "max_tokens": 3,
+        "stream": rng.random() < 0.3,
+    }
+    for name in rng.sample(sorted(REQUEST_OPTIONS), rng.randrange(4)):
+        body[name] = allowed_value(rng, REQUEST_OPTIONS[name].kind)
+    kind = rng.random()
+    if kind < 0.5:
+        body[rng.choice(NAMES)] = any_value(rng)
+    elif kind < 0.65:
+        inner = rng.choice([body["prediction"], body["messages"][0], body["messages"][0]["content"][0]])
+        inner[rng.choice(list(inner))] = any_value(rng)
+    data = bytearray(json.dumps(body).encode())
+    if kind > 0.9:
+        place = rng.randrange(len(data))
+        data[place : place + rng.randrange(3)] = rng.randbytes(rng.randrange(3))
+    return bytes(data)
+
+
+def refuse_constant(name):
+    raise ValueError(f"{name} is not JSON")
+
+
+def fuzz(server, rng, count):
+    statuses = []
+    for _ in range(count):
+        body = any_body(rng)
+        response = server.fetch(rng.choice(PATHS), body)
+        statuses.append(response.status)
+        assert response.status in (200, 400), (body, response.data)
+        if response.headers["content-type"] == "text/event-stream":
+            assert "error" not in events_of(response.data)[-1], body
+            continue
+        reply = json.loads(response.data, parse_constant=refuse_constant)
+        if response.status == 400:
+            (line,) = reply["error"]["message"].splitlines()
+            assert len(line) < 400, body
+    return statuses
+
+
+def test_any_body_gets_an_answer_or_one_line(server):
+    statuses = fuzz(server, random.Random(0), 800)
+    assert 200 < statuses.count(200) < 600
+    assert "Traceback" not in server.log
+
+
+def test_pieces_join_to_the_whole():
+    rng = random.Random(0)
+    for _ in range(200):
+        value, items = any_value(rng), [any_value(rng) for _ in range(rng.randrange(3))]
+        pieces = json_pieces([value, {"lazy": iter(items)}])
+        assert b"".join(pieces) == to_json([value, {"lazy": items}])
+
+
+def test_many_logprobs_are_written_in_parts(server):
+    body = {"prompt": "a", "n_predict": 100, "ignore_eos": True, "n_probs": 100}
+    with closing(server.send("/completion", body)) as connection:
+        file, parts = connection.getresponse().fp, []
+        while size := int(file.readline(), 16):  # HTTP's chunks are the server's writes
+            parts.append(file.read(size + 2)[:-2])
+    assert max(map(len, parts)) < 2 * LONGEST_WRITE < sum(map(len, parts)) / 4
+    entries = json.loads(b"".join(parts))["completion_probabilities"]
+    assert [len(entry["top_logprobs"]) for entry in entries] == [100] * 100
