@@ -105,7 +105,7 @@ class Adapter:
         )
 
     def other_family(self, trained: object, own: str) -> PredictorError:
-        return self.misfit(f"it was trained on {trained!r:.60}, and the model is {own}")
+        return self.misfit(f"it was trained on {trained!s:.60}, and the model is {own}")
 
     def misfit(self, fault: str) -> PredictorError:
         named = f", which it names {self.trained_on!r:.100}" if self.trained_on else ""
