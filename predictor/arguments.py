@@ -112,7 +112,7 @@ class GenerationSettings(CheckedOptions):
         "repeat_last_n). Unless given, repetition_penalty counts all the text, and the others the answer.",
     )
     temperature_last: bool = SAMPLING.option(
-        False, Boolean(), "Apply the temperature after top_k, top_p and min_p, as llama.cpp does."
+        False, Boolean(), "Use llama.cpp's order: top_k, top_p, min_p, and then the temperature."
     )
     logit_bias: dict[int, float] = SAMPLING.option(
         {},

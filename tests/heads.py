@@ -2,7 +2,12 @@
 
 import json
 
+import numpy as np
+
 from predictor.cli.main import main
+from predictor.drafters.head.file import HeadFile, write_head
+from predictor.evaluation.internals import engine_of
+from tests.scripted import load
 
 SMALL = ["--head_width", "64", "--head_layers", "1", "--head_vocabulary", "192", "--max_length", "32"]
 
@@ -22,3 +27,28 @@ def train(model, folder, *flags):
 
 def summary(folder):
     return json.loads((folder / "draft_head.json").read_text())["training"]
+
+
+def write_constant_head(folder, model, rows):
+    """Whatever it reads, position k has the probabilities `rows[k]`, by token."""
+    target, width = engine_of(load(model)).runner.model, 32
+    vocabulary = sorted({token for row in rows for token in row})
+    inputs, outputs = 2 * target.config.hidden_size, len(vocabulary) + 1
+    weights = {
+        "mean": np.zeros(inputs),
+        "scale": np.ones(inputs),
+        "input": np.zeros((width, inputs)),
+        "gate_up": np.zeros((1, 2, width, width)),
+        "down": np.zeros((1, width, width)),
+        "slots": np.zeros((len(rows), width, width)),
+        "slot_bias": np.eye(len(rows), width),
+        "bias_down": np.zeros((outputs, 1)),
+        "bias_up": np.zeros((width, 1)),
+        "output": np.zeros((outputs, width)),
+    }
+    for position, row in enumerate(rows):
+        weights["output"][:, position] = np.log([row.get(token, 1e-4) for token in (*vocabulary, None)])
+    weights = {name: array.astype(np.float32) for name, array in weights.items()}
+    head = HeadFile([target.config.num_layers], weights | {"vocabulary": np.array(vocabulary, np.int32)})
+    write_head(folder, head, target, "constant", {})
+    return folder

@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 import predictor
-from predictor import Draft, ModelArgument, PredictorArgument, Request
+from predictor import Draft, ModelArgument, PredictorArgument, Request, Step
 from predictor.arguments import LACKING, NO_EFFECT, request_settings
 from predictor.checkpoints import hub
 from predictor.cli.main import COMMANDS, main
@@ -22,6 +22,7 @@ from predictor.evaluation.internals import engine_of
 from predictor.options.declaration import options_of
 from predictor.verifiers._block_confidence import BlockConfidence
 from predictor.verifiers.rejection import ACCEPT_STREAM
+from tests.heads import write_constant_head
 from tests.promises.surface import options_of_command
 from tests.scripted import Once, load, write_markov_model
 from tests.tiny_model import write_tiny_model
@@ -212,10 +213,14 @@ def draft_example(example, folder):
     words = Words()
     answer = words.ids(example["answer"])
     settings = {"temperature": 0, "speculate_draft_policy": "fixed"} | example["settings"]
-    if "rows" in example:
+    target = write_tiny_model(folder / "target")
+    if example["drafter"] == "draft_head":
+        rows = [{words[word]: share for word, share in row.items()} for row in example["rows"]]
+        settings["draft_model_name_or_path"] = write_constant_head(folder, target, rows)
+    elif "rows" in example:
         chain = [answer[-1], *words.ids(example["draft"])]
         settings["draft_model_name_or_path"] = chain_model(folder / "draft", words, chain, example["rows"])
-    engine = engine_of(load(write_tiny_model(folder / "target"), example["drafter"], **settings))
+    engine = engine_of(load(target, example["drafter"], **settings))
     prompt, drafter = words.ids(example.get("prompt", ">")), engine.speculation.drafter
     references = [words.ids(example["reference"])] if "reference" in example else []
     own = request_settings(PredictorArgument(**settings), {})
@@ -223,6 +228,9 @@ def draft_example(example, folder):
     prompt_length = len(prompt) + (len(answer) if example["drafter"] == "auto" else 0)
     request = Request(prompt + answer, prompt_length, own, 0, references)
     drafter.start(request, True)
+    if example["drafter"] == "draft_head":
+        rows = SimpleNamespace(hidden=np.ones((1, 1, 64), np.float32))
+        drafter.observe(request, Step(draft=Draft(), path=(), tokens=answer[-1:], rows=rows))
     draft = drafter.propose(request, own.speculate_max_draft_token_num)
     names = {token: word for word, token in words.items()}
     return " ".join(names[token] for token in draft.tokens), list(draft.parents)

@@ -203,11 +203,11 @@ def summarise(raw, settings, pool, biases, top_count):
     weights = (np.arange(len(raw)) == order[0]).astype(float)
     if temperature:
         weights = np.exp((logits - logits.max()) / temperature)
-        weights[weights < min_p] = 0
+        weights[weights < (0 if late_temperature else min_p)] = 0
         weights[order[top_k or len(raw) :]] = 0
         weights[order[np.searchsorted(np.cumsum(weights[order]), top_p * weights.sum()) + 1 :]] = 0
         if late_temperature:
-            weights = np.exp((logits - logits.max()) / late_temperature) * (weights > 0)
+            weights = np.exp((logits - logits.max()) / late_temperature) * (weights > 0) * (weights >= min_p)
     drawn = np.argmax(weights / race_times(key, range(len(raw))))
     tokens = [drawn, *order[:top_count], *np.argsort(-raw, kind="stable")[:top_count], *asked]
     logprobs = raw - np.log(np.exp(raw.astype(np.float64)).sum())

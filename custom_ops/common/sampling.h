@@ -21,7 +21,8 @@ struct RowSettings {
   TokenSpan banned, asked;
   TokenSpan biased;  // distinct tokens, whose logits first gain the op's biases from `first_bias` on
   double first_bias;
-  double late_temperature;  // unless 0, what the filters kept is weighed again at this temperature
+  // Unless 0, llama.cpp's order: min-p follows top-p, and what is kept is weighed again at this temperature.
+  double late_temperature;
 };
 
 // A row's summary is entries: the draw, the top tokens after and before penalties, then those asked for.

@@ -168,7 +168,8 @@ class RowSampler {
 
   // Sets `weights_` to the unnormalised probabilities, 0 where a filter removed the token.
   __device__ __forceinline__ void Filter(const Ranking& ranking) {
-    const float largest = logits_[drawn_], least = static_cast<float>(settings_.min_p);
+    const float largest = logits_[drawn_], min_p = static_cast<float>(settings_.min_p);
+    const float least = settings_.late_temperature == 0 ? min_p : 0;
     const float sharpness = Sharpness(settings_.temperature);
     total_ = Sum([&](int token) {
       const float weight = Weight((logits_[token] - largest) * sharpness);
@@ -183,7 +184,8 @@ class RowSampler {
     const float late = Sharpness(settings_.late_temperature);
     __syncthreads();  // no thread still reads a weight that is about to change
     total_ = Sum([&](int token) {
-      return weights_[token] = weights_[token] > 0 ? Weight((logits_[token] - largest) * late) : 0;
+      const bool is_kept = weights_[token] > 0 && weights_[token] >= min_p;
+      return weights_[token] = is_kept ? Weight((logits_[token] - largest) * late) : 0;
     });
   }
 

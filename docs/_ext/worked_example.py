@@ -118,7 +118,7 @@ def draw(example: dict[str, Any], translate: Callable[[str], str]) -> str:
     figure.tree("draft", draft, example.get("parents", chain[:-1]), styles)
     if "rows" in example:
         columns = [[f"{word} {share:.2f}" for word, share in row.items()] for row in example["rows"]]
-        figure.notes("target" if "verifier" in example else "draft model", columns)
+        figure.notes(example.get("drafter", "target").replace("_", " "), columns)
     for key, label in NOTES.items():
         if key in example:
             figure.notes(label, [[value] for value in example[key]])

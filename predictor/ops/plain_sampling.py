@@ -45,12 +45,13 @@ def _weights(ranked: Tensor, temperature: float) -> Tensor:
 def _probabilities(logits: Tensor, ranking: Tensor, row: RowSettings) -> Tensor:
     ranked = logits.index_select(ranking[:1] if row.temperature == 0 else ranking)
     weights = _weights(ranked, row.temperature)
-    kept = min(int((weights >= row.min_p).sum()), int(row.top_k) or logits.shape[0])
+    likely = int((weights >= max(row.min_p, 1e-300)).sum())  # a weight of 0 stays 0 at any later temperature
+    kept = min(ranked.shape[0] if row.late_temperature else likely, int(row.top_k) or logits.shape[0])
     if row.top_p < 1:
         mass = weights[:kept].cumsum()
         kept = min(kept, int((mass < row.top_p * mass[-1]).sum()) + 1)
     if row.late_temperature:
-        weights = _weights(ranked, row.late_temperature)
+        kept, weights = min(kept, likely), _weights(ranked, row.late_temperature)
     return paddle.zeros_like(logits).scatter(ranking[:kept], weights[:kept] / weights[:kept].sum())
 
 

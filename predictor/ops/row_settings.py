@@ -28,4 +28,5 @@ class RowSettings(NamedTuple):
     biased_start: int = 0  # distinct tokens, whose logits first gain the op's biases from `first_bias` on
     biased_count: int = 0
     first_bias: int = 0
-    late_temperature: float = 0  # unless 0, what the filters kept is weighed again at this temperature
+    # Unless 0, llama.cpp's order: min-p follows top-p, and what is kept is weighed again at this temperature.
+    late_temperature: float = 0

@@ -17,7 +17,7 @@ ALIASES = {
 
 SAMPLER_ORDERS = {  # by temperature_last
     True: ["penalties", "top_k", "top_p", "min_p", "temperature"],
-    False: ["penalties", "temperature", "top_k", "top_p", "min_p"],
+    False: ["penalties", "temperature", "top_k", "min_p", "top_p"],
 }
 
 # Fields that would change the answer, each with the values at which it does not. So does null.

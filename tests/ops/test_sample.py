@@ -33,6 +33,7 @@ def random_case(vocabulary, count):
         "frequency_penalty": [0, 0, -0.25],
         "banned_count": [0, 3],
         "asked_count": [0, 2, 6],
+        "late_temperature": [0, 0, 0.8],
     }
     spans = NEUTRAL._replace(
         prompt_count=10,
@@ -81,6 +82,16 @@ def test_a_late_temperature_weighs_only_what_the_filters_kept(ops, twin, late):
     for each in (ops, twin):
         summary = sample(each, np.log([[0.5, 0.3, 0.2]]), [row], top_count=3)[0]
         np.testing.assert_allclose(summary[1:4, 1], [*kept / kept.sum(), 0], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("late", "kept"), [(0, 2), (1, 3)])
+def test_min_p_follows_top_p_only_with_a_late_temperature(ops, twin, late, kept):
+    row = NEUTRAL._replace(top_p=0.95, min_p=0.05, late_temperature=late)
+    logits = np.log([[0.62, 0.31, 0.04, 0.015, 0.015]])
+    for each in (ops, twin):
+        for own in (row, row._replace(top_p=0.98)):  # min-p alone then ends the row
+            summary = sample(each, logits, [own], top_count=5)[0]
+            assert np.count_nonzero(summary[1:6, 1]) == (kept if own is row else 3)
 
 
 def test_ties_go_to_the_lowest_id_and_bans_hold(ops, twin):

@@ -28,7 +28,7 @@ def test_completion_has_llamas_defaults_and_order(server, solo):
 
     echoed = server.json("/completion", reply["generation_settings"] | {"prompt": PROMPT})
     assert (echoed["content"], echoed["tokens"]) == (last.text, [])
-    order = ["penalties", "dry", "temperature", "top_k", "top_p", "min_p"]
+    order = ["penalties", "dry", "temperature", "top_k", "min_p", "top_p"]
     assert server.json("/completion", body | {"samplers": order})["content"] == first.text
 
 

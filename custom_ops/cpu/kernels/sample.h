@@ -133,7 +133,8 @@ class RowSampler {
   // Sets `weights_` to the unnormalised probabilities, 0 where a filter removed the token.
   void Filter(const std::vector<Ranked>& top) {
     const float max = top[0].logit, sharpness = Sharpness(settings_.temperature);
-    const float least = static_cast<float>(settings_.min_p);
+    const float min_p = static_cast<float>(settings_.min_p);
+    const float least = settings_.late_temperature == 0 ? min_p : 0;
     total_ = Sum([&](int i) {
       Floats weights = Exp((Load<Floats>(logits_ + i) - max) * sharpness);
       weights = weights >= least ? weights : Floats{};
@@ -149,7 +150,8 @@ class RowSampler {
     const float late = Sharpness(settings_.late_temperature);
     total_ = Sum([&](int i) {
       const Floats all = Exp((Load<Floats>(logits_ + i) - max) * late);
-      const Floats weights = Load<Floats>(weights_ + i) > 0.0f ? all : Floats{};
+      const Floats early = Load<Floats>(weights_ + i);
+      const Floats weights = (early >= min_p ? early : Floats{}) > 0.0f ? all : Floats{};
       Store(weights_ + i, weights);
       return weights;
     });
