@@ -184,6 +184,6 @@ if __name__ == "__main__":
     setup(
         ext_modules=[Extension(name, own.sources()) for name, own in LIBRARIES.items() if own.is_wanted],
         cmdclass={"build_ext": BuildOps},
-        # The libraries call nothing of Python's, so one wheel serves every version.
+        # The libraries call only Python's stable ABI, so one wheel serves every version.
         options={"bdist_wheel": {"py_limited_api": "cp310"}},
     )

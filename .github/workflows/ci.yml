@@ -14,6 +14,8 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # for the coverage of changed lines
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
@@ -29,13 +31,16 @@ jobs:
         env:
           # PyTorch's CPU build, which spares the disk several gigabytes.
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+          COVERAGE_BASE: ${{ github.event.pull_request.base.sha || github.event.before }}
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
           name: reports
           path: reports
-      - name: Add the coverage report to the site
-        run: cp -r reports/coverage reports/site/coverage
+      - name: Add the coverage reports to the site and to the run's summary
+        run: |
+          cp -r reports/coverage reports/site/coverage
+          cat reports/changed-lines.md >> "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-pages-artifact@v3
         with:
           path: reports/site

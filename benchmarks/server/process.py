@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import openai
@@ -46,6 +46,9 @@ class ServerProcess:
         return self
 
     def __exit__(self, *_):
+        self.process.terminate()  # a killed process would not save its coverage
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(10)
         self.process.kill()
         self.process.wait()
         self._folder.cleanup()

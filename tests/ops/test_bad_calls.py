@@ -2,17 +2,19 @@
 
 import re
 from collections import Counter
+from pathlib import Path
 from random import Random
 
 import numpy as np
 import pytest
 
 from predictor.ops.framework import paddle, share
-from predictor.ops.loading import LIBRARY, instruction_sets, load_ops
+from predictor.ops.loading import instruction_sets, load_ops
 from predictor.ops.native import run_custom_op
 from tests.ops.operands import linear, packed
 from tests.ops.valid_calls import OPS, SEEDS, any_bytes
 
+BINDINGS = Path(__file__).parents[2] / "custom_ops/bindings"
 REFUSALS = (ValueError, OSError, RuntimeError)
 OPTIONAL = ("norm", "residual", "adapter_down", "adapter_up")
 DTYPES = [np.uint8, np.uint16, np.float16, np.int32, np.float32, np.int64, np.float64]
@@ -107,11 +109,33 @@ def mutated(random, value):
     return np.ones(random.choice([(1,), (1, 1), (1, 1, 1024)]), np.float32)
 
 
+def off_by_one(value):
+    """Each way to change one size, index or attribute by 1."""
+    for step in (-1, 1):
+        if isinstance(value, np.ndarray):
+            for axis in np.eye(value.ndim, dtype=int):
+                yield np.resize(value, value.shape + step * axis).copy()
+            for at in range(min(value.size, 24) if value.dtype in (np.int32, np.float64) else 0):
+                changed = value.copy()
+                changed.reshape(-1)[at : at + 1] += step
+                yield changed
+        elif type(value) is int:
+            yield min(value + step, 2**31 - 1)
+    for at, item in enumerate(value if isinstance(value, list) else ()):
+        yield from ([*value[:at], changed, *value[at + 1 :]] for changed in off_by_one(item))
+
+
+def outcome(op, arguments):
+    try:
+        call(op, arguments)
+    except REFUSALS:
+        return "raised"
+    return "returned"
+
+
 def test_every_op_of_the_library_is_called():
-    assert {name.decode() for name in re.findall(rb"\0predictor_(\w+)\0", LIBRARY.read_bytes())} == {
-        *OPS,
-        "instruction_set",
-    }
+    sources = "".join(path.read_text(encoding="utf-8") for path in BINDINGS.glob("*.cc"))
+    assert {*re.findall(r"PD_BUILD_OP\(predictor_(\w+)\)", sources)} == {*OPS}
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -123,12 +147,18 @@ def test_a_mutated_call_raises_or_returns(op):
         call(op, valid)
         for _ in range(10):
             names = random.sample([*valid], random.choice([1, 1, 2]))
-            try:
-                call(op, valid | {name: mutated(random, valid[name]) for name in names})
-                outcomes["returned"] += 1
-            except REFUSALS:
-                outcomes["raised"] += 1
+            outcomes[outcome(op, valid | {name: mutated(random, valid[name]) for name in names})] += 1
     assert min(outcomes["returned"], outcomes["raised"]) > len(SEEDS) / 2
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_call_that_is_off_by_one_raises_or_returns(op):
+    outcomes = set()
+    for seed in SEEDS[::10]:
+        valid = valid_call(op, Random(seed))
+        for name, value in valid.items():
+            outcomes |= {outcome(op, valid | {name: changed}) for changed in off_by_one(value)}
+    assert outcomes == {"raised", "returned"}
 
 
 @pytest.mark.parametrize("fault", NEVER_VALID)
