@@ -1,9 +1,10 @@
 """Measures a draft head against its targets.
 
-    python -m benchmarks.head HEAD --model_name_or_path M --data_file prompts.jsonl [--max_length 128 ...]
+    python -m benchmarks.head train --output_dir HEAD [the flags of predictor train-head]
+    python -m benchmarks.head HEAD --model_name_or_path M --data_file prompts.jsonl [the flags of predictor]
 
-The head must have been trained with --keep_data, for the n-gram table is built from the same text. It takes
-the predictor's flags, and decodes greedily unless told otherwise. The sides take turns on each prompt.
+The first is train-head, but keeps the answers, since the n-gram table is built from the same text. The second
+decodes greedily unless told otherwise, and its sides take turns on each prompt.
 """
 
 import json
@@ -17,6 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from predictor import Draft, Drafter, ModelArgument, PredictorArgument
+from predictor.cli import train_head
 from predictor.cli.flags import parse_flags
 from predictor.data_file import read_data_file
 from predictor.evaluation.internals import SharedModels, engine_of
@@ -77,8 +79,10 @@ def main() -> None:
     if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
         sys.exit(__doc__)
     head = sys.argv[1]
+    if head == "train":
+        sys.exit(train_head.run(sys.argv[2:], keep_data=True))
     given = parse_flags(sys.argv[2:], "benchmarks.head HEAD", __doc__, PredictorArgument, ModelArgument)
-    shared = given.build(PredictorArgument, decode_strategy="greedy_search", max_length=128, seed=0)
+    shared = given.build(PredictorArgument, decode_strategy="greedy_search", max_length=192, seed=0)
     changes = {
         "plain": {"speculate_method": "none"},
         "n-gram table": {"speculate_method": NgramTable(Path(head)), "speculate_draft_policy": "cost"},

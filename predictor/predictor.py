@@ -69,15 +69,15 @@ class Predictor:
 
     @overload
     def predict(
-        self, prompts: Iterable[Prompt], return_tokens: Literal[False] = False, **settings: Any
+        self, prompts: Iterable[Prompt], /, return_tokens: Literal[False] = False, **settings: Any
     ) -> list[str]: ...
 
     @overload
     def predict(
-        self, prompts: Iterable[Prompt], return_tokens: Literal[True], **settings: Any
+        self, prompts: Iterable[Prompt], /, return_tokens: Literal[True], **settings: Any
     ) -> tuple[list[str], list[list[int]]]: ...
 
-    def predict(self, prompts: Iterable[Prompt], return_tokens: bool = False, **settings: Any) -> Any:
+    def predict(self, prompts: Iterable[Prompt], /, return_tokens: bool = False, **settings: Any) -> Any:
         """Each prompt's answer; with `return_tokens`, also its token ids. A prompt that fails raises."""
         if return_tokens not in (True, False):
             raise PredictorError("return_tokens must be True or False; give settings as keywords")
@@ -89,7 +89,7 @@ class Predictor:
         texts = [result.text for result in results]
         return (texts, [result.token_ids for result in results]) if return_tokens else texts
 
-    def stream_predict(self, prompt: Prompt, **settings: Any) -> Stream:
+    def stream_predict(self, prompt: Prompt, /, **settings: Any) -> Stream:
         """One answer, as it is written."""
         job = self._pipeline.job_from_text(prompt, self._pipeline.resolve(settings), 0)
         return Stream(self._pipeline.engine, job)

@@ -41,5 +41,5 @@ def head_target(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained_head(head_target, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained") / "head"
-    assert train(head_target, folder, "--answers", 100, "--steps", 100, "--keep_data") == 0
+    assert train(head_target, folder, "--answers", 100, "--steps", 100) == 0
     return folder

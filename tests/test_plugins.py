@@ -148,6 +148,11 @@ def test_a_faulty_verifier_is_named(model, members, message):
         load(model, Once(b"cde"), custom(Verifier, **members)).predict(["a"])
 
 
+def test_a_verifier_that_fails_at_start_up_is_named(model):
+    with pytest.raises(PredictorError, match=r"Mine.*two lines"):
+        load(model, Once(b"cde"), custom(Verifier, matches_plain=crash)).describe()
+
+
 @pytest.mark.parametrize(
     ("members", "message"),
     [

@@ -17,7 +17,8 @@ ABOUT = (
 )
 
 
-def run(words: Sequence[str]) -> int:
+def run(words: Sequence[str], keep_data: bool = False) -> int:
+    """`keep_data` leaves the answers in the folder, for a benchmark to read."""
     given = parse_flags(words, "predictor train-head", ABOUT, TrainingArgument, TargetArgument)
     own, arguments = given.build(TrainingArgument), given.build(PredictorArgument, **TARGET_DEFAULTS)
     if own.data_file is None or own.output_dir is None:
@@ -28,7 +29,7 @@ def run(words: Sequence[str]) -> int:
 
     unwind_on_sigterm()  # importing Paddle replaces the handler
     try:
-        Run(arguments, own, prompts, say).run()
+        Run(arguments, own, prompts, say).run(keep_data)
     except OSError as error:
         raise PredictorError(
             f"cannot write to {own.output_dir}: {error.strerror}; mend that, and run the command again"

@@ -86,7 +86,7 @@ class Engine:
         for job, step in steps.items():
             with Failing(job):
                 self.speculation.observe(job, step)
-        if is_decoding and steps and self.speculation.drafter:
+        if is_decoding and steps and self.speculation.drafter is not None:
             finished = Pass(
                 requests=len(turns),
                 rows=sum(1 + len(turn.draft) for turn in turns),

@@ -61,7 +61,8 @@ class Speculation:
         """How many top tokens the job's rows must list."""
         if not self.speculates(job.request.settings):
             return 1
-        return max((self.drafter or self.blocks).top_count, self._verifier(job).top_count)
+        drafter = self.blocks if self.drafter is None else self.drafter
+        return max(drafter.top_count, self._verifier(job).top_count)
 
     def draft(self, turns: list[Turn]) -> list[Turn]:
         """Gives each decoding turn its draft. One that may not be cut, and doesn't fit this step, waits."""

@@ -10,7 +10,7 @@ from predictor.arguments import DRAFT_SETTINGS, GenerationSettings, PredictorArg
 from predictor.drafters._entry import UNCUT_LENGTH, DrafterEntry, Setup
 from predictor.drafters._mask_blocks import MaskBlocks
 from predictor.drafters.base import Drafter
-from predictor.engine.plugins import load_plugin
+from predictor.engine.plugins import blame, load_plugin
 from predictor.engine.speculation import LONGEST_DRAFT, Speculation
 from predictor.errors import PredictorError
 from predictor.options.built_in import built_in_names
@@ -66,7 +66,8 @@ class Strategies:
     def changes_text(self) -> bool:
         """Whether, at the predictor's own settings, the text depends on the drafts."""
         drafts = self._method != "none" or fills_blocks(self._arguments)
-        return drafts and not self._verifier.matches_plain(self._arguments)
+        with blame(f"verifier {name_of(self._verifier)} failed", "mend its matches_plain method"):
+            return drafts and not self._verifier.matches_plain(self._arguments)
 
     def describe(self) -> str:
         arguments = self._arguments

@@ -63,6 +63,8 @@ class Answers:
         order = np.random.default_rng(pipeline.arguments.seed).permutation(len(prompts))
         self._prompts = [prompts[index] for index in order]
         self.held_out = min(max(len(prompts) // 10, 1), MOST_HELD_OUT)
+        for index in range(len(prompts)):  # once a run has begun, its prompts and settings can't be mended
+            self._job(index)
 
     def write(self, first: int, end: int, record: np.dtype[Any]) -> Generator[NDArray[Any], None, None]:
         """The records of each answer from `first` to `end`, in order."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from predictor.arguments import MAX_TOKENS, PredictorArgument
 from predictor.options.declaration import CheckedOptions, Group, options_of
-from predictor.options.kinds import Boolean, ByteSize, Integer, Location, Number
+from predictor.options.kinds import ByteSize, Integer, Location, Number
 
 TRAINING = Group("Training", "files")
 # The predictor's options that say how the target is loaded and how its answers are written.
@@ -46,9 +46,6 @@ class TrainingArgument(CheckedOptions):
     )
     max_disk: int = TRAINING.option(
         4 << 30, ByteSize(), "The most disk that the answers' hidden states may take."
-    )
-    keep_data: bool = TRAINING.option(
-        False, Boolean(), "Keep the answers and their hidden states, in the folder `training` of the head."
     )
     head_block: int = TRAINING.option(6, Integer(1, 16), "The positions that the head drafts.")
     head_width: int = TRAINING.option(256, Integer(32, 8192, step=32), "The width of the head's layers.")

@@ -63,8 +63,8 @@ class Run:
         }
         self._origin, self._seconds = started, own.minutes * 60
 
-    def run(self) -> None:
-        own, workspace, name = self._own, self._workspace, self._pipeline.checkpoint.name
+    def run(self, keep_data: bool) -> None:
+        workspace, name = self._workspace, self._pipeline.checkpoint.name
         self._say(f"{name}: {self._target.storage}, {self._target.ops.describe()}")
         with workspace.opened(self._identity) as (progress, state):
             self._origin -= progress.seconds
@@ -81,7 +81,7 @@ class Run:
                 "curve": progress.curve,
             }
             write_head(workspace.head, HeadFile(self._depths, weights), self._target, name, summary)
-            workspace.clear(own.keep_data)
+            workspace.clear(keep_data)
         self._say(f"Wrote the head to {workspace.head}: {summary['answers']} answers, {progress.steps} steps")
 
     def _elapsed(self) -> float:

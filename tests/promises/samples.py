@@ -4,11 +4,19 @@ Run it for a release that changes a format. The folders of earlier releases neve
 """
 
 import contextlib
+import json
 import os
 import sys
 from pathlib import Path
 
+import numpy as np
+from safetensors.numpy import load_file
+
 from predictor.cli.main import main
+from predictor.drafters.head.file import read_head
+from predictor.drafters.head.network import HeadNetwork
+from predictor.evaluation.internals import engine_of
+from tests.scripted import load
 from tests.tiny_model import write_tiny_model
 
 CONFIG = """\
@@ -37,13 +45,23 @@ TRACE = (
 BENCH = "bench --data_file data.jsonl --compare config.yaml --output_file bench.json"
 TRAIN = (
     "train-head --model_name_or_path model --chat_template none --data_file data.jsonl --output_dir head "
-    "--head_width 32 --head_layers 1 --head_block 2 --head_vocabulary 32 --max_length 4 "
-    "--answers 2 --steps 40"
+    "--head_width 32 --head_layers 1 --head_block 2 --head_vocabulary 32 --max_length 24 "
+    "--answers 30 --steps 300 --temperature 2 --top_p 1"
 )
 
 
 def run(command):
     assert main(command.split()) == 0, command
+
+
+def head_guesses():
+    """[places, guesses, token and log-probability], at each position after some tokens, for fixed states."""
+    target = engine_of(load("model")).runner.model
+    network, tokens = HeadNetwork(read_head("head", target), target), list(range(5, 260, 40))
+    hidden = np.sin(np.arange(len(tokens) * 64, dtype=np.float32) ** 2 % 97).reshape(-1, 2, 32)
+    before = load_file("head/draft_head.safetensors")["vocabulary"]
+    places = [(n, position, before[n + position]) for n in range(len(tokens)) for position in (0, 1)]
+    return network.guesses(network.blocks(hidden, tokens), places)[:, 1:, ::2]
 
 
 def write_samples():
@@ -53,6 +71,7 @@ def write_samples():
     Path("data.jsonl").write_text(DATA, encoding="utf-8")
     for command in (ANSWER, REMEMBER, TRAIN, TRACE, BENCH):
         run(command)
+    Path("head_guesses.json").write_text(json.dumps(head_guesses().round(3).tolist()), encoding="utf-8")
     output = Path("output.jsonl")
     output.write_bytes(b"".join(output.read_bytes().splitlines(keepends=True)[:2]))  # as a kill leaves it
     with contextlib.suppress(FileNotFoundError):

@@ -3,16 +3,22 @@
 import contextlib
 import dataclasses
 import inspect
+import re
 import sys
+from pathlib import Path
 from unittest import mock
 
 import predictor
 from predictor.arguments import REQUEST_OPTIONS
-from predictor.cli.main import COMMANDS
+from predictor.cli import bench, main, serve
 from predictor.options.declaration import CheckedOptions, options_of
 from predictor.server.app import create_app
 from predictor.server.arguments import ServerArgument
 from predictor.server.field_names import ALIASES
+
+PROTOCOLS = ("__len__", "__next__")
+VARIABLE = re.compile(r'"((?:PREDICTOR|SPECULATE|INFER_WITH_REFERENCE)_[A-Z_]+)"')
+REFUSED = {"serve": serve.REFUSED, "bench": bench.PREDICT_ONLY}
 
 
 def signature(function):
@@ -28,7 +34,7 @@ def members(name, cls):
     declared = {member for base in ours for member in (*vars(base), *inspect.get_annotations(base))}
     if issubclass(cls, CheckedOptions):
         declared -= fields  # these are listed with their defaults, as flags
-    for member in sorted(member for member in declared if not member.startswith("_")):
+    for member in sorted(member for member in declared if not member.startswith("_") or member in PROTOCOLS):
         value = inspect.getattr_static(cls, member, None)
         if inspect.isfunction(value):
             yield f"{name}.{member}{signature(value)}"
@@ -68,12 +74,18 @@ def surface():
     for cls in (predictor.PredictorArgument, predictor.ModelArgument):
         lines += option_lines(f"option {cls.__name__}.", options_of(cls))
     lines += [f"request {name}" for name in REQUEST_OPTIONS]
-    for command, run in COMMANDS.items():
+    for command, run in main.COMMANDS.items():
         options = options_of_command(run)
         if shared.keys() <= options.keys():
-            lines.append(f"command {command} takes every option")
+            refused = ", ".join(sorted(REFUSED.get(command, ())))
+            lines.append(f"command {command} takes every option" + (f" but {refused}" if refused else ""))
             options = {name: option for name, option in options.items() if option != shared.get(name)}
         lines += option_lines(f"command {command} --", options)
+    lines += [f"exit {name} = {code}" for name, code in vars(main).items() if name.startswith("EXIT_")]
+    source = "".join(
+        path.read_text(encoding="utf-8") for path in Path(predictor.__file__).parent.rglob("*.py")
+    )
+    lines += [f"variable {name}" for name in sorted(set(VARIABLE.findall(source)))]
     app = create_app(predictor.PredictorArgument(), ServerArgument(), lambda: None)
     lines += [f"route {method} {route.path}" for route in app.routes for method in sorted(route.methods)]
     return lines + [f"field {alias} sets {name}" for alias, name in ALIASES.items()]

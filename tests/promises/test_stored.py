@@ -14,7 +14,7 @@ from predictor.drafters.guessing.guesser import Memory
 from predictor.drafters.guessing.memory_file import MemoryFile
 from predictor.evaluation.internals import tokenizer_of
 from predictor.evaluation.trace_file import read_trace
-from tests.promises.samples import ANSWER, BENCH, REMEMBER, TRACE, run
+from tests.promises.samples import ANSWER, BENCH, REMEMBER, TRACE, head_guesses, run
 from tests.scripted import VOCABULARY, load
 
 
@@ -64,13 +64,11 @@ def test_a_trace_is_shown_and_added_to():
     assert "draft_head" in Path("trace.html").read_text(encoding="utf-8")
 
 
-def test_a_head_drafts_what_it_drafted():
-    stored = lines("trace.jsonl")[1]
-    Path("trace.jsonl").unlink()
-    run(TRACE)
-    step = lines("trace.jsonl")[1]
-    assert step["draft"][0] == stored["draft"][0]
-    assert step["margins"][0] == pytest.approx(stored["margins"][0], abs=0.2)  # kernels round differently
+def test_a_head_guesses_what_it_guessed():
+    for stored, own in zip(lines("head_guesses.json")[0], head_guesses(), strict=True):
+        found = dict(own.tolist())
+        for token, logprob in stored[:3]:
+            assert found.get(token) == pytest.approx(logprob, abs=0.3)  # kernels round differently
 
 
 def test_a_memory_is_read_whole_and_added_to():

@@ -1,6 +1,8 @@
 import fcntl
 import itertools
+import json
 import os
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,6 +10,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from predictor import PredictorError
+from predictor.cli import train_head
+from predictor.cli.main import COMMANDS
 from predictor.drafters.head.file import WEIGHTS, read_head
 from predictor.drafters.head.network import HeadNetwork, output_rows
 from predictor.evaluation.internals import engine_of
@@ -104,10 +108,11 @@ def test_a_run_keeps_to_its_minutes_and_its_counts_repeat_it(head_target, tmp_pa
     assert weights_of(tmp_path / "timed") == weights_of(tmp_path / "counted")
 
 
-def test_the_records_stay_within_max_disk(head_target, tmp_path, capfd):
+def test_the_records_stay_within_max_disk(head_target, tmp_path, capfd, monkeypatch):
     assert train(head_target, tmp_path / "head", "--max_disk", 20_000, "--steps", 1) == 1
     assert "raise it" in capfd.readouterr().err
-    assert train(head_target, tmp_path / "head", "--max_disk", 200_000, "--steps", 1, "--keep_data") == 0
+    monkeypatch.setitem(COMMANDS, "train-head", partial(train_head.run, keep_data=True))
+    assert train(head_target, tmp_path / "head", "--max_disk", 200_000, "--steps", 1) == 0
     assert 180_000 < (tmp_path / "head/training/records.bin").stat().st_size <= 200_000
 
 
@@ -115,12 +120,15 @@ def test_refusals_leave_files_alone(head_target, brief, tmp_path, capfd):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/notes").write_text("mine")
     before, one = weights_of(brief), write_prompts(tmp_path / "one.jsonl", 1)
+    long = write_prompts(tmp_path / "long.jsonl")
+    long.write_text(long.read_text() + json.dumps({"src": "a" * 600}))
     for folder, flags, cause in [
         (brief, [], "already holds a head"),
         (tmp_path / "mine", [], "not an empty folder"),
         (tmp_path / "new", ["--output_dir", tmp_path / "mine/notes"], "not an empty folder"),
         (tmp_path / "new", ["--output_dir", tmp_path / "mine/notes/head"], "cannot write"),
         (tmp_path / "new", ["--data_file", one], "2 different prompts"),
+        (tmp_path / "new", ["--data_file", long, "--src_length", 1000], "the context holds"),
         (tmp_path / "new", ["--speculate_method", "auto"], "unknown flag"),
     ]:
         assert train(head_target, folder, *BRIEF, *flags) == 1
