@@ -357,6 +357,11 @@ class PredictorArgument(GenerationSettings):
     use_flash_attention: bool = NO_EFFECT.option(False, Boolean(), "Picks an attention kernel.")
     avx_model: bool = NO_EFFECT.option(False, Boolean(), "Picks AVX kernels, which are detected here.")
     avx_type: str | None = NO_EFFECT.option(None, Text(), "Picks the type of the AVX kernels.")
+    avx_cachekv_type: str | None = NO_EFFECT.option(None, Text(), "Picks the type of the AVX kernels' cache.")
+    mla_use_matrix_absorption: bool = NO_EFFECT.option(
+        False, Boolean(), "Picks a kernel for DeepSeek models."
+    )
+    output_via_mq: bool = NO_EFFECT.option(True, Boolean(), "Sends tokens through a message queue.")
     mode: str = NO_EFFECT.option("dynamic", Choice(("dynamic", "static")), "Picks the kind of graph.")
     dynamic_insert: bool = NO_EFFECT.option(
         False, Boolean(), "Picks continuous batching, which is always on here."
@@ -373,6 +378,13 @@ class PredictorArgument(GenerationSettings):
     cachekv_int8_type: str | None = LACKING.unsupported(
         None, "Quantize the KV cache.", "leave it out, and bound the cache with kv_cache_memory"
     )
+    use_fake_parameter: bool = LACKING.unsupported(False, "Run on random weights.", "leave it out")
+    return_full_hidden_states: bool = LACKING.unsupported(False, "Feed an MTP head.", "leave it out")
+    weightonly_group_size: str = LACKING.unsupported(
+        "-1", "The weights that share a scale.", "leave it out, as groups always have 32 weights"
+    )
+    weight_block_size: str | None = LACKING.unsupported(None, "The blocks of fp8 weights.", "leave it out")
+    moe_quant_type: str | None = LACKING.unsupported(None, "Quantize the experts.", "leave it out")
 
     def __post_init__(self) -> None:
         if self.config is not None:

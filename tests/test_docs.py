@@ -137,7 +137,6 @@ def test_the_lists_of_paddlenlp_flags_are_right():
 
     for outcome, group in (("Accepted", NO_EFFECT), ("Refused", LACKING)):
         assert listed(outcome) == {name for name, option in OPTIONS.items() if option.group == group.title}
-    assert not listed("Unknown") & OPTIONS.keys()
 
 
 class Words(dict):

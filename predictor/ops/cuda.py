@@ -43,7 +43,7 @@ class CudaOps(NativeOps):
         self._read_free_memory.restype = ctypes.c_char_p
         self._read_buffer: tuple[Tensor, Tensor] = (None, None)  # as given, and on the GPU
 
-    def _call(self, op: str, *arguments: Any) -> Any:
+    def call(self, op: str, *arguments: Any) -> Any:
         return _on_gpu(run_custom_op, f"predictor_cuda_{op}", *arguments)
 
     def _empty(self, shape: Sequence[int], dtype: str) -> Tensor:
@@ -67,14 +67,14 @@ class CudaOps(NativeOps):
 
     def wait(self) -> None:
         # This op fetches its result, which comes after all earlier work on the stream.
-        self._call("read_memory", self._empty((1, 64), "int32"))
+        self.call("read_memory", self._empty((1, 64), "int32"))
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
         array = np.ascontiguousarray(array)
         return self._upload(array) if array.dtype == np.float32 else share(array)
 
     def take_rows(self, x: Tensor, rows: Sequence[int]) -> Tensor:
-        return self._call("take_rows", x, share(np.array(rows, np.int32)))[0]
+        return self.call("take_rows", x, share(np.array(rows, np.int32)))[0]
 
     def new_matrices(self, shapes: Sequence[MatrixShape]) -> list[Matrix]:
         return [self._new_matrix(shape) for shape in shapes]

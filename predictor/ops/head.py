@@ -77,7 +77,7 @@ class FusedHead(Head):
 
     def __init__(self, ops: NativeOps, weights: HeadWeights) -> None:
         super().__init__(ops, weights)
-        self._call = ops._call
+        self._call = ops.call
         self._for_blocks: list[Tensor] = [
             weights.embedding.data,
             ops.tensor(weights.mean),

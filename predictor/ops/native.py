@@ -47,7 +47,7 @@ class NativeOps(Ops):
         self.threads = threads
         self._where = (index, threads)
 
-    def _call(self, op: str, *arguments: Any) -> Any:
+    def call(self, op: str, *arguments: Any) -> Any:
         try:
             return run_custom_op(f"predictor_{op}", *arguments, *self._where)
         except (MemoryError, OSError, RuntimeError) as error:
@@ -97,14 +97,14 @@ class NativeOps(Ops):
 
     def pack(self, matrix: Matrix, rows: NDArray[Any], first_row: int = 0) -> None:
         source = share(np.ascontiguousarray(rows.view(FLOAT_STORAGE[rows.dtype.name])))
-        self._call("pack", matrix.data, source, matrix.inputs, first_row)
+        self.call("pack", matrix.data, source, matrix.inputs, first_row)
 
     def pack_blocks(self, matrix: Matrix, blocks: NDArray[np.uint8], first_row: int = 0) -> None:
         source = share(np.ascontiguousarray(blocks).view(np.uint8))
-        self._call("pack", matrix.data, source, matrix.inputs, first_row)
+        self.call("pack", matrix.data, source, matrix.inputs, first_row)
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
-        return self._call("embed", tokens, matrix.data, matrix.outputs, matrix.inputs)[0]
+        return self.call("embed", tokens, matrix.data, matrix.outputs, matrix.inputs)[0]
 
     def linear(
         self,
@@ -119,7 +119,7 @@ class NativeOps(Ops):
     ) -> Tensor:
         beside = adapter.tensors_beside(matrix) if adapter else (None, None)
         outputs = matrix.outputs // 2 if gated else matrix.outputs
-        return self._call("linear", x, matrix.data, norm, residual, *beside, outputs, epsilon, gated)[0]
+        return self.call("linear", x, matrix.data, norm, residual, *beside, outputs, epsilon, gated)[0]
 
     @staticmethod
     def _block_shape(shape: CacheShape) -> tuple[int, ...]:
@@ -143,16 +143,16 @@ class NativeOps(Ops):
         heads: int,
         window: int = 0,
     ) -> Tensor:
-        return self._call("attention", qkv, frequencies, *plan, cache.data, layer, heads, window)[0]
+        return self.call("attention", qkv, frequencies, *plan, cache.data, layer, heads, window)[0]
 
     def layers(self, hidden: Tensor, stack: LayerStack, plan: Plan, cache: Cache) -> Tensor:
         weights, parts, windows = stack.operands
         inputs = (hidden, weights, stack.frequencies, *plan, cache.data)
         sizes = (stack.first_layer, stack.heads, stack.layers[0].down.inputs)
-        return self._call("layers", *inputs, *sizes, stack.epsilon, parts, windows)[0]
+        return self.call("layers", *inputs, *sizes, stack.epsilon, parts, windows)[0]
 
     def move_slots(self, cache: Cache, moves: Sequence[tuple[int, int]]) -> None:
-        self._call("move_slots", cache.data, share(np.array(moves, np.int32)))
+        self.call("move_slots", cache.data, share(np.array(moves, np.int32)))
 
     def sample(
         self,
@@ -163,7 +163,7 @@ class NativeOps(Ops):
         top_count: int,
         asked_width: int,
     ) -> Tensor:
-        return self._call("sample", logits, settings, tokens, biases, top_count, asked_width)[0]
+        return self.call("sample", logits, settings, tokens, biases, top_count, asked_width)[0]
 
     def read_memory(self, buffer: Tensor) -> int:
-        return int(self._call("read_memory", buffer)[0].item())
+        return int(self.call("read_memory", buffer)[0].item())

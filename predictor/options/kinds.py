@@ -216,7 +216,9 @@ class Unsupported:
         if self.default is False:
             is_default = not Boolean().normalise(value)
         else:
-            is_default = value == self.default or (not self.default and str(value).lower() in ("", "none"))
+            is_default = str(value) == self.default or (
+                not self.default and str(value).lower() in ("", "none")
+            )
         if not is_default:
             raise ValueError
         return self.default
