@@ -147,7 +147,10 @@ class Run:
             if not is_last and not own.steps and now >= self._seconds:
                 self._report(f"the time ran out before step {progress.total_steps}, the last one planned")
                 progress.total_steps, is_last = progress.steps, True
-            if is_last or now >= reported + interval:
+            is_due = (
+                progress.steps % -(-own.steps // REPORTS) == 0 if own.steps else now >= reported + interval
+            )
+            if is_last or is_due:
                 self._judge(trainer, progress, float(np.mean(losses)))
                 reported, losses = now, []
             if not is_last and (now >= saved + SAVE_SECONDS or progress.steps == 1):

@@ -40,7 +40,7 @@ def test_each_request_has_its_own_window(toy):
 
 @pytest.mark.parametrize("name", ["evil.py:Class", "module:Class", "entry_point", Verifier])
 def test_a_request_cannot_name_code(toy, name):
-    with pytest.raises(PredictorError, match="speculate_verify_strategy must be top1 or"):
+    with pytest.raises(PredictorError, match="speculate_verify_strategy must be exact or"):
         load(toy, "auto").generate(["a"], speculate_verify_strategy=name)
 
 

@@ -66,6 +66,7 @@ def test_it_learns(brief, trained_head):
     assert before[0] < 0.3 < after[0]
     assert after[0] > 1.5 * before[0]
     assert after[1] > 0.25
+    assert [point["steps"] for point in summary(trained_head)["curve"]] == list(range(10, 101, 10))
     assert sorted(path.name for path in brief.iterdir()) == ["draft_head.json", "draft_head.safetensors"]
 
 
