@@ -8,11 +8,22 @@ namespace {
 
 constexpr int kLanes = 8;
 constexpr int kAccumulators = 12;
+// Measured on Zen 3. A sixth row leaves too few of the 16 registers to unpack the weights.
+constexpr int kFloatTileRows = 5, kIntegerTileRows = 5;
+constexpr int kMostCompactTiles = 2;
+constexpr int kPrefetchBytes = 4096;
 constexpr bool kHasBf16Dot = false;
 
 #include "cpu/kernels/vectors.h"
 
 PREDICTOR_INLINE Floats MulAdd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+// Left free, GCC makes a group's products before it adds any, and keeps them on the stack.
+template <typename V>
+PREDICTOR_INLINE V InOrder(V sums) {
+  asm volatile("" : "+x"(sums));
+  return sums;
+}
 
 PREDICTOR_INLINE bool Any(Ints mask) { return _mm256_movemask_ps(Floats(mask)) != 0; }
 
@@ -22,8 +33,9 @@ PREDICTOR_INLINE void StoreHalves(void* to, Floats values) {
   Store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
-PREDICTOR_INLINE Words Select(uint32_t mask, Words a, Words b) {
-  return Words(_mm256_blendv_epi8(__m256i(b), __m256i(a), _mm256_set1_epi32(mask)));
+PREDICTOR_INLINE TwoWords Interleave(Words even, Words odd) {
+  return {Words(_mm256_unpacklo_epi8(__m256i(even), __m256i(odd))),
+          Words(_mm256_unpackhi_epi8(__m256i(even), __m256i(odd)))};
 }
 
 PREDICTOR_INLINE Bytes Narrow(Ints values) {

@@ -1,10 +1,18 @@
 // The thin layer that both AVX-512 builds share. portable.cc says what each piece means.
 constexpr int kLanes = 16;
 constexpr int kAccumulators = 24;
+constexpr int kFloatTileRows = 12, kIntegerTileRows = 6;
+constexpr int kMostCompactTiles = 4;
+constexpr int kPrefetchBytes = 8192;
 
 #include "cpu/kernels/vectors.h"
 
 PREDICTOR_INLINE Floats MulAdd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+template <typename V>
+PREDICTOR_INLINE V InOrder(V sums) {
+  return sums;
+}
 
 PREDICTOR_INLINE bool Any(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)) != 0; }
 
@@ -14,8 +22,9 @@ PREDICTOR_INLINE void StoreHalves(void* to, Floats values) {
   Store(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
-PREDICTOR_INLINE Words Select(uint32_t mask, Words a, Words b) {
-  return Words(_mm512_ternarylogic_epi32(__m512i(a), __m512i(b), _mm512_set1_epi32(mask), 0xe4));
+PREDICTOR_INLINE TwoWords Interleave(Words even, Words odd) {
+  return {Words(_mm512_unpacklo_epi8(__m512i(even), __m512i(odd))),
+          Words(_mm512_unpackhi_epi8(__m512i(even), __m512i(odd)))};
 }
 
 PREDICTOR_INLINE Bytes Narrow(Ints values) { return Bytes(_mm512_cvtepi32_epi8(__m512i(values))); }

@@ -8,6 +8,13 @@ namespace {
 constexpr int kLanes = 4;
 // Vectors that a tile may hold as running sums, leaving the other registers for its operands.
 constexpr int kAccumulators = 8;
+// The most rows in a tile of the matrix product. An integer tile has a group's integer sums beside the float
+// ones.
+constexpr int kFloatTileRows = 4, kIntegerTileRows = 2;
+// More tiles than this share one expanded copy of a compact panel.
+constexpr int kMostCompactTiles = 4;
+// How far ahead a single sweep asks for weights.
+constexpr int kPrefetchBytes = 8192;
 // Whether DotPairs multiplies bfloat16 by bfloat16; if not, activations stay float32.
 constexpr bool kHasBf16Dot = false;
 
@@ -15,6 +22,12 @@ constexpr bool kHasBf16Dot = false;
 
 // a * b + c. Whether it rounds once or twice is fixed for an instruction set.
 PREDICTOR_INLINE Floats MulAdd(Floats a, Floats b, Floats c) { return a * b + c; }
+
+// Has the compiler finish this sum here, in a register, where an instruction set needs that for speed.
+template <typename V>
+PREDICTOR_INLINE V InOrder(V sums) {
+  return sums;
+}
 
 PREDICTOR_INLINE bool Any(Ints mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
 
@@ -38,8 +51,15 @@ PREDICTOR_INLINE void StoreHalves(void* to, Floats values) {
   Store(to, __builtin_convertvector(bits, Shorts));
 }
 
-// The bits of `a` where the mask has ones, and of `b` elsewhere. The mask is whole bytes.
-PREDICTOR_INLINE Words Select(uint32_t mask, Words a, Words b) { return (a & mask) | (b & ~mask); }
+// Takes bytes from each in turn. Of every 16 bytes, the first 8 go to `first` and the others to `second`.
+PREDICTOR_INLINE TwoWords Interleave(Words even, Words odd) {
+  typedef uint8_t Sixteen __attribute__((vector_size(16)));
+  const Sixteen a = Sixteen(even), b = Sixteen(odd);
+  return {Words(Sixteen{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3], a[4], b[4], a[5], b[5], a[6], b[6],
+                        a[7], b[7]}),
+          Words(Sixteen{a[8], b[8], a[9], b[9], a[10], b[10], a[11], b[11], a[12], b[12], a[13], b[13], a[14],
+                        b[14], a[15], b[15]})};
+}
 
 // The values fit in a signed byte.
 PREDICTOR_INLINE Bytes Narrow(Ints values) { return __builtin_convertvector(values, Bytes); }

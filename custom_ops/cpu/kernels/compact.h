@@ -1,23 +1,22 @@
 // bfloat16 blocks, plain and compact (common/weight_layout.h).
 //
-// A unit is two steps. Compact, it is 3 lines: each output's four low bytes for outputs 0-15, the same for
-// 16-31, then their table indices, in the low and the high nibbles. A lane's even bytes are the first step's.
+// A unit is two steps. Compact, it is 3 lines: the low bytes of the first step, those of the second, then
+// their table indices, in the low and the high nibbles. Each 16 bytes of a line are 4 outputs from the first
+// half of the panel and their 4 counterparts from the second, which is the order that Interleave takes apart.
 constexpr int kPlainBytes = BlockBytes(Format::kBfloat16);
-constexpr int kUnits = kPlainBytes / (2 * kStepBytes), kUnitBytes = 192;
-constexpr uint32_t kEvenBytes = 0x00ff00ff;
+constexpr int kLine = kStepBytes / 2;
+constexpr int kUnits = kPlainBytes / (2 * kStepBytes), kUnitBytes = 3 * kLine;
 
-// Each kind of block gives Pairs(unit, step, at): the two weights of each output from byte `at` of a step on.
+// Each kind of block gives Pairs(unit, step, at): each output's two weights, from byte `at` of each of the
+// two lines of a plain step.
 struct PlainBlock {
   const uint8_t* bytes;
 
-  PREDICTOR_INLINE Words Pairs(int unit, int step, int at) const {
-    return Load<Words>(bytes + (2 * unit + step) * kStepBytes + at);
+  PREDICTOR_INLINE TwoWords Pairs(int unit, int step, int at) const {
+    const uint8_t* from = bytes + (2 * unit + step) * kStepBytes + at;
+    return {Load<Words>(from), Load<Words>(from + kLine)};
   }
 };
-
-PREDICTOR_INLINE Words JoinBytes(Words low, Words high, int step) {
-  return step ? Select(kEvenBytes, low >> 8, high) : Select(kEvenBytes, low, high << 8);
-}
 
 struct CompactBlock {
   const uint8_t* units;
@@ -26,21 +25,21 @@ struct CompactBlock {
   PREDICTOR_INLINE explicit CompactBlock(const uint8_t* block)
       : units(block + kTableBytes), table(LoadTable(block)) {}
 
-  PREDICTOR_INLINE Words Pairs(int unit, int step, int at) const {
-    const uint8_t* lines = units + unit * kUnitBytes;
-    const Words indices = Load<Words>(lines + kStepBytes + at % 64) >> (at / 64 * 4) & 0x0f0f0f0f;
-    return JoinBytes(Load<Words>(lines + at), LookUp(table, indices), step);
+  PREDICTOR_INLINE TwoWords Pairs(int unit, int step, int at) const {
+    const uint8_t* from = units + unit * kUnitBytes + at;
+    const Words indices = Load<Words>(from + 2 * kLine) >> (4 * step) & 0x0f0f0f0f;
+    return Interleave(Load<Words>(from + step * kLine), LookUp(table, indices));
   }
 };
 
-// The third line holds the high bytes of outputs 0-15 themselves, and the spill area those of 16-31.
+// The third line holds the first step's high bytes themselves, and the spill area the second's.
 struct SpilledBlock {
   const uint8_t *block, *spill;
 
-  PREDICTOR_INLINE Words Pairs(int unit, int step, int at) const {
-    const uint8_t* lines = block + kTableBytes + unit * kUnitBytes;
-    const uint8_t* high = at < 64 ? lines + kStepBytes + at : spill + unit * 64 + at % 64;
-    return JoinBytes(Load<Words>(lines + at), Load<Words>(high), step);
+  PREDICTOR_INLINE TwoWords Pairs(int unit, int step, int at) const {
+    const uint8_t* from = block + kTableBytes + unit * kUnitBytes + at;
+    const uint8_t* high = step ? spill + unit * kLine + at : from + 2 * kLine;
+    return Interleave(Load<Words>(from + step * kLine), Load<Words>(high));
   }
 };
 
@@ -48,12 +47,15 @@ PREDICTOR_INLINE bool IsSpilled(const uint8_t* block) { return Load<uint16_t>(bl
 
 template <typename Block>
 PREDICTOR_INLINE void WritePlain(const Block& block, uint8_t* plain) {
-  for (int unit = 0; unit < kUnits; ++unit, plain += 2 * kStepBytes) {
+  for (int unit = 0; unit < kUnits; ++unit) {
     PREDICTOR_UNROLL
-    for (int at = 0; at < kStepBytes; at += sizeof(Words)) {
-      const Words first = block.Pairs(unit, 0, at), second = block.Pairs(unit, 1, at);
-      Store(plain + at, first);
-      Store(plain + kStepBytes + at, second);
+    for (int step = 0; step < 2; ++step, plain += kStepBytes) {
+      PREDICTOR_UNROLL
+      for (int at = 0; at < kLine; at += sizeof(Words)) {
+        const TwoWords pairs = block.Pairs(unit, step, at);
+        Store(plain + at, pairs.first);
+        Store(plain + kLine + at, pairs.second);
+      }
     }
   }
 }
@@ -80,18 +82,19 @@ void Compact(uint8_t* plain, uint8_t* block, uint8_t* spill) {
   } else {
     for (int i = 1; i < kPlainBytes; i += 2) plain[i] = index_of[plain[i]];
   }
-  for (int unit = 0; unit < kUnits; ++unit) {
+  typedef uint16_t EightWeights __attribute__((vector_size(16)));
+  typedef uint8_t EightBytes __attribute__((vector_size(8)));
+  for (int unit = 0; unit < kUnits; ++unit, plain += 2 * kStepBytes) {
     uint8_t* lines = block + kTableBytes + unit * kUnitBytes;
-    for (int at = 0; at < 64; at += sizeof(Words)) {
-      Words high[2];
-      for (int half = 0; half < 2; ++half) {
-        const Words first = PlainBlock{plain}.Pairs(unit, 0, at + 64 * half);
-        const Words second = PlainBlock{plain}.Pairs(unit, 1, at + 64 * half);
-        Store(lines + at + 64 * half, JoinBytes(first, second, 0));
-        high[half] = JoinBytes(first, second, 1);
-      }
-      if (spills) Store(spill + unit * 64 + at, high[1]);
-      Store(lines + kStepBytes + at, spills ? high[0] : high[0] | high[1] << 4);
+    PREDICTOR_UNROLL
+    for (int at = 0; at < kLine; at += 8) {
+      const uint8_t* from = plain + at / 16 * 16 + at / 8 % 2 * kLine;
+      const auto first = Load<EightWeights>(from), second = Load<EightWeights>(from + kStepBytes);
+      const EightWeights third = spills ? first >> 8 : first >> 8 | second >> 8 << 4;
+      Store(lines + at, __builtin_convertvector(first, EightBytes));
+      Store(lines + kLine + at, __builtin_convertvector(second, EightBytes));
+      Store(lines + 2 * kLine + at, __builtin_convertvector(third, EightBytes));
+      if (spills) Store(spill + unit * kLine + at, __builtin_convertvector(second >> 8, EightBytes));
     }
   }
 }

@@ -1,18 +1,10 @@
 // The matrix product, with the norm before it and the activation or residual after it.
 // Threads split the panels, never the summed axis.
-constexpr int kPrefetchBytes = 8192;
-// More tiles than this share one expanded copy of a compact panel.
-constexpr int kMostCompactTiles = 4;
-
-// An integer tile holds a group's integer sums beside the running float ones.
-template <Format kFormat>
-constexpr int kTileSums = IsInteger(kFormat) ? kAccumulators / 2 : kAccumulators;
 
 // The widest tile that fits the registers; few rows take a whole panel at once.
-template <Format kFormat>
 constexpr int TileVectors(int rows) {
   int vectors = kPanelVectors;
-  while (vectors > 2 && rows * vectors > kTileSums<kFormat> * 2 / 3) vectors /= 2;
+  while (vectors > 2 && rows * vectors > kAccumulators * 2 / 3) vectors /= 2;
   return vectors;
 }
 
@@ -47,7 +39,7 @@ const uint8_t* ExpandPanel(const Matrix& weight, int panel) {
 template <Format kFormat>
 void LinearIn(const LinearJob& job, Team& team) {
   using Group = GroupFor<kFormat>;
-  constexpr int kMostRows = kTileSums<kFormat> / 2;
+  constexpr int kMostRows = IsInteger(kFormat) ? kIntegerTileRows : kFloatTileRows;
   const Matrix& weight = job.weight;
   const EvenRuns tiles(job.rows, kMostRows);
 
@@ -61,8 +53,7 @@ void LinearIn(const LinearJob& job, Team& team) {
   });
 
   int sweeps = 0;
-  for (int tile = 0; tile < tiles.count; ++tile)
-    sweeps += kPanelVectors / TileVectors<kFormat>(tiles.Length(tile));
+  for (int tile = 0; tile < tiles.count; ++tile) sweeps += kPanelVectors / TileVectors(tiles.Length(tile));
   // A tile asks for one line for each 64 bytes of a plain block.
   const int prefetch_stride = CeilDiv(CeilDiv(64 * weight.BlockStride(), BlockBytes(kFormat)), sweeps);
   team.ForEach(weight.panels, [&](int panel) {
@@ -75,14 +66,14 @@ void LinearIn(const LinearJob& job, Team& team) {
     for (int tile = 0; tile < tiles.count; ++tile) {
       const int first = tiles.Start(tile), rows = tiles.Length(tile);
       WithCount<kMostRows>(rows, [&](auto row_count) {
-        constexpr int kRows = decltype(row_count)::value, kVectors = TileVectors<kFormat>(kRows);
+        constexpr int kRows = decltype(row_count)::value, kVectors = TileVectors(kRows);
         constexpr bool kMayBeCompact = kFormat == Format::kBfloat16;
         const bool is_compact = weight.is_compact && !expands;
         const auto multiply = is_compact ? MultiplyTile<kFormat, kMayBeCompact, kRows, kVectors>
                                          : MultiplyTile<kFormat, false, kRows, kVectors>;
-        for (int output = 0; output < kPanel; output += kVectors * kLanes) {
-          multiply(blocks, is_compact ? weight.Spill(panel, 0) : nullptr, weight.blocks, output,
-                   tile_groups(first), ahead, sums[0]);
+        for (int v = 0; v < kPanelVectors; v += kVectors) {
+          multiply(blocks, is_compact ? weight.Spill(panel, 0) : nullptr, weight.blocks,
+                   OutputOf<kFormat>(0, v), tile_groups(first), ahead, sums[0]);
         }
       });
       for (int r = 0; r < rows; ++r) FinishRow(job, first + r, panel, sums[r]);

@@ -2,6 +2,12 @@
 // Every output adds its inputs in index order, whatever the tile's shape.
 constexpr int kPanelVectors = kPanel / kLanes;
 
+// Where vector v of a tile lies in the panel. bfloat16 vectors come in twos, half a panel apart (compact.h).
+template <Format kFormat>
+constexpr int OutputOf(int first_output, int v) {
+  return first_output + (kFormat == Format::kBfloat16 ? v / 2 * kLanes + v % 2 * (kPanel / 2) : v * kLanes);
+}
+
 // Asks for weights ahead of their use. A panel that takes n tiles moves it at 1/n of the speed of reading,
 // so that the next panel arrives during all of this one's arithmetic. Weights go to the L2 cache: on Zen 4
 // that makes a small model's pass about a tenth quicker than fetching into L1, where the activations are.
@@ -28,7 +34,7 @@ PREDICTOR_INLINE void AddInput(Floats (&sums)[kRows][kVectors], const Weights& w
   for (int r = 0; r < kRows; ++r) {
     const Floats value = Splat<Floats>(x[r].values[input]);
     PREDICTOR_UNROLL
-    for (int v = 0; v < kVectors; ++v) sums[r][v] = MulAdd(weights[v], value, sums[r][v]);
+    for (int v = 0; v < kVectors; ++v) sums[r][v] = InOrder(MulAdd(weights[v], value, sums[r][v]));
   }
 }
 
@@ -66,7 +72,11 @@ PREDICTOR_INLINE void AddBf16Block(Floats (&sums)[kRows][kVectors], const Block&
       ahead.Lines(kStepBytes / 64);
       Words pairs[kVectors];
       PREDICTOR_UNROLL
-      for (int v = 0; v < kVectors; ++v) pairs[v] = block.Pairs(unit, step, (first_output + v * kLanes) * 4);
+      for (int v = 0; v < kVectors; v += 2) {
+        const TwoWords both = block.Pairs(unit, step, OutputOf<Format::kBfloat16>(first_output, v) * 4);
+        pairs[v] = both.first;
+        pairs[v + 1] = both.second;
+      }
       AddPair(sums, pairs, x, 4 * unit + 2 * step);
     }
   }
@@ -112,7 +122,7 @@ PREDICTOR_INLINE void AddCodes(Floats (&sums)[kRows][kVectors], const uint8_t* s
     for (int r = 0; r < kRows; ++r) {
       const Words four = Splat<Words>(Load<uint32_t>(x[r].values + 4 * quad));
       PREDICTOR_UNROLL
-      for (int v = 0; v < kVectors; ++v) dots[r][v] = Dot<kBits>(dots[r][v], codes[v], four);
+      for (int v = 0; v < kVectors; ++v) dots[r][v] = InOrder(Dot<kBits>(dots[r][v], codes[v], four));
     }
   }
   if (block == 0) ahead.Lines(kScaleBytes / 64);
@@ -164,6 +174,7 @@ __attribute__((noinline)) void MultiplyTile(const uint8_t* block, const uint8_t*
   PREDICTOR_UNROLL
   for (int r = 0; r < kRows; ++r) {
     PREDICTOR_UNROLL
-    for (int v = 0; v < kVectors; ++v) Store(out + r * kPanel + first_output + v * kLanes, sums[r][v]);
+    for (int v = 0; v < kVectors; ++v)
+      Store(out + r * kPanel + OutputOf<kFormat>(first_output, v), sums[r][v]);
   }
 }

@@ -5,6 +5,10 @@ typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
 typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 
+struct TwoWords {
+  Words first, second;
+};
+
 template <typename V>
 PREDICTOR_INLINE V Load(const void* from) {
   V value;
