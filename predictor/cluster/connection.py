@@ -49,6 +49,7 @@ def connected(address: str | None, workers: int, library: str) -> Iterator[None]
         warnings.simplefilter("ignore")  # after the import, which adds filters
         import ray
 
+        _forbid_automatic_start()
         for name in ("ray", "ray.data", "ray.serve"):  # Serve resets levels and handlers, but not filters
             logging.getLogger(name).setLevel(logging.CRITICAL)
             logging.getLogger(name).addFilter(lambda _: False)
@@ -129,6 +130,16 @@ def _import_ray(library: str) -> None:
         raise PredictorError(
             f"{library} cannot be imported ({brief(error)}); run {extra_command('ray')}"
         ) from None
+
+
+def _forbid_automatic_start() -> None:
+    """A Ray call after the shutdown would start a cluster at Ray's defaults, open to the network.
+
+    Ray's threads outlive the connection, so this is never undone.
+    """
+    from ray._private import auto_init_hook
+
+    auto_init_hook.enable_auto_connect = False
 
 
 def _temp_folder() -> tempfile.TemporaryDirectory[str]:

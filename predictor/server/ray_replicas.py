@@ -70,7 +70,7 @@ def _deploy(placement: Placement, replicas: int, server: ServerArgument, port: i
     """Waits for every replica's model, and gives the start-up line."""
     from ray import serve
 
-    from predictor.server.replica import Replica
+    from predictor.server.replica import Replica, description
 
     logs = {"log_level": "WARNING", "enable_access_log": False}
     deployment: Any = serve.deployment(
@@ -86,14 +86,14 @@ def _deploy(placement: Placement, replicas: int, server: ServerArgument, port: i
     )
     try:
         serve.start("HeadOnly", {"host": server.host, "port": port}, logging_config=logs)
-        handle = serve.run(deployment.bind(placement, server), name=APPLICATION)
+        serve.run(deployment.bind(placement, server), name=APPLICATION)
     except RuntimeError as error:
         failed = serve.status().applications.get(APPLICATION)
         cause = "".join(each.message for each in failed.deployments.values()) if failed else ""
         ours = re.findall(r"PredictorError: (.*)", cause)  # Serve hands on a traceback's text only
         line = ours[-1] if ours else f"Ray Serve did not start: {brief(cause or error)}"
         raise PredictorError(line) from error
-    return str(handle.describe.remote().result())
+    return description()
 
 
 def _watch(replicas: int) -> None:

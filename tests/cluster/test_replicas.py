@@ -122,6 +122,25 @@ def test_a_replicas_load_error_is_one_line(start, cluster, answer_file):
     assert process.returncode == 1
 
 
+LATE_CALL = """
+import sys
+from predictor.cluster.connection import connected
+with connected(sys.argv[1], 1, "ray"):
+    pass
+import ray
+ray.init = lambda: print("a new cluster")
+try:
+    ray.put(1)
+except ray.exceptions.RaySystemError:
+    print("refused")
+"""
+
+
+def test_a_call_after_the_shutdown_starts_no_cluster(runs, cluster):
+    address, access = cluster
+    assert runs.start("-c", LATE_CALL, address, **access).communicate() == ("refused\n", "")
+
+
 def test_what_cannot_work_is_refused_before_ray_starts():
     two = RayServeArgument(ray_replicas=2)
     with pytest.raises(PredictorError, match="ray_address needs ray_replicas"):
