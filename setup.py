@@ -10,35 +10,19 @@ import importlib.util
 import json
 import os
 import re
-import shlex
-import shutil
-import subprocess
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-SOURCE = Path("custom_ops")
-COMPILE_FLAGS = [
-    "-std=c++17",
-    "-O2",
-    "-fPIC",
-    "-pthread",
-    "-fvisibility=hidden",
-    "-ffp-contract=off",  # the compiler may not fuse differently in two tiles: results must match to the bit
-    "-fno-math-errno",
-    "-Wall",
-    "-Wextra",
-    f"-I{SOURCE}",
-]
+sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
+from custom_ops import compiling
+from custom_ops.compiling import BuildError, Commands, cxx_commands
 
-
-class BuildError(Exception):
-    """Why the ops could not be built, in one line."""
+SOURCE = Path("custom_ops")  # setuptools takes relative paths only
 
 
 def find_paddle() -> tuple[Path, str]:
@@ -54,31 +38,6 @@ def find_paddle() -> tuple[Path, str]:
     raise BuildError("Paddle was not installed in the build environment")
 
 
-def run_compiler(command: list[str]) -> None:
-    try:
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    except OSError as error:
-        raise BuildError(f"the compiler '{command[0]}' could not be run: {error.strerror}") from error
-    sys.stderr.write(result.stderr)
-    if result.returncode:
-        errors = [line for line in result.stderr.splitlines() if "error" in line or "fatal" in line]
-        raise BuildError(f"'{command[0]}' failed: {errors[0] if errors else f'exit {result.returncode}'}")
-
-
-class Commands(NamedTuple):
-    """Each is a program and its flags. The files go between the two."""
-
-    compile: tuple[list[str], list[str]]
-    link: tuple[list[str], list[str]]
-
-
-def cxx_commands(compile_flags: list[str], link_flags: list[str]) -> Commands:
-    compiler, own = shlex.split(os.environ.get("CXX", "c++")), shlex.split(os.environ.get("CXXFLAGS", ""))
-    return Commands(
-        (compiler, [*COMPILE_FLAGS, *compile_flags, *own]), (compiler, ["-pthread", *link_flags, *own])
-    )
-
-
 def paddle_flags() -> tuple[list[str], list[str]]:
     """For compiling, and for linking."""
     paddle, _ = find_paddle()
@@ -87,28 +46,11 @@ def paddle_flags() -> tuple[list[str], list[str]]:
     return ["-DPADDLE_NO_PYTHON", *headers], [f"-L{paddle / 'libs'}", *(f"-l:{name}" for name in names)]
 
 
-def architecture_flags() -> list[str]:
-    """Code for sm_80 also runs on sm_86 and sm_89, and later cards compile the last one's PTX."""
-    names = os.environ.get("PREDICTOR_CUDA_ARCHS", "80,90").replace(",", " ").split()
-    if names == ["native"]:
-        return ["-arch=native"]
-    if not names or not all(name.isdecimal() and int(name) >= 80 for name in names):
-        raise BuildError("PREDICTOR_CUDA_ARCHS must be native, or numbers from 80 up, such as 80,90")
-    last = max(names, key=int)
-    flags = [f"-gencode=arch=compute_{name},code=sm_{name}" for name in names]
-    return [*flags, f"-gencode=arch=compute_{last},code=compute_{last}"]
-
-
 def nvcc_commands() -> Commands:
-    in_toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin", "nvcc")
-    nvcc = [shutil.which("nvcc") or shutil.which(in_toolkit) or "nvcc", *architecture_flags()]
-    own = (SOURCE / "cuda" / "nvcc_flags.txt").read_text(encoding="utf-8").split()
+    targets = compiling.architecture_flags(compiling.wanted_architectures())
     headers, libraries = paddle_flags()
-    own.append("-diag-suppress=20012")  # a needless __host__ in Paddle's own dim.h
-    return Commands(
-        (nvcc, [*own, f"-I{SOURCE}", "-DPADDLE_WITH_CUDA", *headers]),
-        (nvcc, [f"-Xlinker={flag}" for flag in libraries]),
-    )
+    quiet = "-diag-suppress=20012"  # a needless __host__ in Paddle's own dim.h
+    return compiling.nvcc_commands(targets, [quiet, "-DPADDLE_WITH_CUDA", *headers], libraries)
 
 
 def wants_cuda() -> bool:
@@ -132,12 +74,8 @@ class Library(NamedTuple):
         return sorted(str(path) for pattern in self.patterns for path in SOURCE.glob(pattern))
 
     def build(self, workspace: Path, target: Path) -> None:
-        (compiler, compile_flags), (linker, link_flags) = self.commands()
-        objects = {source: str(workspace / f"{source.replace(os.sep, '_')}.o") for source in self.sources()}
-        commands = [[*compiler, "-c", source, "-o", own, *compile_flags] for source, own in objects.items()]
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-            list(pool.map(run_compiler, commands))
-        run_compiler([*linker, "-shared", *objects.values(), "-o", str(target), *link_flags])
+        commands = self.commands()
+        compiling.link(compiling.compile_all(self.sources(), commands, workspace), commands, target)
 
 
 LIBRARIES = {
@@ -145,7 +83,7 @@ LIBRARIES = {
         "the custom ops", ("bindings/*.cc", "cpu/**/*.cc"), lambda: cxx_commands(*paddle_flags()), "error"
     ),
     "predictor.ops.drafting": Library(
-        "the drafting routines", ("drafting/*.cc",), lambda: cxx_commands([], []), "drafting_error"
+        "the drafting routines", ("drafting/*.cc",), cxx_commands, "drafting_error"
     ),
     "predictor.ops.cuda_ops": Library(
         "the CUDA ops", ("bindings/*.cu", "cuda/*.cu"), nvcc_commands, "cuda_error", wants_cuda()

@@ -130,7 +130,8 @@ class GenerationSettings(CheckedOptions):
         None,
         Integer(0, 256),
         "The most tokens in a draft (llama.cpp's n_max); 0 turns drafting off. Unless given it is 1 for "
-        "inference_with_reference, and other methods size their own drafts.",
+        "inference_with_reference, or 15 on a GPU where the verifier keeps the text. Other methods size "
+        "their own drafts.",
     )
     speculate_min_draft_token_num: int = SPECULATION.option(
         0,
@@ -260,7 +261,8 @@ class PredictorArgument(GenerationSettings):
     speculate_max_ngram_size: int | None = SPECULATION.option(
         None,
         Integer(1, 64),
-        "For inference_with_reference only: the longest n-gram looked up, 1 unless given.",
+        "For inference_with_reference only: the longest n-gram looked up. Unless given it is 1, or 3 on a "
+        "GPU where the verifier keeps the text.",
     )
     draft_model_name_or_path: str | None = SPECULATION.option(
         None,
@@ -307,8 +309,10 @@ class PredictorArgument(GenerationSettings):
 
     batch_size: int = RESOURCES.option(1, Integer(1, 4096), "The most requests that run at once.")
     block_size: int = RESOURCES.option(64, Integer(16, 4096, step=16), "Tokens in a block of the KV cache.")
-    prefill_chunk_size: int = RESOURCES.option(
-        256, Integer(1, 2**20), "The most prompt tokens in one pass of the model."
+    prefill_chunk_size: int | None = RESOURCES.option(
+        None,
+        Integer(1, 2**20),
+        "The most prompt tokens in one pass of the model. Unless given, 256 on the CPU and 2048 on a GPU.",
     )
     kv_cache_memory: int | None = RESOURCES.option(
         None,

@@ -1,87 +1,69 @@
-"""How fast the matrix product reads the weights of a 7B-shaped layer."""
+"""Passes and whole answers of Llama-3-8B's shape, on random weights. A pass is timed without sampling."""
 
-import ctypes
-import time
+import gc
+from functools import partial
 
-import numpy as np
-from probe import BLOCK_BYTES, EPSILON, DeviceArray
+from benchmarks.cuda.generation import GREEDY, NGRAMS, per_step
+from benchmarks.cuda.models import LLAMA_8B, TINY, random_model, random_tokens, text_of
+from predictor.evaluation.internals import engine_of
+from predictor.state.batch import Feed
+from predictor.state.draft import Draft
 
-LAYER = ((12288, 4096), (4096, 4096), (22016, 4096), (4096, 11008))  # outputs, inputs
-ROWS = (1, 2, 4, 8, 16, 32, 64)
-LAYERS = 2  # taken in turn, so that weights of 4 bits or more leave the GPU's cache before their next use
-LEAST_SHARE_OF_COPY, MOST_COST_OF_16 = 0.75, 1.15
-
-
-def seconds(calls, wait, repeats):
-    """For one go through `calls`: the median of five timings, after one to warm up."""
-    timings = []
-    for _ in range(6):
-        wait()
-        started = time.perf_counter()
-        for call in calls * repeats:
-            call()
-        wait()
-        timings.append((time.perf_counter() - started) / repeats)
-    return float(np.median(timings[1:]))
+# Rows, and the tokens before them.
+DRAFTS = [(1, 128), (16, 128), (64, 128), (1, 8192), (16, 8192), (16, 32768)]
+PROMPTS = [(512, 0), (2048, 0), (512, 7680)]
 
 
-def our_rates(probe, format, weights, repeats):
-    matrices = [probe.pack(array, format) for array in weights * LAYERS]
-    widest = max(max(array.shape) for array in weights)
-    x = probe.upload(np.random.default_rng(0).standard_normal((max(ROWS), widest), np.float32))
-    out = DeviceArray(probe, x.shape)
-    size = sum(matrix.memory.bytes for matrix in matrices)
-    for rows in ROWS:
-        calls = [
-            probe.bind(
-                "linear", x, rows, m.inputs, None, EPSILON, m, None, False, out, m.outputs, None, None, None
-            )
-            for m in matrices
-        ]
-        yield size / seconds(calls, probe.bind("wait"), repeats) / 1e9
+def time_passes(rig, load):
+    drafts, prompts = ([(1, 8), (16, 8)], [(20, 0)]) if rig.is_emulated else (DRAFTS, PROMPTS)
+    longest, chunk = max(context for _, context in drafts), rig.ops.prefill_chunk_size
+    runner = engine_of(load(speculate_method="none", total_max_length=longest + 64)).runner
+    assert runner.context > longest, f"the card's free memory holds {runner.context} tokens of cache"
+    blocks, tokens = list(range(runner.cache.total_blocks)), random_tokens(0, longest + 64)
+    for start in range(0, longest, chunk):
+        runner.logits([Feed(tokens[start : start + chunk], start, blocks, scored=0)])
+    feeds = {
+        f"{rows} rows after {context}": Feed(tokens[:1], context, blocks, Draft(tokens[1:rows]), rows)
+        for rows, context in drafts
+    } | {
+        f"prefill of {rows} after {context}": Feed(tokens[:rows], context, blocks)
+        for rows, context in prompts
+    }
+    milliseconds = {name: rig.milliseconds(partial(runner.logits, [feed])) for name, feed in feeds.items()}
+    return {"gigabytes": round(runner.model.bytes_per_pass / 1e9, 2), "milliseconds": milliseconds}
 
 
-def torch_rates(weights, repeats):
-    """None without a CUDA build of PyTorch."""
-    try:
-        import torch
-    except ImportError:
-        return None
-    if not torch.cuda.is_available():
-        return None
-    matrices = [torch.from_numpy(array).to("cuda", torch.bfloat16) for array in weights * LAYERS]
-    rates = []
-    for rows in ROWS:
-        pairs = [(torch.randn(rows, m.shape[1], device="cuda", dtype=m.dtype), m) for m in matrices]
-        calls = [lambda pair=pair: torch.nn.functional.linear(*pair) for pair in pairs]
-        rates.append(
-            sum(2 * m.numel() for m in matrices) / seconds(calls, torch.cuda.synchronize, repeats) / 1e9
-        )
-    return rates
+def time_answers(rig, load):
+    """The reference is the plain answer itself, so the drafted figures are what perfect copies give."""
+    prompts, figures = [text_of(random_tokens(1, 8 if rig.is_emulated else 128))], {}
+    options = {"max_length": 4 if rig.is_emulated else 192, "total_max_length": 512}
+
+    def measure(name, predictor, **settings):
+        (result,) = results = predictor.generate(prompts, **settings)
+        rate = round((len(result.token_ids) - 1) / result.stats.decode_s, 1)
+        figures[name] = {"tokens_per_s": rate, "tokens_per_step": per_step(results)}
+        return result.text
+
+    plain, sampled = load(speculate_method="none", **options), {"seed": 0, "temperature": 0.7, "top_p": 0.9}
+    measure("plain, top_p", plain, **sampled)
+    reference = measure("plain, greedy", plain, **GREEDY)
+    copying = NGRAMS | options | {"speculate_max_ngram_size": 3, "speculate_max_draft_token_num": 15}
+    for verifier in ("top1", "topp_window"):
+        measure(verifier, load(**copying, speculate_verify_strategy=verifier), **GREEDY, reference=reference)
+    measure("auto", load(**options), **GREEDY, reference=reference)
+    return figures
 
 
-def report_speed(probe, layer=LAYER, copy_bytes=1 << 29, repeats=20):
-    def line(label, values):
-        print(f"{label:<18}" + "".join(f"{value:8.0f}" for value in values), flush=True)
+def checks(rig):
+    for storage in ("bfloat16", "int8", "int4"):
+        loaded = []
 
-    probe.call("use_tight_scratch", False)
-    source, target = (DeviceArray(probe, (copy_bytes,), np.uint8) for _ in range(2))
-    copy = probe.bind("copy", target, source, ctypes.c_size_t(copy_bytes))
-    copy_rate = 2 * copy_bytes / seconds([copy], probe.bind("wait"), repeats) / 1e9
-    print(f"device copy: {copy_rate:.0f} GB/s, read plus written")
-    weights = [np.random.default_rng(1).standard_normal(shape, np.float32) for shape in layer]
-    line("GB/s at rows", ROWS)
-    rates = {}
-    for format in BLOCK_BYTES:
-        rates[format] = dict(zip(ROWS, our_rates(probe, format, weights, repeats), strict=True))
-        line(format, rates[format].values())
-    if theirs := torch_rates(weights, repeats):
-        line("PyTorch bfloat16", theirs)
-    else:
-        print("PyTorch: no CUDA build of it can be used")
-    ours = rates["bfloat16"]
-    share, cost = min(ours[rows] for rows in ROWS if rows <= 16) / copy_rate, ours[1] / ours[16]
-    print(
-        f"bfloat16, 1 to 16 rows: at least {share:.0%} of the copy (H100 target: {LEAST_SHARE_OF_COPY:.0%})"
-    )
-    print(f"bfloat16, 16 rows: {cost:.2f}x the cost of one (H100 target: at most {MOST_COST_OF_16}x)")
+        def load(loaded=loaded, storage=storage, **options):
+            if not loaded:
+                gc.collect()  # the last format's weights
+                loaded.append(random_model(rig, TINY if rig.is_emulated else LLAMA_8B, storage))
+            return loaded[0](**options)
+
+        yield f"passes in {storage}", partial(time_passes, rig, load)
+        yield f"answers in {storage}", partial(time_answers, rig, load)
+        loaded.clear()

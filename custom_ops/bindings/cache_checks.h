@@ -88,18 +88,18 @@ inline std::vector<Layer> AsLayers(const std::vector<Tensor>& weights, const std
     auto floats = [&](const char* name, int length) {
       return has_next() ? Floats(next(), name, {length}) : nullptr;
     };
-    auto adapter = [&](const Matrix& base) {
+    auto adapter = [&](const Matrix& base, int inputs) {
       if (!has_next()) return LowRank{};
       const Tensor& down = next();
-      return AsLowRank(down, next(), base);
+      return AsLowRank(down, next(), base, inputs);
     };
     layer.qkv_bias = floats("qkv_bias", qkv_size);
     layer.variant = {floats("query_norm", head_dim), floats("key_norm", head_dim), epsilon,
                      AsWindow(windows[index])};
-    layer.qkv_adapter = adapter(layer.qkv);
-    layer.attention_out_adapter = adapter(layer.attention_out);
-    layer.gate_up_adapter = adapter(layer.gate_up);
-    layer.down_adapter = adapter(layer.down);
+    layer.qkv_adapter = adapter(layer.qkv, size);
+    layer.attention_out_adapter = adapter(layer.attention_out, heads * head_dim);
+    layer.gate_up_adapter = adapter(layer.gate_up, size);
+    layer.down_adapter = adapter(layer.down, intermediate_size);
     Require(parts[index] >> bit == 0, "parts", "names a part that no layer has");
     layers.push_back(layer);
   }

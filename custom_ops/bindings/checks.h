@@ -3,10 +3,7 @@
 
 #include <initializer_list>
 
-#include "paddle/common/exception.h"
-#include "paddle/phi/api/ext/op_meta_info.h"
-#include "paddle/phi/api/include/api.h"
-
+#include "bindings/paddle.h"
 #include "common/layer.h"
 #include "common/weight_layout.h"
 
@@ -21,6 +18,12 @@ constexpr int64_t kLongestAxis = 1 << 28;
 
 // Where this library keeps weights, the cache and activations. Indices and settings stay on the host.
 phi::Place DevicePlace();
+
+// How this library pads a packed matrix.
+struct Padding {
+  int outputs, inputs, block_bytes;
+};
+Padding PaddingOf(Format format);
 
 inline void Require(bool holds, const char* name, const char* problem) {
   if (!holds) PD_THROW(name, " ", problem);
@@ -84,31 +87,31 @@ inline Format FloatFormat(const Tensor& tensor, const char* name) {
 inline Matrix AsMatrix(const Tensor& tensor, const char* name, int64_t outputs, int64_t inputs) {
   Require(inputs > 0 && (outputs > 0 || outputs == kAnySize), name, "needs sizes above 0");
   Require(inputs <= kLongestAxis && outputs <= kLongestAxis, name, "has the wrong shape");
-  const int64_t panels = outputs == kAnySize ? kAnySize : CeilDiv(outputs, kPanel);
-  uint8_t* data =
-      Data<uint8_t>(tensor, name, TypeOf(tensor, name), {panels, CeilDiv(inputs, kGroup), kAnySize});
-  Matrix matrix{data, Format::kInt8, Size(tensor, 0), Size(tensor, 1)};
+  uint8_t* data = Data<uint8_t>(tensor, name, TypeOf(tensor, name), {kAnySize, kAnySize, kAnySize});
+  Matrix matrix{data, Format::kBfloat16, Size(tensor, 0), Size(tensor, 1)};
   if (tensor.dtype() == DataType::UINT8) {
-    for (Format format : {Format::kInt8, Format::kInt6, Format::kInt4, Format::kInt1}) {
-      if (Size(tensor, 2) != BlockBytes(format)) continue;
-      Require(format != Format::kInt1 || inputs % (Span(format) * kGroup) == 0, name,
-              "is int1, and needs a multiple of 128 inputs");
-      matrix.format = format;
-      return matrix;
-    }
-    if (Size(tensor, 2) == kCompactBytes + kSpillBytes && tensor.is_cpu()) {
-      return {data, Format::kBfloat16, matrix.panels, matrix.blocks, true};
-    }
-  } else if (Size(tensor, 2) == kPanel * kGroup) {
+    for (Format format : {Format::kInt8, Format::kInt6, Format::kInt4, Format::kInt1})
+      if (Size(tensor, 2) == PaddingOf(format).block_bytes) matrix.format = format;
+    matrix.is_compact = Size(tensor, 2) == kCompactBytes + kSpillBytes && tensor.is_cpu();
+    Require(IsInteger(matrix.format) || matrix.is_compact, name, "is not a packed matrix");
+  } else {
+    Require(Size(tensor, 2) == kPanel * kGroup, name, "is not a packed matrix");
     matrix.format = FloatFormat(tensor, name);
-    return matrix;
   }
-  PD_THROW(name, " is not a packed matrix");
+  const Padding padding = PaddingOf(matrix.format);
+  if (outputs == kAnySize) outputs = int64_t{matrix.panels} * kPanel;
+  Require(matrix.panels == RoundUp(outputs, padding.outputs) / kPanel &&
+              matrix.blocks == RoundUp(inputs, padding.inputs) / kGroup,
+          name, "has the wrong shape");
+  Require(matrix.format != Format::kInt1 || inputs % (Span(Format::kInt1) * kGroup) == 0, name,
+          "is int1, and needs a multiple of 128 inputs");
+  return matrix;
 }
 
-inline LowRank AsLowRank(const Tensor& down, const Tensor& up, const Matrix& base) {
+// Beside a matrix of this many inputs.
+inline LowRank AsLowRank(const Tensor& down, const Tensor& up, const Matrix& base, int64_t inputs) {
   LowRank adapter{};
-  adapter.down = AsMatrix(down, "the adapter's down", kAnySize, static_cast<int64_t>(base.blocks) * kGroup);
+  adapter.down = AsMatrix(down, "the adapter's down", kAnySize, inputs);
   Require(adapter.down.panels <= kLongestAxis / kPanel, "the adapter's down", "has too many rows");
   adapter.up =
       AsMatrix(up, "the adapter's up", static_cast<int64_t>(base.panels) * kPanel, adapter.PaddedRank());

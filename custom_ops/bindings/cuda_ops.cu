@@ -7,10 +7,15 @@
 #include "bindings/matrix_checks.h"
 #include "bindings/sample_checks.h"
 #include "cuda/kernels.h"
+#include "cuda/strips.h"
 
 namespace predictor::bindings {
 
 phi::Place DevicePlace() { return FirstGpu(); }
+
+Padding PaddingOf(Format format) {
+  return {cuda::kTileOutputs, cuda::UnitSteps(format) * cuda::kStepInputs, cuda::StripBytes(format)};
+}
 
 namespace {
 
@@ -77,13 +82,10 @@ std::vector<Tensor> Attention(const Tensor& qkv, const Tensor& frequencies, cons
   const float* values = Floats(qkv, "qkv", {kAnySize, (heads + 2 * cache.kv_heads) * head_dim});
   const Plan plan = AsPlan(rows, tables, extras, cache, Size(qkv, 0));
   Require(layer >= 0 && layer < cache.layers, "layer", "is not in the cache");
-  const AttentionVariant variant{nullptr, nullptr, 0, AsWindow(window)};
   Tensor out = Empty({plan.row_count, heads * head_dim});
-  const Gpu gpu = Gpu::Take(qkv);
-  const auto staged = cuda::StagePlan(plan, Size(tables, 0), Size(extras, 0), gpu.device);
-  cuda::Attention(
-      {values, frequencies.data<float>(), staged, cache, layer, heads, head_dim, out.data<float>(), variant},
-      gpu.device);
+  cuda::Attention({values, frequencies.data<float>(), plan, cache, layer, heads, head_dim, AsWindow(window),
+                   out.data<float>()},
+                  Gpu::Take(qkv).device);
   return {out};
 }
 
@@ -99,12 +101,9 @@ std::vector<Tensor> Layers(const Tensor& hidden, const std::vector<Tensor>& weig
   auto layers = AsLayers(weights, parts, windows, cache, first_layer, size, intermediate_size, heads,
                          head_dim, epsilon);
   Tensor out = Empty({plan.row_count, size});
-  const Gpu gpu = Gpu::Take(hidden);
-  gpu.device.Copy(out.data<float>(), input, out.numel() * sizeof(float));
-  const auto staged = cuda::StagePlan(plan, Size(tables, 0), Size(extras, 0), gpu.device);
-  cuda::RunLayers({out.data<float>(), size, intermediate_size, heads, head_dim, epsilon,
-                   frequencies.data<float>(), std::move(layers), first_layer, staged, cache},
-                  gpu.device);
+  cuda::RunLayers({input, out.data<float>(), size, intermediate_size, heads, head_dim, epsilon,
+                   frequencies.data<float>(), std::move(layers), first_layer, plan, cache},
+                  Gpu::Take(hidden).device);
   return {out};
 }
 

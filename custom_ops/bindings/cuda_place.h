@@ -1,4 +1,4 @@
-// All that the CUDA ops need of a GPU build of Paddle. The tests' emulation replaces this file.
+// All that the CUDA ops need of a GPU build of Paddle. The tests replace this file, to run on a CPU build.
 #pragma once
 
 #include <cuda_runtime.h>

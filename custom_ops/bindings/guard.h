@@ -5,9 +5,7 @@
 #include <exception>
 #include <new>
 
-#include "paddle/common/enforce.h"
-#include "paddle/common/exception.h"
-#include "paddle/phi/api/ext/op_meta_info.h"
+#include "bindings/paddle.h"
 
 namespace predictor::bindings {
 

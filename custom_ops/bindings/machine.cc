@@ -5,6 +5,8 @@ namespace predictor::bindings {
 
 phi::Place DevicePlace() { return phi::CPUPlace(); }
 
+Padding PaddingOf(Format format) { return {kPanel, kGroup, BlockBytes(format)}; }
+
 namespace {
 
 std::vector<Tensor> ReadMemory(const Tensor& buffer, int isa, int threads) {

@@ -40,7 +40,7 @@ Job AsLinearJob(const Tensor& x, const Tensor& packed, const paddle::optional<Te
   if (norm) job.norm = Floats(*norm, "norm", {job.inputs});
   if (residual) Floats(*residual, "residual", {job.rows, outputs});
   Require(!adapter_down == !adapter_up, "an adapter", "needs both of its matrices");
-  if (adapter_down) job.adapter = AsLowRank(*adapter_down, *adapter_up, job.weight);
+  if (adapter_down) job.adapter = AsLowRank(*adapter_down, *adapter_up, job.weight, job.inputs);
   job.epsilon = epsilon;
   job.outputs = outputs;
   return job;

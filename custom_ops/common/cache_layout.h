@@ -1,4 +1,5 @@
-// The paged KV cache: [block][layer][KV head][page][keys, values], in float16 or float32.
+// The paged KV cache. On the CPU it is [block][layer][KV head][page][keys, values], in float16 or float32.
+// cuda/kv_cache.h has its order on a GPU.
 //
 // A page is 16 tokens. Its keys are [padded head size][16 tokens], so that a vector lane is a token and a
 // score does not depend on where its key is stored. Its values are [16 tokens][padded head size].
@@ -6,8 +7,6 @@
 
 #include <cstddef>
 #include <cstdint>
-
-#include "common/qualifiers.h"
 
 namespace predictor {
 
@@ -19,12 +18,12 @@ struct Cache {
   bool is_half;
   int blocks, layers, kv_heads, block_pages, padded_dim;
 
-  PREDICTOR_ANYWHERE int BlockTokens() const { return block_pages * kPageTokens; }
-  PREDICTOR_ANYWHERE int ValueOffset() const { return kPageTokens * padded_dim; }
+  int BlockTokens() const { return block_pages * kPageTokens; }
+  int ValueOffset() const { return kPageTokens * padded_dim; }
 
   // The page that holds `slot` of the sequence with this block table.
   template <typename T>
-  PREDICTOR_ANYWHERE T* Page(const int32_t* table, int layer, int head, int slot) const {
+  T* Page(const int32_t* table, int layer, int head, int slot) const {
     const int page = slot / kPageTokens;
     const size_t run = (static_cast<size_t>(table[page / block_pages]) * layers + layer) * kv_heads + head;
     return static_cast<T*>(data) + (run * block_pages + page % block_pages) * 2 * ValueOffset();
@@ -36,11 +35,9 @@ struct Cache {
 struct Row {
   int32_t sequence, position, slot, prefix, extra_start, extra_count;
 
-  PREDICTOR_ANYWHERE int Length() const { return prefix + extra_count; }
+  int Length() const { return prefix + extra_count; }
   // The first logical position that a sliding window shows. A window of 0 shows all.
-  PREDICTOR_ANYWHERE int First(int window) const {
-    return window && window < Length() ? Length() - window : 0;
-  }
+  int First(int window) const { return window && window < Length() ? Length() - window : 0; }
 };
 
 struct Plan {
@@ -50,7 +47,7 @@ struct Plan {
   int table_width;
   const int32_t* extras;
 
-  PREDICTOR_ANYWHERE const int32_t* Table(const Row& row) const {
+  const int32_t* Table(const Row& row) const {
     return tables + static_cast<size_t>(row.sequence) * table_width;
   }
 };

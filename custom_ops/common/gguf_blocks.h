@@ -6,6 +6,7 @@
 //   Q1_0   128 signs, lowest bit first; 1 is +scale and 0 is -scale
 #pragma once
 
+#include "common/qualifiers.h"
 #include "common/weight_layout.h"
 
 namespace predictor {

@@ -1,4 +1,4 @@
-// How a weight matrix [outputs, inputs] lies in memory: [panel][block][bytes of one block].
+// How a weight matrix [outputs, inputs] lies in the CPU's memory: [panel][block][bytes of one block].
 //
 // A panel is 32 outputs and a block is 32 of its inputs; both axes are padded with zeros. Inside a block,
 // the 32 outputs are side by side, so that a vector lane is an output. No kernel ever adds lanes together,
@@ -24,8 +24,6 @@
 
 #include <cstddef>
 #include <cstdint>
-
-#include "common/qualifiers.h"
 
 namespace predictor {
 
@@ -80,9 +78,9 @@ struct Matrix {
   int blocks;
   bool is_compact = false;
 
-  PREDICTOR_ANYWHERE int BlockStride() const { return is_compact ? kCompactBytes : BlockBytes(format); }
-  PREDICTOR_ANYWHERE size_t PanelBytes() const { return static_cast<size_t>(blocks) * BlockStride(); }
-  PREDICTOR_ANYWHERE uint8_t* Panel(int panel) const { return data + panel * PanelBytes(); }
+  int BlockStride() const { return is_compact ? kCompactBytes : BlockBytes(format); }
+  size_t PanelBytes() const { return static_cast<size_t>(blocks) * BlockStride(); }
+  uint8_t* Panel(int panel) const { return data + panel * PanelBytes(); }
   uint8_t* Spill(int panel, int block) const {
     return Panel(panels) + (static_cast<size_t>(panel) * blocks + block) * kSpillBytes;
   }

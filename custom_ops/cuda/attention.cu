@@ -1,227 +1,311 @@
-// Paged attention over chains and trees, the cache write, and the move of an accepted path.
-//
-// Pages are those of common/cache_layout.h, but keys are [head size / 8][16 tokens][8], for wide loads.
-// A row's logical positions are cut into chunks of a fixed size, which are merged in order by an online
-// softmax. So a result depends neither on the other rows nor on which slots hold the row's ancestors.
-// A sliding window leaves the chunks where they are: those before it are skipped, and its first is cut short.
+// Attention on the tensor cores, for a float16 cache. A block reads each key once for all its pairs of a row
+// and a query head.
+#include "cuda/attention.h"
 #include "cuda/kernels.h"
-#include "cuda/numbers.h"
 
 namespace predictor::cuda {
 namespace {
 
-constexpr int kChunk = 128;  // also the threads of a block
-constexpr int kPiece = 8;    // values in one load
-// A partial result is the weighted sum of a chunk's values, then its largest score and its total weight.
-constexpr int kPartialTail = 2;
-static_assert(kLargestHead / kPiece <= kChunk, "each piece of a value needs a thread");
+constexpr int kThreads = 128;
+constexpr int kMostItems = 65535;  // along a grid's second axis
+static_assert(kItemPairs == kThreads / kLanes * 16, "a warp takes 16 pairs");
 
-struct Pass {
-  AttentionJob job;
-  float* queries;   // [rows][heads][padded head size], rotated and scaled
-  float* partials;  // [rows from first_row][heads][chunks][padded head size + kPartialTail]
-  int first_row, chunks;
+// The loop has no register to spare, so what follows from this is worked out where it is used, and not kept.
+ON_DEVICE int FreshThread() {
+  uint32_t thread = threadIdx.x;
+  Pin(thread);
+  return thread % kThreads;
+}
 
-  __device__ float* Query(int row, int head) const {
-    return queries + (static_cast<size_t>(row) * job.heads + head) * job.cache.padded_dim;
+// A stage is a tile's keys and then its values, in pieces of 16 bytes, swizzled against bank conflicts.
+// Registers hold the sums of 128 values at most, so a larger head is cut into slices, each a block of its
+// own.
+template <int kHead>
+struct Stages {
+  static constexpr int kValues = kHead < 128 ? kHead : 128, kSlices = kHead / kValues;
+  static constexpr int kCount = kHead > 256 ? 1 : 2;  // within a consumer card's 96 KiB
+  static constexpr int kKeyBytes = kTileKeys * kHead * 2, kBytes = kKeyBytes + kTileKeys * kValues * 2;
+
+  static ON_DEVICE int Of(unsigned start) { return start / kTileKeys % kCount; }
+  static ON_DEVICE int Slice() { return blockIdx.z % kSlices; }
+  static ON_DEVICE uint32_t Key(int stage, int key, int piece) {
+    return Shared(DynamicShared()) + stage * kBytes + key * kHead * 2 + (piece ^ key % 8) * 16;
+  }
+  static ON_DEVICE uint32_t Value(int stage, int key, int piece) {
+    return Shared(DynamicShared()) + stage * kBytes + kKeyBytes + key * kValues * 2 + (piece ^ key % 8) * 16;
   }
 
-  // Of the row and head that this block works on.
-  __device__ float* Partial(int chunk) const {
-    const size_t query = static_cast<size_t>(blockIdx.x) * job.heads + blockIdx.y;
-    return partials + (query * chunks + chunk) * (job.cache.padded_dim + kPartialTail);
+  // What lies past the item's end or the head's is zeros, and is not read.
+  static ON_DEVICE void Fetch(const ItemJob& job, const Item& item, int start) {
+    constexpr int kPieces = kHead / 8;
+    const int stage = Of(start);
+    const int thread = FreshThread(), piece = thread % kPieces,
+              dim = piece * 8 < job.cache.dims ? piece * 8 : 0;
+    const uint16_t* keys = job.cache.Key<uint16_t>(blockIdx.x, 0) + dim;
+    auto copy = [&](int key, int cache_slot) {
+      const uint16_t* from = keys + static_cast<size_t>(cache_slot) * job.cache.dims;
+      const int bytes = start + key < item.end && dim == piece * 8 ? 16 : 0;
+      CopySixteen(Key(stage, key, piece), from, bytes);
+      if (kSlices == 1 || piece / (kValues / 8) == Slice())
+        CopySixteen(Value(stage, key, piece % (kValues / 8)), from + job.cache.value_offset, bytes);
+    };
+    const int first_key = thread / kPieces;
+    if (min(start + kTileKeys, item.end) <= item.prefix && job.cache.block_tokens % kTileKeys == 0) {
+      const int first_slot = job.CacheSlot(item, start);  // the tile is one run
+#pragma unroll
+      for (int key = 0; key < kTileKeys; key += kThreads / kPieces)
+        copy(first_key + key, first_slot + first_key + key);
+    } else {
+      // A lane finds two keys for its warp, so that all the look-ups are in flight at once.
+      const int lane = thread % kLanes;
+      const int low = job.CacheSlot(item, min(start + lane, item.end - 1));
+      const int high = job.CacheSlot(item, min(start + kLanes + lane, item.end - 1));
+#pragma unroll 1
+      for (int key = first_key; key < kTileKeys; key += kThreads / kPieces)
+        copy(key, __shfl_sync(kAllLanes, key < kLanes ? low : high, key % kLanes));
+    }
   }
 };
 
-__device__ __forceinline__ int KeyIndex(int slot, int dim) {
-  return (dim / kPiece * kPageTokens + slot % kPageTokens) * kPiece + dim % kPiece;
-}
+constexpr int kSplitBlocks = HasPath(true) ? 3 : 2;  // whose stages fit a multiprocessor
 
-__device__ __forceinline__ int ValueIndex(const Cache& cache, int slot, int dim) {
-  return cache.ValueOffset() + slot % kPageTokens * cache.padded_dim + dim;
-}
+// Three blocks on a multiprocessor leave too few registers for a head of 128, so this many of a lane's query
+// registers wait in shared memory, after the stages.
+constexpr int ParkedQueries(int head, bool is_whole) { return head == 128 && !is_whole ? 16 : 0; }
 
-template <typename T>
-__device__ __forceinline__ T ToCached(float value) {
-  if constexpr (sizeof(T) == 2) {
-    return static_cast<T>(ToHalf(value));
-  } else {
-    return value;
-  }
-}
-
-// Grid: [rows][query heads, then KV heads].
-template <typename T>
-__global__ void __launch_bounds__(kChunk) RotateKernel(Pass pass) {
-  const AttentionJob& job = pass.job;
-  const Cache& cache = job.cache;
-  const Row row = job.staged.plan.rows[blockIdx.x];
-  const int head = blockIdx.y, half = job.head_dim / 2;
-  const float* from =
-      job.qkv + (static_cast<size_t>(blockIdx.x) * (job.heads + 2 * cache.kv_heads) + head) * job.head_dim;
-  const float* norm = head < job.heads ? job.variant.query_norm : job.variant.key_norm;
-  float factor = 1;
-  if (norm) {
-    float squares = 0;
-    for (int dim = threadIdx.x; dim < job.head_dim; dim += kChunk)
-      squares = fmaf(from[dim], from[dim], squares);
-    factor = 1 / sqrtf(AcrossBlock<kChunk>(squares, Add{}) / job.head_dim + job.variant.epsilon);
-  }
-  auto normed = [&](int dim) { return norm ? from[dim] * factor * norm[dim] : from[dim]; };
-  for (int dim = threadIdx.x; dim < cache.padded_dim; dim += kChunk) {
-    float rotated = 0;
-    if (dim < job.head_dim) {
-      const float angle = static_cast<float>(row.position) * job.frequencies[dim % half];
-      rotated =
-          normed(dim) * cosf(angle) + (dim < half ? -normed(dim + half) : normed(dim - half)) * sinf(angle);
-    }
-    if (head < job.heads) {
-      pass.Query(blockIdx.x, head)[dim] = rotated / sqrtf(static_cast<float>(job.head_dim));
-      continue;
-    }
-    T* page = cache.Page<T>(job.staged.plan.Table(row), job.layer, head - job.heads, row.slot);
-    page[KeyIndex(row.slot, dim)] = ToCached<T>(rotated);
-    page[ValueIndex(cache, row.slot, dim)] =
-        ToCached<T>(dim < job.head_dim ? from[cache.kv_heads * job.head_dim + dim] : 0);
-  }
-}
-
-// A thread scores one position, then adds one piece of some positions' values. Grid: [rows][heads][chunks
-// from the row's first].
-template <typename T>
-__global__ void __launch_bounds__(kChunk) AttendKernel(Pass pass) {
-  __shared__ float weights[kChunk], sums[kChunk * kPiece];
-  __shared__ const T* values[kChunk];
-  const AttentionJob& job = pass.job;
-  const Plan& plan = job.staged.plan;
-  const Row row = plan.rows[pass.first_row + blockIdx.x];
-  const int thread = threadIdx.x, dims = job.cache.padded_dim, start = row.First(job.variant.window);
-  const int edge = (start / kChunk + blockIdx.z) * kChunk, first = blockIdx.z ? edge : start;
-  const int count = min(edge + kChunk, row.Length()) - first;
-  if (count <= 0) return;
-
-  float score = -INFINITY, eight[kPiece];
-  if (thread < count) {
-    const int position = first + thread, kv_head = blockIdx.y / (job.heads / job.cache.kv_heads);
-    const int slot = position < row.prefix ? position : plan.extras[row.extra_start + position - row.prefix];
-    const T* page = job.cache.Page<T>(plan.Table(row), job.layer, kv_head, slot);
-    const float* query = pass.Query(pass.first_row + blockIdx.x, blockIdx.y);
-    values[thread] = page + ValueIndex(job.cache, slot, 0);
-    score = 0;
-#pragma unroll 4
-    for (int dim = 0; dim < dims; dim += kPiece) {
-      float own[kPiece];
-      LoadEight(own, query + dim);
-      LoadEight(eight, page + KeyIndex(slot, dim));
+// A lane has two pairs, `half` 0 and 1: the rows g and g + 8 of its warp's products.
+template <int kHead, bool kIsWhole>
+__global__ void __launch_bounds__(kThreads, kIsWhole || kHead > 128 ? 1 : kSplitBlocks)
+    AttentionKernel(ItemJob job) {
+  using Own = Stages<kHead>;
+  constexpr int kValues = Own::kValues;
+  LetNextKernelStart();
+  const Item& item = job.items[blockIdx.y];
+  const int kv_head = blockIdx.x, lane = threadIdx.x % kLanes;
+  auto pair_of = [](int thread, int half) {
+    return blockIdx.z / Own::kSlices * kItemPairs + thread / kLanes * 16 + half * 8 + thread % kLanes / 4;
+  };
+  const bool is_idle =
+      pair_of(threadIdx.x / kLanes * kLanes, 0) / job.sharing >= static_cast<unsigned>(item.rows);
+  int length[2];
+  const uint32_t* queries[2];
 #pragma unroll
-      for (int i = 0; i < kPiece; ++i) score = fmaf(own[i], eight[i], score);
-    }
+  for (int half = 0; half < 2; ++half) {
+    const int pair = pair_of(threadIdx.x, half), head = kv_head * job.sharing + pair % job.sharing;
+    const size_t row = item.first_row + min(pair / job.sharing, item.rows - 1);
+    length[half] = job.tokens[row].length;
+    queries[half] =
+        static_cast<const uint32_t*>(job.queries) + (row * job.heads + head) * (kHead / 2) + threadIdx.x % 4;
   }
-  const float largest = AcrossBlock<kChunk>(fmaxf(score, -INFINITY), Larger{});
-  weights[thread] = expf(score - largest);
-  const float total = AcrossBlock<kChunk>(weights[thread], Add{});
-
-  const int pieces = dims / kPiece, slices = kChunk / pieces;
-  float sum[kPiece] = {};
-#pragma unroll 4
-  for (int position = thread / pieces < slices ? thread / pieces : count; position < count;
-       position += slices) {
-    LoadEight(eight, values[position] + thread % pieces * kPiece);
+  AwaitEarlierKernels();  // keys and queries are written
+  if constexpr (Own::kCount == 2) Own::Fetch(job, item, item.begin), CommitCopies();
+  // A large head's queries are read again for each tile.
+  constexpr int kHeld = kHead > 128 ? 8 : kHead / 4;
+  uint32_t query[kHeld];
+  auto load_queries = [&](int k) {
 #pragma unroll
-    for (int i = 0; i < kPiece; ++i) sum[i] = fmaf(weights[position], eight[i], sum[i]);
-  }
+    for (int i = 0; i < kHeld; ++i) query[i] = queries[i % 2][k * 8 + i / 2 * 4];
+  };
+  if constexpr (kHead <= 128) load_queries(0);
+  constexpr int kParked = ParkedQueries(kHead, kIsWhole);
+  uint4* parked = reinterpret_cast<uint4*>(DynamicShared() + Own::kCount * Own::kBytes) + threadIdx.x;
 #pragma unroll
-  for (int i = 0; i < kPiece; ++i) sums[thread * kPiece + i] = sum[i];
-  __syncthreads();  // every slice's sums are written
-  float* partial = pass.Partial(blockIdx.z);
-  for (int dim = thread; dim < dims; dim += kChunk) {
-    float value = 0;
-    for (int slice = 0; slice < slices; ++slice) value += sums[slice * dims + dim];
-    partial[dim] = value;
-  }
-  if (thread == 0) partial[dims] = largest, partial[dims + 1] = total;
-}
+  for (int i = 0; i < kParked; i += 4)
+    parked[i / 4 * kThreads] = {query[i], query[i + 1], query[i + 2], query[i + 3]};
 
-// Grid: [rows][heads].
-__global__ void __launch_bounds__(kChunk) MergeKernel(Pass pass) {
-  const AttentionJob& job = pass.job;
-  const size_t row = pass.first_row + blockIdx.x;
-  const Row own = job.staged.plan.rows[row];
-  const int chunks = CeilDiv(own.Length(), kChunk) - own.First(job.variant.window) / kChunk;
-  const int dims = job.cache.padded_dim;
-  for (int dim = threadIdx.x; dim < job.head_dim; dim += kChunk) {
-    float largest = -INFINITY, total = 0, sum = 0;
-    for (int chunk = 0; chunk < chunks; ++chunk) {
-      const float* partial = pass.Partial(chunk);
-      const float next = fmaxf(largest, partial[dims]);
-      const float kept = expf(largest - next), added = expf(partial[dims] - next);
-      total = total * kept + partial[dims + 1] * added;
-      sum = sum * kept + partial[dim] * added;
-      largest = next;
+  float sums[kValues / 2] = {}, merged[kValues / 2] = {};
+  float largest[2] = {kLowestScore, kLowestScore}, total[2] = {};
+  Merge merge[2];
+  for (int start = item.begin; start < item.end; start += kTileKeys) {
+    __syncthreads();  // the stage to be filled has been read
+    if (const int next = start + (Own::kCount - 1) * kTileKeys; next < item.end) Own::Fetch(job, item, next);
+    CommitCopies();
+    AwaitCopies<Own::kCount - 1>();
+    __syncthreads();  // every thread's copies have landed
+    if (is_idle) continue;
+
+    const int stage = Own::Of(start);
+#pragma unroll
+    for (int i = 0; i < kParked; i += 4) {
+      const uint4 four = parked[i / 4 * kThreads];
+      query[i] = four.x, query[i + 1] = four.y, query[i + 2] = four.z, query[i + 3] = four.w;
     }
-    job.out[(row * job.heads + blockIdx.y) * job.head_dim + dim] = sum / total;
-  }
-}
+    float scores[kTileKeys / 2] = {};
+#pragma unroll(kHead > 128 ? 2 : kHead / 32)
+    for (int k = 0; k < kHead / 16; k += 2) {
+      if constexpr (kHead > 128) load_queries(k);
+      const uint32_t* own = kHead > 128 ? query : query + 4 * k;
+#pragma unroll
+      for (int n = 0; n < 8; ++n) {
+        uint32_t b[4];
+        LoadMatrices(b, Own::Key(stage, n * 8 + lane % 8, 2 * k + lane / 8));
+        WarpMultiply<true>(scores + 4 * n, own, b);
+        WarpMultiply<true>(scores + 4 * n, own + 4, b + 2);
+      }
+    }
+    if (job.Hides(min(length[0], length[1]), start + kTileKeys - 1) ||
+        job.Hides(max(length[0], length[1]), start)) {
+#pragma unroll
+      for (int i = 0; i < kTileKeys / 2; ++i)
+        if (job.Hides(length[i / 2 % 2], start + i / 4 * 8 + lane % 4 * 2 + i % 2)) scores[i] = -INFINITY;
+    }
 
-// One thread makes all the moves of its element, so they stay in order. Grid: [layers][KV heads].
-template <typename T>
-__global__ void __launch_bounds__(kChunk) MoveKernel(MoveJob job) {
-  const Cache& cache = job.cache;
-  for (int dim = threadIdx.x; dim < cache.padded_dim; dim += kChunk) {
-    for (int index = 0; index < job.count; ++index) {
-      const Move move = job.moves[index];
-      const int32_t from_block = move.from / cache.BlockTokens(), to_block = move.to / cache.BlockTokens();
-      const T* from = cache.Page<T>(&from_block, blockIdx.x, blockIdx.y, move.from % cache.BlockTokens());
-      T* to = cache.Page<T>(&to_block, blockIdx.x, blockIdx.y, move.to % cache.BlockTokens());
-      to[KeyIndex(move.to, dim)] = from[KeyIndex(move.from, dim)];
-      to[ValueIndex(cache, move.to, dim)] = from[ValueIndex(cache, move.from, dim)];
+    uint32_t weights[kTileKeys / 4];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float next = largest[half];
+#pragma unroll
+      for (int n = 0; n < 8; ++n)
+        next = fmaxf(next, fmaxf(scores[4 * n + 2 * half], scores[4 * n + 2 * half + 1]));
+      next = fmaxf(next, __shfl_xor_sync(kAllLanes, next, 1));
+      next = fmaxf(next, __shfl_xor_sync(kAllLanes, next, 2));
+      const float kept = Exp2(largest[half] - next);
+      largest[half] = next, total[half] *= kept;
+#pragma unroll
+      for (int n = 0; n < 8; ++n) {
+        const float low = Exp2(scores[4 * n + 2 * half] - next),
+                    high = Exp2(scores[4 * n + 2 * half + 1] - next);
+        total[half] += low + high;
+        weights[2 * n + half] = AsBits(__floats2half2_rn(low, high));
+      }
+#pragma unroll
+      for (int i = 0; i < kValues / 4; ++i) sums[i / 2 * 4 + 2 * half + i % 2] *= kept;
+    }
+#pragma unroll
+    for (int k = 0; k < 4; ++k)
+#pragma unroll
+      for (int n = 0; n < kValues / 8; n += 2) {
+        uint32_t b[4];
+        LoadTransposed(b, Own::Value(stage, k * 16 + lane % 16, n + lane / 16));
+        WarpMultiply<true>(sums + 4 * n, weights + 4 * k, b);
+        WarpMultiply<true>(sums + 4 * n + 4, weights + 4 * k, b + 2);
+      }
+
+    if constexpr (kIsWhole) {
+      if (start + kTileKeys < item.end && !StartsSegment(start + kTileKeys)) continue;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        merge[half].Take(largest[half], AcrossLanes<4>(total[half], Add{}));
+        largest[half] = kLowestScore, total[half] = 0;
+      }
+#pragma unroll
+      for (int i = 0; i < kValues / 2; ++i) merged[i] = merge[i / 2 % 2].Mix(merged[i], sums[i]), sums[i] = 0;
+    }
+  }
+
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if constexpr (!kIsWhole) total[half] = AcrossLanes<4>(total[half], Add{});
+    const int thread = FreshThread(), pair = pair_of(thread, half), row = pair / job.sharing;
+    if (row >= item.rows) continue;
+    const int head = kv_head * job.sharing + pair % job.sharing,
+              first = Own::Slice() * kValues + thread % 4 * 2;
+    const size_t partial = static_cast<size_t>(item.partial + row) * job.heads + head;
+    if (!kIsWhole && first == 0) job.weights[partial] = {largest[half], total[half]};
+    const float inverse = 1 / merge[half].total;
+#pragma unroll
+    for (int n = 0; n < kValues / 8; ++n) {
+      const int i = 4 * n + 2 * half, dim = first + n * 8;
+      if constexpr (!kIsWhole) {
+        *reinterpret_cast<float2*>(job.partials + partial * kHead + dim) = {sums[i], sums[i + 1]};
+      } else if (dim < job.head_dim) {
+        job.out.Store(item.first_row + row, head * job.head_dim + dim,
+                      {merged[i] * inverse, merged[i + 1] * inverse});
+      }
     }
   }
 }
 
-template <typename T>
-void AttentionIn(const AttentionJob& job, Device& device) {
-  const int rows = job.staged.plan.row_count, window = job.variant.window;
-  int chunks = CeilDiv(job.staged.longest_row, kChunk);
-  if (window) chunks = std::min(chunks, window / kChunk + 2);
-  const size_t row_floats = static_cast<size_t>(job.heads) * chunks * (job.cache.padded_dim + kPartialTail);
-  // Rows go in turns, so that scratch memory does not grow with rows times context.
-  const int turn =
-      static_cast<int>(std::clamp<size_t>(Device::kUsualBytes / sizeof(float) / row_floats, 1, rows));
-  Pass pass{
-      job, device.Get<float>(Scratch::kQueries, static_cast<size_t>(rows) * job.heads * job.cache.padded_dim),
-      device.Get<float>(Scratch::kPartials, turn * row_floats), 0, chunks};
-  device.Launch("the cache write", RotateKernel<T>, dim3(rows, job.heads + job.cache.kv_heads), kChunk, pass);
-  for (; pass.first_row < rows; pass.first_row += turn) {
-    const int count = std::min(turn, rows - pass.first_row);
-    device.Launch("attention", AttendKernel<T>, dim3(count, job.heads, chunks), kChunk, pass);
-    device.Launch("attention's merge", MergeKernel, dim3(count, job.heads), kChunk, pass);
+struct MergeJob {
+  const SplitRow* rows;
+  const float* partials;
+  const float2* weights;
+  int head_dim, kernel_head;
+  Activations out;
+};
+
+// Grid: [split rows][heads][runs of values]; a thread takes one value.
+__global__ void __launch_bounds__(kThreads, 5) MergeKernel(MergeJob job) {
+  LetNextKernelStart();
+  const SplitRow row = job.rows[blockIdx.x];
+  const int dim = blockIdx.z * kThreads + threadIdx.x;
+  const unsigned first = row.partial * gridDim.y + blockIdx.y, stride = row.stride * gridDim.y;
+  AwaitEarlierKernels();
+  if (dim >= job.head_dim) return;
+  Merge merge;
+  float sum = 0;
+  constexpr int kAhead = 16;
+  for (int done = 0; done < row.segments; done += kAhead) {
+    float2 weights[kAhead] = {};
+    float own[kAhead] = {};
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      const unsigned index = first + (done + i) * stride;
+      if (done + i < row.segments)
+        weights[i] = job.weights[index], own[i] = job.partials[index * job.kernel_head + dim];
+    }
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i)
+      if (done + i < row.segments) merge.Take(weights[i].x, weights[i].y), sum = merge.Mix(sum, own[i]);
   }
+  job.out.Store(row.row, blockIdx.y * job.head_dim + dim, {sum * (1 / merge.total)});
+}
+
+template <int kHead>
+void AttendAs(const ItemJob& job, int items, bool is_whole, Device& device) {
+  if constexpr (kHead < kLargestHead) {
+    if (job.head_dim > kHead) return AttendAs<2 * kHead>(job, items, is_whole, device);
+  }
+  using Own = Stages<kHead>;
+  const dim3 grid(job.cache.kv_heads, items, CeilDiv(job.sharing, kItemPairs) * Own::kSlices);
+  device.Chain("attention", is_whole ? AttentionKernel<kHead, true> : AttentionKernel<kHead, false>, grid,
+               kThreads, job, Own::kCount * Own::kBytes + 4 * kThreads * ParkedQueries(kHead, is_whole));
 }
 
 }  // namespace
 
-StagedPlan StagePlan(const Plan& host, int sequences, int extra_count, Device& device) {
-  StagedPlan staged{host, 0};
-  for (int row = 0; row < host.row_count; ++row)
-    staged.longest_row = std::max(staged.longest_row, host.rows[row].Length());
-  std::tie(staged.plan.rows, staged.plan.tables, staged.plan.extras) =
-      device.Stage(HostSpan<Row>{host.rows, static_cast<size_t>(host.row_count)},
-                   HostSpan<int32_t>{host.tables, static_cast<size_t>(sequences) * host.table_width},
-                   HostSpan<int32_t>{host.extras, static_cast<size_t>(extra_count)});
-  return staged;
+void Attend(const AttentionPass& pass, int layer, const Parts& qkv, const float* bias,
+            const AttentionVariant& variant, const Activations& out, Device& device) {
+  const StagedPlan& plan = pass.plan;
+  const Schedule& schedule = *std::find_if(plan.schedules.begin(), plan.schedules.end(),
+                                           [&](const Schedule& own) { return own.window == variant.window; });
+  const int kernel_head = KernelHead(pass.head_dim);
+  const size_t results = static_cast<size_t>(schedule.partials) * pass.heads;
+  float* partials = device.Get<float>(Scratch::kPartials, results * (kernel_head + 2));
+  ItemJob job{nullptr,
+              plan.tokens,
+              plan.tables,
+              plan.extras,
+              Rotate(pass, layer, qkv, bias, variant, out, device),
+              LayerOf(pass.cache, layer),
+              pass.heads,
+              pass.heads / pass.cache.kv_heads,
+              pass.head_dim,
+              static_cast<unsigned>(variant.window ? variant.window : INT32_MAX),
+              partials,
+              reinterpret_cast<float2*>(partials + results * kernel_head),
+              out};
+  for (bool is_whole : {true, false}) {
+    const Range<Item>& items = is_whole ? schedule.whole : schedule.split;
+    for (int first = 0; first < items.count; first += kMostItems) {
+      job.items = items.data + first;
+      const auto attend = pass.cache.is_half ? AttendAs<64> : AttendInFloat32;
+      attend(job, std::min(items.count - first, kMostItems), is_whole, device);
+    }
+  }
+  if (!schedule.split_rows.count) return;
+  device.Chain("attention's merge", MergeKernel,
+               dim3(schedule.split_rows.count, pass.heads, CeilDiv(pass.head_dim, kThreads)),
+               std::min(kernel_head, kThreads),
+               MergeJob{schedule.split_rows.data, partials, job.weights, pass.head_dim, kernel_head, out});
 }
 
 void Attention(const AttentionJob& job, Device& device) {
-  if (job.cache.is_half) return AttentionIn<uint16_t>(job, device);
-  AttentionIn<float>(job, device);
-}
-
-void MoveSlots(MoveJob job, Device& device) {
-  std::tie(job.moves) = device.Stage(HostSpan<Move>{job.moves, static_cast<size_t>(job.count)});
-  const dim3 grid(job.cache.layers, job.cache.kv_heads);
-  if (job.cache.is_half) return device.Launch("a move", MoveKernel<uint16_t>, grid, kChunk, job);
-  device.Launch("a move", MoveKernel<float>, grid, kChunk, job);
+  const AttentionPass pass =
+      BeginAttention(job.plan, job.cache, job.heads, job.head_dim, job.frequencies, {job.window}, device);
+  const Parts qkv{job.qkv, 1, (job.heads + 2 * job.cache.kv_heads) * job.head_dim, 0};
+  Attend(pass, job.layer, qkv, nullptr, {nullptr, nullptr, 0, job.window},
+         PlainRows(job.out, job.heads * job.head_dim), device);
 }
 
 }  // namespace predictor::cuda

@@ -1,6 +1,7 @@
 // A run of decoder layers, and the small steps around it.
+#include "cuda/attention.h"
 #include "cuda/kernels.h"
-#include "cuda/numbers.h"
+#include "cuda/linear.h"
 
 namespace predictor::cuda {
 namespace {
@@ -26,12 +27,12 @@ struct Xor {
 };
 
 __global__ void ReadKernel(ReadJob job) {
-  uint32_t sum = 0, four[4];
+  uint32_t sum = 0;
   for (size_t i = 4 * (blockIdx.x * kThreads + threadIdx.x); i < job.count; i += 4 * gridDim.x * kThreads) {
-    LoadWords<4>(four, job.words + i);
-    sum ^= four[0] ^ four[1] ^ four[2] ^ four[3];
+    const uint4 four = *reinterpret_cast<const uint4*>(job.words + i);
+    sum ^= four.x ^ four.y ^ four.z ^ four.w;
   }
-  sum = AcrossBlock<kThreads>(sum, Xor{});
+  sum = AcrossBlock(sum, Xor{});
   if (threadIdx.x == 0) job.of_block[blockIdx.x] = sum;
 }
 
@@ -53,29 +54,34 @@ uint32_t ReadMemory(const uint32_t* words, size_t count, Device& device) {
 }
 
 void RunLayers(const DecoderJob& job, Device& device) {
-  const int rows = job.staged.plan.row_count, size = job.hidden_size, inner = job.intermediate_size;
-  const int attended_size = job.heads * job.head_dim;
-  const int qkv_size = attended_size + 2 * job.cache.kv_heads * job.head_dim;
-  float* wide = device.Get<float>(Scratch::kWide, static_cast<size_t>(rows) * std::max(qkv_size, inner));
-  float* attended = device.Get<float>(Scratch::kAttended, static_cast<size_t>(rows) * attended_size);
-  float* hidden = job.hidden;
+  const int rows = job.plan.row_count, size = job.hidden_size;
+  std::vector<int> windows;
+  for (const Layer& layer : job.layers) windows.push_back(layer.variant.window);
+  const AttentionPass pass =
+      BeginAttention(job.plan, job.cache, job.heads, job.head_dim, job.frequencies, windows, device);
+  // A product's parts are added to the residual by the norm that follows it.
+  const float* residual = job.hidden;
+  Parts added{};
+  auto norm = [&](const float* weight, const Matrix& next, const Activations& cleared) {
+    const Activations x = InputsFor(next, rows, size, Scratch::kNormed, device);
+    Norm({rows, size, residual, added, job.out, weight, job.epsilon, x, cleared}, device);
+    residual = job.out;
+    return x;
+  };
   int index = job.first_layer;
   for (const Layer& layer : job.layers) {
-    Linear({hidden, rows, size, layer.attention_norm, job.epsilon, layer.qkv, nullptr, false, wide, qkv_size,
-            layer.qkv_adapter, layer.qkv_bias},
-           device);
-    Attention({wide, job.frequencies, job.staged, job.cache, index++, job.heads, job.head_dim, attended,
-               layer.variant},
-              device);
-    Linear({attended, rows, attended_size, nullptr, 0, layer.attention_out, hidden, false, hidden, size,
-            layer.attention_out_adapter},
-           device);
-    Linear({hidden, rows, size, layer.mlp_norm, job.epsilon, layer.gate_up, nullptr, true, wide, inner,
-            layer.gate_up_adapter},
-           device);
-    Linear({wide, rows, inner, nullptr, 0, layer.down, hidden, false, hidden, size, layer.down_adapter},
-           device);
+    const Parts qkv =
+        Project(norm(layer.attention_norm, layer.qkv, {}), rows, layer.qkv, layer.qkv_adapter, device);
+    Activations inner =
+        InputsFor(layer.attention_out, rows, job.heads * job.head_dim, Scratch::kInner, device);
+    Attend(pass, index++, qkv, layer.qkv_bias, layer.variant, inner, device);
+    added = Project(inner, rows, layer.attention_out, layer.attention_out_adapter, device);
+    inner = InputsFor(layer.down, rows, job.intermediate_size, Scratch::kInner, device);
+    ProjectGated(norm(layer.mlp_norm, layer.gate_up, inner), rows, layer.gate_up, layer.gate_up_adapter,
+                 inner, device);
+    added = Project(inner, rows, layer.down, layer.down_adapter, device);
   }
+  Norm({rows, size, residual, added, job.out, nullptr, 0, {}, {}}, device);
 }
 
 }  // namespace predictor::cuda

@@ -1,4 +1,4 @@
-// A stream, the scratch memory of the kernels on it, and the way that indices reach them.
+// A stream on a card, the scratch memory of the kernels on it, and the way that indices reach them.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -6,9 +6,12 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <tuple>
+#include <unordered_set>
+#include <vector>
 
 #include "common/weight_layout.h"
 
@@ -28,17 +31,30 @@ struct HostSpan {
   size_t PaddedBytes() const { return RoundUp(count * sizeof(T), 16); }
 };
 
+template <typename T>
+HostSpan<T> SpanOf(const std::vector<T>& values) {
+  return {values.data(), values.size()};
+}
+
 enum class Scratch {
-  kActivations,
-  kAdapter,
+  kNormed,
+  kInner,  // what attention or the gate gives to the next product
+  kParts,
+  kAdapterInput,
+  kAdapterParts,
+  kRotations,
   kQueries,
   kPartials,
-  kWide,
-  kAttended,
   kScores,
-  kMarks,
   kResult,
   kStaged
+};
+
+struct Card {
+  int multiprocessors;
+  int shared_bytes;  // the most that a block can have
+  size_t memory;
+  bool is_hopper;  // whether the code that was loaded for it is that of sm_90a
 };
 
 // Not thread-safe. It lives as long as the process: at exit the runtime may be gone before a destructor runs.
@@ -47,12 +63,11 @@ class Device {
   // What each buffer starts with. Decoding fits in it, so only a large prefill makes one grow.
   static constexpr size_t kUsualBytes = 16 << 20;
 
-  // A tight device has no spare scratch memory, so that a sanitizer sees any overrun. It is slow.
-  explicit Device(bool is_tight = false) : is_tight_(is_tight) {}
+  const Card& card() { return card_ ? *card_ : card_.emplace(ReadCard()); }
 
-  cudaStream_t stream() const { return stream_; }
-
+  // Each op starts with this.
   void UseStream(cudaStream_t stream) {
+    is_chained_ = false;
     if (stream == stream_) return;
     Synchronise();
     stream_ = stream;
@@ -64,10 +79,30 @@ class Device {
   }
 
   template <typename Job>
-  void Launch(const char* name, void (*kernel)(Job), dim3 grid, int threads, Job job) {
-    void* arguments[] = {&job};
-    Check(cudaLaunchKernel(kernel, grid, dim3(threads), arguments, 0, stream_), name);
+  void Launch(const char* name, void (*kernel)(Job), dim3 grid, int threads, const Job& job) {
+    const cudaLaunchConfig_t config{grid, dim3(threads), 0, stream_, nullptr, 0};
+    is_chained_ = false;
+    Check(cudaLaunchKernelEx(&config, kernel, job), name);
   }
+
+  // On Hopper, the kernel may start before the chained ones in front of it have ended. It must call
+  // AwaitEarlierKernels, and until then may write nothing global, and read only what was there before the
+  // chain began: weights, the plan, and what Launch or Stage made. Either of those ends a chain.
+  template <typename Job>
+  void Chain(const char* name, void (*kernel)(Job), dim3 grid, int threads, const Job& job,
+             size_t shared_bytes = 0) {
+    Prepare(reinterpret_cast<const void*>(kernel));
+    cudaLaunchAttribute overlap{};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    const unsigned overlaps = card().is_hopper && is_chained_;
+    const cudaLaunchConfig_t config{grid, dim3(threads), shared_bytes, stream_, &overlap, overlaps};
+    Check(cudaLaunchKernelEx(&config, kernel, job), name);
+    is_chained_ = true;
+  }
+
+  // The most that a chained kernel may ask for, which leaves room for its static shared memory.
+  int MostDynamicShared() { return card().shared_bytes - (3 << 10); }
 
   // Uninitialised, and valid until the next call for the same use.
   template <typename T>
@@ -90,18 +125,15 @@ class Device {
     staged_bytes_ += bytes;
     size_t offset = 0;
     auto place = [&](auto span) {
-      std::memcpy(from + offset, span.data, span.count * sizeof(*span.data));
+      if (span.count) std::memcpy(from + offset, span.data, span.count * sizeof(*span.data));
       const auto* copy = reinterpret_cast<decltype(span.data)>(to + offset);
       offset += span.PaddedBytes();
       return copy;
     };
     std::tuple<const T*...> copies{place(spans)...};
     Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, stream_), "a copy to the GPU");
+    is_chained_ = false;
     return copies;
-  }
-
-  void Copy(void* to, const void* from, size_t bytes) {
-    Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_), "a copy on the GPU");
   }
 
   // Waits for everything queued so far.
@@ -116,9 +148,19 @@ class Device {
     size_t bytes = 0;
   };
 
-  bool Fits(const Buffer& buffer, size_t bytes) const {
-    return is_tight_ ? bytes == buffer.bytes : bytes <= buffer.bytes;
+  // A build for a sanitizer has no spare scratch memory, so that any overrun is seen. It is slow.
+#ifdef PREDICTOR_TIGHT_SCRATCH
+  static constexpr bool kIsTight = true;
+#else
+  static constexpr bool kIsTight = false;
+#endif
+
+  static bool Fits(const Buffer& buffer, size_t bytes) {
+    return kIsTight ? bytes == buffer.bytes : bytes <= buffer.bytes;
   }
+
+  Card ReadCard();
+  void Prepare(const void* kernel);
 
   void Replace(Buffer& buffer, size_t bytes, cudaError_t (*allocate)(void**, size_t),
                cudaError_t (*release)(void*)) {
@@ -126,12 +168,14 @@ class Device {
     void* data = buffer.data;
     buffer = {};
     if (data) Check(release(data), "freeing memory");
-    if (!is_tight_) bytes = std::max(bytes + bytes / 2, kUsualBytes);
+    if (!kIsTight) bytes = std::max(bytes + bytes / 2, kUsualBytes);
     Check(allocate(&data, bytes), "an allocation");
     buffer = {data, bytes};
   }
 
-  const bool is_tight_;
+  std::optional<Card> card_;
+  std::unordered_set<const void*> prepared_;
+  bool is_chained_ = false;
   cudaStream_t stream_ = nullptr;
   Buffer buffers_[static_cast<int>(Scratch::kStaged) + 1], pinned_;
   size_t staged_bytes_ = 0;

@@ -12,19 +12,18 @@
 
 namespace predictor::cuda {
 
-// out = rms_norm(x) @ weight^T + the adapter's product, then + bias and residual, or silu(gate) * up
+// out = rms_norm(x) @ weight^T + the adapter's product, then + residual, or silu(gate) * up
 struct LinearJob {
   const float* x;  // [rows][inputs]
   int rows, inputs;
   const float* norm;  // [inputs], or null for no norm
   float epsilon;
   Matrix weight;
-  const float* residual;  // like `out`, which it may be; or null
+  const float* residual;  // like `out`, or null
   bool gated;             // each panel is 16 gate outputs and their 16 up outputs
   float* out;             // [rows][outputs]
   int outputs;
   LowRank adapter{};
-  const float* bias = nullptr;  // [outputs]
 };
 void Linear(const LinearJob& job, Device& device);
 
@@ -58,22 +57,14 @@ void TakeRows(TakeRowsJob job, Device& device);
 // The xor of `count` words, a multiple of 4.
 uint32_t ReadMemory(const uint32_t* words, size_t count, Device& device);
 
-// A plan on the device, valid until something else is staged.
-struct StagedPlan {
-  Plan plan;
-  int longest_row;
-};
-StagedPlan StagePlan(const Plan& host, int sequences, int extra_count, Device& device);
-
 // Rotates queries and keys, stores keys and values in the cache, and attends.
 struct AttentionJob {
   const float* qkv;          // [rows][heads + 2 * kv_heads][head_dim]
   const float* frequencies;  // [head_dim / 2]
-  StagedPlan staged;
+  Plan plan;                 // host
   Cache cache;
-  int layer, heads, head_dim;
+  int layer, heads, head_dim, window;
   float* out;  // [rows][heads][head_dim]
-  AttentionVariant variant;
 };
 void Attention(const AttentionJob& job, Device& device);
 
@@ -83,16 +74,17 @@ struct MoveJob {
   const Move* moves;  // host
   int count;
 };
-void MoveSlots(MoveJob job, Device& device);
+void MoveSlots(const MoveJob& job, Device& device);
 
 struct DecoderJob {
-  float* hidden;  // [rows][hidden_size], updated in place
+  const float* hidden;  // [rows][hidden_size]
+  float* out;           // the same
   int hidden_size, intermediate_size, heads, head_dim;
   float epsilon;
   const float* frequencies;
   std::vector<Layer> layers;
   int first_layer;
-  StagedPlan staged;
+  Plan plan;  // host
   Cache cache;
 };
 void RunLayers(const DecoderJob& job, Device& device);

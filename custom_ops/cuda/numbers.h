@@ -1,11 +1,13 @@
 // Conversions, wide loads, and reductions whose order is fixed.
 #pragma once
 
+#include <cuda_bf16.h>
 #include <cuda_fp16.h>
-#include <cuda_runtime.h>
 
 #include <cmath>
 #include <cstdint>
+
+#include "cuda/ptx.h"
 
 namespace predictor::cuda {
 
@@ -15,54 +17,66 @@ constexpr float kLargestHalf = 65504;
 
 // Keeps a NaN, which fminf and fmaxf would drop.
 template <typename T>
-__device__ __forceinline__ T Clamp(T value, T low, T high) {
+ON_DEVICE T Clamp(T value, T low, T high) {
   return value < low ? low : value > high ? high : value;
 }
 
-__device__ __forceinline__ uint32_t ToHalf(float value) {
-  return __half_as_ushort(__float2half_rn(Clamp(value, -kLargestHalf, kLargestHalf)));
+template <typename Pair>
+ON_DEVICE Pair AsPair(uint32_t bits) {
+  return *reinterpret_cast<Pair*>(&bits);
+}
+template <typename Pair>
+ON_DEVICE uint32_t AsBits(Pair pair) {
+  return *reinterpret_cast<uint32_t*>(&pair);
 }
 
-// These two read the low 16 bits.
-__device__ __forceinline__ float FromHalf(uint32_t bits) {
-  return __half2float(__ushort_as_half(static_cast<uint16_t>(bits)));
+// Two float16, which saturate, or two bfloat16. `low` is the first in memory.
+ON_DEVICE uint32_t ToPair(bool is_half, float low, float high) {
+  if (!is_half) return AsBits(__floats2bfloat162_rn(low, high));
+  return AsBits(
+      __floats2half2_rn(Clamp(low, -kLargestHalf, kLargestHalf), Clamp(high, -kLargestHalf, kLargestHalf)));
 }
-__device__ __forceinline__ float FromBfloat16(uint32_t bits) { return __uint_as_float(bits << 16); }
-
-__device__ __forceinline__ uint32_t ToBfloat16(float value) {
-  const uint32_t bits = __float_as_uint(value);
-  return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+ON_DEVICE uint16_t ToSixteenBits(bool is_half, float value) { return ToPair(is_half, value, 0); }
+ON_DEVICE float FromSixteenBits(bool is_half, uint16_t bits) {
+  return is_half ? __half2float(__ushort_as_half(bits)) : __uint_as_float(uint32_t{bits} << 16);
 }
 
-// `from` is aligned to the whole load: 1, 2 or 4 words.
-template <int kCount>
-__device__ __forceinline__ void LoadWords(uint32_t* to, const void* from) {
-  if constexpr (kCount == 4) {
-    const uint4 words = *static_cast<const uint4*>(from);
-    to[0] = words.x, to[1] = words.y, to[2] = words.z, to[3] = words.w;
-  } else if constexpr (kCount == 1) {
-    to[0] = *static_cast<const uint32_t*>(from);
+template <typename... T>
+bool AreAligned(const T*... pointers) {
+  return ((reinterpret_cast<uintptr_t>(pointers) % 16 == 0) && ...);
+}
+
+// Four floats, of which the first `count` exist, and the others read as zeros. If aligned, all exist.
+template <bool kIsAligned>
+ON_DEVICE void LoadFour(float* to, const float* from, int count) {
+  if constexpr (kIsAligned) {
+    const float4 four = *reinterpret_cast<const float4*>(from);
+    to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
   } else {
-    const uint2 words = *static_cast<const uint2*>(from);
-    to[0] = words.x, to[1] = words.y;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) to[i] = i < count ? from[i] : 0;
   }
 }
 
-// Eight float or float16 values, aligned to 16 bytes.
-template <typename T>
-__device__ __forceinline__ void LoadEight(float (&to)[8], const T* from) {
-  uint32_t words[8];
-  LoadWords<4>(words, from);
-  if constexpr (sizeof(T) == 4) LoadWords<4>(words + 4, from + 4);
+// As floats, or as float16 if T is uint16_t.
+template <bool kIsAligned, typename T>
+ON_DEVICE void StoreFour(T* to, const float* from, int count) {
+  if constexpr (kIsAligned && sizeof(T) == 4) {
+    *reinterpret_cast<float4*>(to) = {from[0], from[1], from[2], from[3]};
+  } else if constexpr (kIsAligned) {
+    *reinterpret_cast<uint2*>(to) = {ToPair(true, from[0], from[1]), ToPair(true, from[2], from[3])};
+  } else {
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    to[i] = sizeof(T) == 4 ? __uint_as_float(words[i]) : FromHalf(words[i / 2] >> (i % 2 * 16));
+    for (int i = 0; i < 4; ++i)
+      if (i < count) to[i] = sizeof(T) == 4 ? from[i] : ToSixteenBits(true, from[i]);
   }
 }
+
+ON_DEVICE float SwiGlu(float gate, float up) { return __fdividef(gate, 1 + __expf(fminf(-gate, 80))) * up; }
 
 struct Add {
   template <typename T>
-  __device__ T operator()(T a, T b) const {
+  ON_DEVICE T operator()(T a, T b) const {
     return a + b;
   }
 };
@@ -70,32 +84,31 @@ struct Add {
 // Not for values that may be NaN: the lanes would disagree.
 struct Larger {
   template <typename T>
-  __device__ T operator()(T a, T b) const {
+  ON_DEVICE T operator()(T a, T b) const {
     return a > b ? a : b;
   }
 };
 
 // Over each aligned run of kWidth lanes. The whole warp calls it, and every lane gets its run's result.
 template <int kWidth, typename T, typename Combine>
-__device__ __forceinline__ T AcrossLanes(T value, Combine combine) {
+ON_DEVICE T AcrossLanes(T value, Combine combine) {
 #pragma unroll
   for (int step = kWidth / 2; step > 0; step /= 2)
     value = combine(value, __shfl_xor_sync(kAllLanes, value, step));
   return value;
 }
 
-// The whole block calls it, and every thread gets the result. It is also a barrier.
-template <int kThreads, typename T, typename Combine>
-__device__ __forceinline__ T AcrossBlock(T value, Combine combine) {
-  __shared__ T of_warp[kThreads / kLanes];
+// The whole block calls it, and every thread gets the result. It is also a barrier. In a block of fewer than
+// 32 warps, the missing ones count as zeros.
+template <typename T, typename Combine>
+ON_DEVICE T AcrossBlock(T value, Combine combine) {
+  __shared__ T of_warp[kLanes];
+  const unsigned lane = threadIdx.x % kLanes;
   value = AcrossLanes<kLanes>(value, combine);
-  if (threadIdx.x % kLanes == 0) of_warp[threadIdx.x / kLanes] = value;
+  __syncthreads();  // the last call's values have been read
+  if (lane == 0) of_warp[threadIdx.x / kLanes] = value;
   __syncthreads();
-  value = of_warp[0];
-#pragma unroll
-  for (int warp = 1; warp < kThreads / kLanes; ++warp) value = combine(value, of_warp[warp]);
-  __syncthreads();
-  return value;
+  return AcrossLanes<kLanes>(lane < blockDim.x / kLanes ? of_warp[lane] : T{}, combine);
 }
 
 }  // namespace predictor::cuda

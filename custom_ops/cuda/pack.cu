@@ -1,25 +1,23 @@
-// Plain rows to packed blocks, quantizing on the way, and back.
+// Plain rows to strips, quantizing on the way, and back.
 #include "common/gguf_blocks.h"
 #include "cuda/kernels.h"
-#include "cuda/lane_weights.h"
+#include "cuda/strips.h"
 
 namespace predictor::cuda {
 namespace {
 
 constexpr int kEmbedThreads = 128;
 
-__device__ __forceinline__ float Reciprocal(float value) { return fabsf(value) > 1e-30f ? 1 / value : 0; }
+ON_DEVICE float Reciprocal(float value) { return fabsf(value) > 1e-30f ? 1 / value : 0; }
 
-__device__ __forceinline__ float Level(float value, float half) {
-  return rintf(Clamp(value, -half, half - 1));
-}
+ON_DEVICE float Level(float value, float half) { return rintf(Clamp(value, -half, half - 1)); }
 
 __device__ float ReadSource(const PackJob& job, int row, int input) {
   if (row >= job.rows || input >= job.inputs) return 0;
   const size_t index = static_cast<size_t>(row) * job.inputs + input;
   if (job.source_format == Format::kFloat32) return static_cast<const float*>(job.source)[index];
-  const uint16_t bits = static_cast<const uint16_t*>(job.source)[index];
-  return job.source_format == Format::kBfloat16 ? FromBfloat16(bits) : FromHalf(bits);
+  return FromSixteenBits(job.source_format == Format::kFloat16,
+                         static_cast<const uint16_t*>(job.source)[index]);
 }
 
 // The same search, in the same order, as ChooseScales in cpu/kernels/pack.h.
@@ -56,86 +54,62 @@ __device__ float MeanMagnitude(const PackJob& job, int row, int block) {
   return sum / kInputs;
 }
 
-// One warp a block of weights. Grid: [blocks][panels].
+// Reads one group of one row, as levels if the format is an integer one, and returns its float16 scale.
+template <Format kFormat>
+__device__ uint16_t ReadGroup(const PackJob& job, int row, int group, float* values) {
+  constexpr float kHalf = 1ULL << (Bits(kFormat) - 1);
+  if constexpr (HasGgufBlocks(kFormat)) {
+    if (IsInteger(job.source_format)) {  // scales and levels only change places
+      for (int i = 0; i < kGroup; ++i) values[i] = 0;
+      if (row >= job.rows || group * kGroup >= job.inputs) return 0;
+      const GgufGroup<kFormat> stored(
+          static_cast<const uint8_t*>(job.source) + row * GgufRowBytes(kFormat, job.inputs), group);
+      for (int i = 0; i < kGroup; ++i) values[i] = (stored.Quad(i / 4) >> (i % 4 * 8) & 0xff) - kHalf;
+      return stored.Scale();
+    }
+  }
+  for (int i = 0; i < kGroup; ++i) values[i] = ReadSource(job, row, group * kGroup + i);
+  if (!IsInteger(kFormat)) return 0;
+  if (kFormat == Format::kInt1) return ToSixteenBits(true, MeanMagnitude(job, row, group));
+  const uint16_t scale = ToSixteenBits(true, ChooseScale(values, kHalf));
+  const float inverse = Reciprocal(FromSixteenBits(true, scale));
+  for (int i = 0; i < kGroup; ++i) values[i] = Level(values[i] * inverse, kHalf);
+  return scale;
+}
+
+// Grid: [steps][panels]. A thread reads one group of one row, and then each of the two warps makes a strip.
 template <Format kFormat>
 __global__ void PackKernel(PackJob job) {
-  using Weights = LaneWeights<kFormat>;
-  __shared__ float values[kPanel][kGroup + 1];
-  const int lane = threadIdx.x, block = blockIdx.x, panel = blockIdx.y;
-  for (int output = 0; output < kPanel; ++output) {
-    values[output][lane] = ReadSource(job, panel * kPanel + output, block * kGroup + lane);
-  }
+  __shared__ float values[kPanel][kStepInputs + 1];
+  __shared__ uint32_t scales[kPanel][2];
+  const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes, step = blockIdx.x;
+  scales[lane][warp] =
+      ReadGroup<kFormat>(job, blockIdx.y * kPanel + lane, 2 * step + warp, values[lane] + warp * kGroup);
   __syncthreads();
-  Weights weights{};
-  if constexpr (Weights::kIsInteger) {
-    __shared__ uint32_t scales[kPanel];
-    constexpr float kHalf = 1 << (Weights::kBits - 1);
-    scales[lane] = ToHalf(kFormat == Format::kInt1 ? MeanMagnitude(job, panel * kPanel + lane, block)
-                                                   : ChooseScale(values[lane], kHalf));
-    __syncthreads();
+  Strip<kFormat> strip{};
 #pragma unroll
-    for (int line = 0; line < kLines; ++line) {
-      const int output = lane / 4 + 8 * line;
-      weights.scales[line / 2] |= scales[output] << (line % 2 * 16);
-      const float inverse = Reciprocal(FromHalf(scales[output]));
+  for (int i = 0; i < 2 * kFragments; ++i)
+    strip.Set(i / 2, i % 2, values[OutputOf(warp, lane, i / 2 % 2)][InputOf(lane, i / 2) + i % 2]);
 #pragma unroll
-      for (int i = 0; i < kLaneInputs; ++i) {
-        const float value = values[output][lane % 4 * kLaneInputs + i];
-        const int sign = value >= 0 ? 1 : -1;
-        weights.SetLevel(line, i,
-                         kFormat == Format::kInt1 ? sign : __float2int_rn(Level(value * inverse, kHalf)));
-      }
-    }
-  } else {
-#pragma unroll
-    for (int i = 0; i < kLines * kLaneInputs; ++i) {
-      const float value = values[lane / 4 + 8 * (i / kLaneInputs)][lane % 4 * kLaneInputs + i % kLaneInputs];
-      if constexpr (Weights::kBits == 32) {
-        weights.words[i] = __float_as_uint(value);
-      } else {
-        weights.words[i / 2] |= ToSixteenBits<kFormat>(value) << (i % 2 * 16);
-      }
-    }
-  }
-  weights.Store(job.weight.Panel(job.first_panel + panel), block, lane);
+  for (int group = 0; group < 2; ++group)
+    strip.scales[group] = scales[OutputOf(warp, lane, 0)][group] | scales[OutputOf(warp, lane, 1)][group]
+                                                                       << 16;
+  strip.Store(StripAt(job.weight, kFormat, 2 * (job.first_panel + blockIdx.y) + warp, step), lane);
 }
 
-// One warp a block of weights, whose scales and levels only change places. Grid: [blocks][panels].
-template <Format kFormat>
-__global__ void PackGgufKernel(PackJob job) {
-  const int lane = threadIdx.x, block = blockIdx.x, panel = blockIdx.y;
-  LaneWeights<kFormat> weights{};
-#pragma unroll
-  for (int line = 0; line < kLines; ++line) {
-    const int row = panel * kPanel + lane / 4 + 8 * line;
-    if (row >= job.rows) continue;
-    const GgufGroup<kFormat> group(
-        static_cast<const uint8_t*>(job.source) + row * GgufRowBytes(kFormat, job.inputs), block);
-    weights.scales[line / 2] |= static_cast<uint32_t>(group.Scale()) << (line % 2 * 16);
-#pragma unroll
-    for (int i = 0; i < kLaneInputs; ++i) {
-      const int code = group.Quad(lane % 4 * 2 + i / 4) >> (i % 4 * 8) & 0xff;
-      weights.SetLevel(line, i, code - (1 << (Bits(kFormat) - 1)));
-    }
-  }
-  weights.Store(job.weight.Panel(job.first_panel + panel), block, lane);
-}
-
-// A thread reads one lane's share of a block. Grid: [rows].
+// A thread reads one lane's share of a strip. Grid: [rows].
 template <Format kFormat>
 __global__ void EmbedKernel(EmbedJob job) {
-  const int token = job.tokens[blockIdx.x];
-  const uint8_t* panel = job.weight.Panel(token / kPanel);
+  const int token = job.tokens[blockIdx.x], index = token / kPanel * 2 + token / 8 % 2;
+  const int lane = token % 8 * 4 + threadIdx.x % 4, half = token / 16 % 2;
   float* out = job.out + static_cast<size_t>(blockIdx.x) * job.inputs;
-  for (int first = threadIdx.x * kLaneInputs; first < job.inputs; first += kEmbedThreads * kLaneInputs) {
-    LaneWeights<kFormat> weights;
-    weights.Load(panel, first / kGroup, token % 8 * 4 + first % kGroup / kLaneInputs);
+  for (int step = threadIdx.x / 4; step * kStepInputs < job.inputs; step += kEmbedThreads / 4) {
+    Strip<kFormat> strip;
+    strip.Load(StripAt(job.weight, kFormat, index, step), lane);
 #pragma unroll
-    for (int line = 0; line < kLines; ++line) {
-#pragma unroll
-      for (int i = 0; i < kLaneInputs; ++i) {
-        if (line == token % kPanel / 8 && first + i < job.inputs) out[first + i] = weights.Value(line, i);
-      }
+    for (int i = 0; i < 2 * kFragments; ++i) {
+      const int input = step * kStepInputs + InputOf(lane, i / 2) + i % 2;
+      if (i / 2 % 2 == half && input < job.inputs) out[input] = strip.Value(i / 2, i % 2);
     }
   }
 }
@@ -148,12 +122,8 @@ void Pack(PackJob job, Device& device) {
                                            : static_cast<size_t>(job.inputs) * Bits(job.source_format) / 8);
   job.source = std::get<0>(device.Stage(HostSpan<uint8_t>{static_cast<const uint8_t*>(job.source), bytes}));
   WithFormat(job.weight.format, [&](auto format) {
-    constexpr Format kFormat = decltype(format)::value;
-    const dim3 grid(job.weight.blocks, CeilDiv(job.rows, kPanel));
-    if constexpr (HasGgufBlocks(kFormat)) {
-      if (is_gguf) return device.Launch("pack", PackGgufKernel<kFormat>, grid, kLanes, job);
-    }
-    device.Launch("pack", PackKernel<kFormat>, grid, kLanes, job);
+    const dim3 grid(Steps(job.weight), CeilDiv(job.rows, kPanel));
+    device.Launch("pack", PackKernel<decltype(format)::value>, grid, 2 * kLanes, job);
   });
 }
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from predictor.drafters._entry import DrafterEntry, Setup
 from predictor.drafters.base import Drafter, Step
@@ -10,7 +11,15 @@ from predictor.state.draft import NO_DRAFT, Draft
 from predictor.state.request import Request
 
 STEP_TOKENS_VARIABLE = "INFER_WITH_REFERENCE_TOKENUM_THRESHOLD"
-USUAL_LENGTH = 1
+
+
+class Limits(NamedTuple):
+    ngram_size: int
+    length: int  # for a request that sets no speculate_max_draft_token_num
+
+
+PADDLENLP_LIMITS = Limits(ngram_size=1, length=1)
+LONG_COPY_NGRAM_SIZE = 3  # a long copy is worth a closer match
 
 
 class TextIndex:
@@ -59,24 +68,27 @@ class NgramIndex:
 
 
 class InferenceWithReference(Drafter):
-    def __init__(self, max_ngram_size: int, max_step_tokens: int) -> None:
-        self.max_ngram_size = max_ngram_size
+    def __init__(self, max_ngram_size: int | None, max_step_tokens: int, free_rows: int = 0) -> None:
+        """Drafts fill the device's `free_rows`, except where they decide the text."""
         self.max_step_tokens = max_step_tokens
+        self._isolated = Limits(max_ngram_size or PADDLENLP_LIMITS.ngram_size, PADDLENLP_LIMITS.length)
+        self._usual = (
+            Limits(max_ngram_size or LONG_COPY_NGRAM_SIZE, free_rows) if free_rows else self._isolated
+        )
         self._indexes: dict[Request, NgramIndex] = {}
         self._lengths: dict[Request, int] = {}
+        self._longest: dict[Request, int] = {}
         self._references: dict[int, TextIndex] = {}  # the latest request's, by the id of their tokens
 
-    @staticmethod
-    def _longest(request: Request) -> int:
-        return request.settings.speculate_max_draft_token_num or USUAL_LENGTH
-
     def start(self, request: Request, is_isolated: bool) -> None:
-        known, size = self._references, self.max_ngram_size  # one shared with the last is indexed once
+        known, size = self._references, self._usual.ngram_size  # one shared with the last is indexed once
         self._references = {
             id(text): known.get(id(text)) or TextIndex("reference", text, size) for text in request.references
         }
-        self._indexes[request] = NgramIndex(request, list(self._references.values()), size)
-        self._lengths[request] = self._longest(request)
+        limits = self._isolated if is_isolated else self._usual
+        self._indexes[request] = NgramIndex(request, list(self._references.values()), limits.ngram_size)
+        self._longest[request] = request.settings.speculate_max_draft_token_num or limits.length
+        self._lengths[request] = self._longest[request]
 
     def propose(self, request: Request, limit: int) -> Draft:
         return self._indexes[request].copy(min(limit, self._lengths[request]))
@@ -84,10 +96,10 @@ class InferenceWithReference(Drafter):
     def observe(self, request: Request, step: Step) -> None:
         if step.draft:
             length = self._lengths[request] + (2 if len(step.path) == len(step.draft) else -1)
-            self._lengths[request] = max(1, min(length, self._longest(request)))
+            self._lengths[request] = max(1, min(length, self._longest[request]))
 
     def release(self, request: Request) -> None:
-        del self._indexes[request], self._lengths[request]
+        del self._indexes[request], self._lengths[request], self._longest[request]
 
 
 def _create(setup: Setup) -> InferenceWithReference:
@@ -96,7 +108,8 @@ def _create(setup: Setup) -> InferenceWithReference:
         raise PredictorError(
             f"{STEP_TOKENS_VARIABLE} is {step_tokens!r:.40}; set it to a whole number above 0"
         )
-    return InferenceWithReference(setup.arguments.speculate_max_ngram_size or 1, int(step_tokens))
+    ngram_size, free_rows = setup.arguments.speculate_max_ngram_size, setup.runner.ops.free_draft_rows
+    return InferenceWithReference(ngram_size, int(step_tokens), free_rows)
 
 
 def _verifiers() -> tuple[str, str]:
@@ -104,4 +117,4 @@ def _verifiers() -> tuple[str, str]:
     return "top1" if os.environ.get("SPECULATE_VERIFY_USE_TOPK") == "1" else "topp_window", "top1"
 
 
-ENTRY = DrafterEntry(_create, verifiers=_verifiers, usual_length=USUAL_LENGTH, gives_margins=False)
+ENTRY = DrafterEntry(_create, verifiers=_verifiers, usual_length=PADDLENLP_LIMITS.length, gives_margins=False)

@@ -17,6 +17,7 @@ from predictor.files.reading import read_text
 from predictor.files.writing import refuse_shared_files
 from predictor.models.base import AdapterChoice, Model
 from predictor.models.loading import load_target, open_target
+from predictor.ops.interface import Ops
 from predictor.ops.loading import load_ops
 from predictor.ops.noise import derive
 from predictor.runtime.runner import ModelRunner
@@ -34,14 +35,19 @@ class Resolved(NamedTuple):
 
 
 class Pipeline:
-    def __init__(self, arguments: PredictorArgument, model: Model | None = None) -> None:
-        """`model` shares another pipeline's weights: same model, adapter, dtype, quant_type and threads."""
+    def __init__(
+        self, arguments: PredictorArgument, model: Model | None = None, ops: Ops | None = None
+    ) -> None:
+        """`model` is weights that are already loaded, as `arguments` would load them, and brings its ops.
+
+        Otherwise `ops` stands in for those that `device` and `num_threads` would choose.
+        """
         self.arguments = arguments
         memory = None if arguments.draft_memory == "none" else arguments.draft_memory
         refuse_shared_files(
             {"trace": arguments.trace, "draft_memory": memory}, {"reference": arguments.reference}
         )
-        ops = load_ops(arguments.num_threads, device=arguments.device)
+        ops = model.ops if model else ops or load_ops(arguments.num_threads, device=arguments.device)
         self._strategies = Strategies(arguments, ops.bit_exact)
         self.references = reference_texts(
             arguments.reference and read_text(arguments.reference, "reference", 16)
@@ -61,7 +67,9 @@ class Pipeline:
         self.engine = Engine(
             runner,
             Sampler(ops, vocabulary, self._end_tokens),
-            Scheduler(runner.cache, arguments.batch_size, arguments.prefill_chunk_size),
+            Scheduler(
+                runner.cache, arguments.batch_size, arguments.prefill_chunk_size or ops.prefill_chunk_size
+            ),
             self._strategies.speculation(runner, self.tokenizer, self._end_tokens, checkpoint.config),
         )
         self._refuse_misfit_blocks(arguments)

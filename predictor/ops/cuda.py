@@ -5,6 +5,7 @@ check them and then stage them through pinned memory.
 """
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,15 +13,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.errors import PredictorError
-from predictor.ops.framework import paddle, share
-from predictor.ops.interface import Cache, CacheShape, Matrix, MatrixShape, Tensor
-from predictor.ops.native import FLOAT_STORAGE, HOST_IS_FULL, USE_LESS_MEMORY, NativeOps, run_custom_op
+from predictor.ops.interface import (
+    FORMAT_BITS,
+    GROUP,
+    PANEL,
+    Cache,
+    CacheShape,
+    Framework,
+    GpuMemory,
+    Matrix,
+    MatrixShape,
+    Tensor,
+    round_up,
+)
+from predictor.ops.native import FLOAT_STORAGE, HOST_IS_FULL, USE_LESS_MEMORY, NativeOps
+
+# Of a strip, which has as many weights as a block, as in custom_ops/cuda/strips.h.
+SCALE_BYTES = {"int8": 64, "int6": 64, "int4": 64, "int1": 32}
 
 
-def _on_gpu(call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+def _on_gpu(call: Callable[..., Any], *arguments: Any) -> Any:
     """Turns the GPU's failures, which Paddle reports at length and under several types, into one line."""
     try:
-        return call(*arguments, **keywords)
+        return call(*arguments)
     except (MemoryError, OSError, RuntimeError) as error:
         text = str(error)
         if isinstance(error, MemoryError) or "out of memory" in text.lower():
@@ -34,29 +49,30 @@ def _on_gpu(call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
 
 class CudaOps(NativeOps):
     device = "gpu"
+    prefill_chunk_size = 2048
+    free_draft_rows = 15  # with the committed token, a tile of 16
 
-    def __init__(self, library: ctypes.CDLL, name: str, place: Any) -> None:
-        self.name = name
-        self.threads = 1
-        self._place = place
+    def __init__(self, framework: Framework, memory: GpuMemory, library: ctypes.CDLL, name: str) -> None:
+        super().__init__(framework, name, 0, 1)
+        self._memory = memory
         self._read_free_memory = library.predictor_cuda_free_memory
         self._read_free_memory.restype = ctypes.c_char_p
         self._read_buffer: tuple[Tensor, Tensor] = (None, None)  # as given, and on the GPU
 
     def call(self, op: str, *arguments: Any) -> Any:
-        return _on_gpu(run_custom_op, f"predictor_cuda_{op}", *arguments)
+        return _on_gpu(self._framework.run_custom_op, f"predictor_cuda_{op}", *arguments)
 
     def _empty(self, shape: Sequence[int], dtype: str) -> Tensor:
-        return _on_gpu(paddle.empty, list(shape), dtype, device=self._place)
+        return _on_gpu(self._memory.empty, shape, dtype)
 
     def _upload(self, array: NDArray[Any]) -> Tensor:
-        return _on_gpu(paddle.to_tensor, array, place=self._place)
+        return _on_gpu(self._memory.upload, array)
 
     def describe(self) -> str:
         return f"gpu ({self.name})"
 
     def free_memory(self) -> int:
-        paddle.device.cuda.empty_cache()  # or what an earlier model left in the pool would count as taken
+        _on_gpu(self._memory.release_unused)  # or what an earlier model left there would count as taken
         free = ctypes.c_size_t()
         if error := self._read_free_memory(ctypes.byref(free)):
             raise PredictorError(
@@ -71,20 +87,35 @@ class CudaOps(NativeOps):
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
         array = np.ascontiguousarray(array)
-        return self._upload(array) if array.dtype == np.float32 else share(array)
+        return self._upload(array) if array.dtype == np.float32 else self._share(array)
 
     def take_rows(self, x: Tensor, rows: Sequence[int]) -> Tensor:
-        return self.call("take_rows", x, share(np.array(rows, np.int32)))[0]
+        return self.call("take_rows", x, self._share(np.array(rows, np.int32)))[0]
+
+    @staticmethod
+    def _tiling(shape: MatrixShape) -> tuple[int, int]:
+        unit = 128 if FORMAT_BITS[shape.format] > 4 else 256
+        return round_up(shape.outputs, 2 * PANEL) // PANEL, round_up(shape.inputs, unit) // GROUP
+
+    @staticmethod
+    def _strip_bytes(format: str) -> int:
+        return PANEL * GROUP * FORMAT_BITS[format] // 8 + SCALE_BYTES.get(format, 0)
+
+    def matrix_bytes(self, shape: MatrixShape) -> int:
+        return math.prod(self._tiling(shape)) * self._strip_bytes(shape.format)
 
     def new_matrices(self, shapes: Sequence[MatrixShape]) -> list[Matrix]:
         return [self._new_matrix(shape) for shape in shapes]
 
     def _new_matrix(self, shape: MatrixShape) -> Matrix:
         panels, blocks = self._tiling(shape)
-        width = self.matrix_bytes(shape) // (panels * blocks)
-        width //= np.dtype(FLOAT_STORAGE.get(shape.format, np.uint8)).itemsize
-        dtype = shape.format if shape.format in FLOAT_STORAGE else "uint8"
-        return Matrix(self._empty((panels, blocks, width), dtype), *shape)
+        if shape.format in FLOAT_STORAGE:
+            matrix = Matrix(self._empty((panels, blocks, PANEL * GROUP), shape.format), *shape)
+        else:
+            matrix = Matrix(self._empty((panels, blocks, self._strip_bytes(shape.format)), "uint8"), *shape)
+        if shape.outputs <= (last := (panels - 1) * PANEL):  # a panel that is all padding
+            self.pack(matrix, np.zeros((1, shape.inputs), np.float32), last)
+        return matrix
 
     def new_cache(self, shape: CacheShape, blocks: int) -> Cache:
         return Cache(self._empty((blocks, *self._block_shape(shape)), shape.dtype), shape)

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from predictor.errors import PredictorError
@@ -17,7 +18,7 @@ from predictor.ops.interface import Tensor
 
 
 @contextlib.contextmanager
-def _silenced() -> Iterator[None]:
+def silenced() -> Iterator[None]:
     """Paddle's C++ and the programs that it starts write to the descriptor, not through sys.stderr."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
@@ -38,7 +39,7 @@ def _silenced() -> Iterator[None]:
 def import_paddle() -> Any:
     is_ours = "paddle" not in sys.modules
     try:
-        with _silenced():
+        with silenced():
             module = importlib.import_module("paddle")
     except ImportError as error:
         cause = "is not installed" if error.name == "paddle" else f"does not import ({error})"
@@ -56,6 +57,8 @@ paddle = import_paddle()
 _CPU = paddle.CPUPlace()
 # Paddle wraps this constructor in Python, and each call through the wrapper leaks 64 bytes.
 _construct = getattr(paddle, "original_init", paddle.Tensor.__init__)
+# The function behind the wrappers that Paddle generates; they add only time.
+run_custom_op = paddle._C_ops._run_custom_op
 
 
 def share(array: NDArray[Any]) -> Tensor:
@@ -63,3 +66,14 @@ def share(array: NDArray[Any]) -> Tensor:
     tensor = paddle.Tensor.__new__(paddle.Tensor)
     _construct(tensor, array, _CPU, False, True)
     return tensor
+
+
+def copy_to(array: NDArray[Any], place: Any) -> Tensor:
+    """Not by `to_tensor`, which leaves an array of one element on the default device."""
+    tensor = paddle.Tensor.__new__(paddle.Tensor)
+    _construct(tensor, np.ascontiguousarray(array), place, False, False)
+    return tensor
+
+
+def take_rows(x: Tensor, rows: Tensor) -> Tensor:
+    return paddle._C_ops.index_select(x, rows, 0)

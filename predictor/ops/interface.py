@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -125,8 +125,35 @@ class Plan(NamedTuple):
     extras: Tensor  # [at least 1]
 
 
+class Framework(Protocol):
+    """What the custom ops need of Paddle: framework.py. The GPU proof hands them a stand-in."""
+
+    def share(self, array: NDArray[Any]) -> Tensor:
+        """A CPU tensor on a C-contiguous array's own memory. uint16 is bfloat16."""
+
+    def run_custom_op(self, name: str, *arguments: Any) -> Any: ...
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        """On the CPU."""
+
+
+class GpuMemory(Protocol):
+    """What the CUDA ops need besides: gpu_memory.py."""
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Tensor: ...
+
+    def upload(self, array: NDArray[Any]) -> Tensor: ...
+
+    def release_unused(self) -> None:
+        """Gives the driver back what the pool holds and no tensor uses."""
+
+
 class Ops(ABC):
     device = "cpu"
+    prefill_chunk_size = 256
+    """Unless the user gives one: enough to keep the device busy, and not to stall other requests."""
+    free_draft_rows = 0
+    """How many draft rows add next to nothing to a pass."""
     name: str
     threads: int
     bit_exact: bool
@@ -182,9 +209,10 @@ class Ops(ABC):
     ) -> Tensor:
         """`rms_norm(x) @ matrix.T`, then `+ residual`, or `silu(gate) * up` if gated.
 
-        With an integer matrix, each group of x is first rounded to 8 bits. With a 16-bit matrix, x is
-        rounded to that type where the hardware multiplies in it: on a GPU, and bfloat16 on avx512_bf16.
-        An adapter reads the normed x, unrounded, and is added before the residual or the gate.
+        On the CPU, an integer matrix has each group of x first rounded to 8 bits, and on avx512_bf16 a
+        bfloat16 one has x rounded to bfloat16. On a GPU, x is rounded to a 16-bit matrix's type, and an
+        integer matrix is multiplied as bfloat16. An adapter is added before the residual or the gate. It
+        reads the normed x: unrounded on the CPU, and on a GPU as the matrix does.
         """
 
     @abstractmethod

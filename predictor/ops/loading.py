@@ -11,8 +11,11 @@ from pathlib import Path
 
 from predictor.errors import PredictorError
 from predictor.installation import rebuild_command
+from predictor.ops.cuda import CudaOps
 from predictor.ops.interface import Ops
 from predictor.ops.machine import usable_cores
+from predictor.ops.native import NativeOps
+from predictor.ops.start_check import check_against
 
 LIBRARY = Path(__file__).with_name("cpu_ops.so")
 CUDA_LIBRARY = LIBRARY.with_name("cuda_ops.so")
@@ -60,8 +63,12 @@ def _register(library: Path, symbol: str, error_key: str) -> ctypes.CDLL:
 
 
 def instruction_sets(library: Path = LIBRARY) -> tuple[str, ...]:
+    return instruction_sets_in(_register(library, "predictor_instruction_set", "error"))
+
+
+def instruction_sets_in(library: ctypes.CDLL) -> tuple[str, ...]:
     """The CPU library's kernels that this CPU can run, fastest last."""
-    name_of = _register(library, "predictor_instruction_set", "error").predictor_instruction_set
+    name_of = library.predictor_instruction_set
     name_of.restype = ctypes.c_char_p
     return tuple(name.decode() for name in itertools.takewhile(bool, map(name_of, itertools.count())))
 
@@ -71,8 +78,9 @@ def cuda_library(library: Path) -> ctypes.CDLL:
 
 
 def _load_cuda_ops() -> Ops:
-    from predictor.ops.cuda import CudaOps
+    from predictor.ops import framework
     from predictor.ops.framework import paddle
+    from predictor.ops.gpu_memory import PaddleGpuMemory
 
     if not paddle.is_compiled_with_cuda():
         raise PredictorError(
@@ -94,8 +102,8 @@ def _load_cuda_ops() -> Ops:
     except LibraryError as error:
         mend = f"with nvcc on PATH, run {rebuild_command('PREDICTOR_CUDA=1')}"
         raise PredictorError(f"the CUDA ops can't be used: {error}; {mend}") from error
-    ops = CudaOps(library, card.name, paddle.CUDAPlace(0))
-    ops.free_memory()  # the first call into CUDA, which fails if the driver is too old
+    ops = CudaOps(framework, PaddleGpuMemory(card.name), library, card.name)
+    ops.free_memory()  # the library's first call into CUDA, which fails if the driver is too old for it
     return ops
 
 
@@ -104,23 +112,27 @@ def load_ops(
 ) -> Ops:
     """`kernels` is an instruction set or "plain"; by default PREDICTOR_KERNELS, or else the fastest.
 
-    With no `device`, it is the GPU if Paddle sees one and no CPU kernels are named.
+    With no `device`, it is the GPU if Paddle sees one, no CPU kernels are named, and it agrees with the CPU.
     """
     from predictor.ops.framework import paddle
 
     kernels = kernels or os.environ.get("PREDICTOR_KERNELS")
     if device == "gpu":
-        return _load_cuda_ops()
+        gpu = _load_cuda_ops()
+        check_against(gpu, _load_cpu_ops(threads, None, library))
+        return gpu
+    cpu = _load_cpu_ops(threads, kernels, library)
     if not device and not kernels and paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count():
         try:
-            return _load_cuda_ops()
+            check_against(gpu := _load_cuda_ops(), cpu)
+            return gpu
         except PredictorError as error:
             logging.getLogger("predictor").warning("running on the CPU, because %s", error)
-    return _load_cpu_ops(threads, kernels, library)
+    return cpu
 
 
 def _load_cpu_ops(threads: int | None, kernels: str | None, library: Path) -> Ops:
-    from predictor.ops.native import NativeOps
+    from predictor.ops import framework
     from predictor.ops.plain import PlainOps
 
     threads = threads or min(usable_cores(), 256)
@@ -143,4 +155,4 @@ def _load_cpu_ops(threads: int | None, kernels: str | None, library: Path) -> Op
         raise PredictorError(
             f"PREDICTOR_KERNELS is {kernels!r}, which this CPU can't run; use {', '.join(names)} or plain"
         )
-    return NativeOps(kernels, names.index(kernels), threads)
+    return NativeOps(framework, kernels, names.index(kernels), threads)

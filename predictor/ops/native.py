@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.errors import PredictorError
-from predictor.ops.framework import paddle, share
 from predictor.ops.interface import (
     FORMAT_BITS,
     GROUP,
@@ -16,6 +15,7 @@ from predictor.ops.interface import (
     SIGN_GROUP,
     Cache,
     CacheShape,
+    Framework,
     LayerStack,
     LowRank,
     Matrix,
@@ -31,8 +31,6 @@ PAGE_TOKENS = 16
 COMPACT_BYTES, SPILL_BYTES = 1552, 512  # for each block of a compact bfloat16 matrix
 FLOAT_STORAGE = {"float32": np.float32, "bfloat16": np.uint16, "float16": np.float16}
 
-# The function behind the wrappers that Paddle generates; they add only time.
-run_custom_op = paddle._C_ops._run_custom_op
 HOST_IS_FULL = "the host is out of memory"  # as custom_ops/bindings/guard.h reports it
 USE_LESS_MEMORY = (
     "lower kv_cache_memory, batch_size or prefill_chunk_size, or use a smaller model or a quant_type"
@@ -42,14 +40,15 @@ USE_LESS_MEMORY = (
 class NativeOps(Ops):
     bit_exact = True
 
-    def __init__(self, instruction_set: str, index: int, threads: int) -> None:
+    def __init__(self, framework: Framework, instruction_set: str, index: int, threads: int) -> None:
+        self._framework, self._share = framework, framework.share
         self.name = instruction_set
         self.threads = threads
         self._where = (index, threads)
 
     def call(self, op: str, *arguments: Any) -> Any:
         try:
-            return run_custom_op(f"predictor_{op}", *arguments, *self._where)
+            return self._framework.run_custom_op(f"predictor_{op}", *arguments, *self._where)
         except (MemoryError, OSError, RuntimeError) as error:
             if isinstance(error, MemoryError) or HOST_IS_FULL in str(error):
                 raise PredictorError(f"{HOST_IS_FULL}; {USE_LESS_MEMORY}") from error
@@ -62,14 +61,16 @@ class NativeOps(Ops):
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
         array = np.ascontiguousarray(array)
-        return share(array if array.flags.aligned else array.copy())  # a file's tensor may start at any byte
+        return self._share(
+            array if array.flags.aligned else array.copy()
+        )  # a file's tensor may start at any byte
 
     def take_rows(self, x: Tensor, rows: Sequence[int]) -> Tensor:
-        return paddle._C_ops.index_select(x, share(np.array(rows, np.int32)), 0)
+        return self._framework.take_rows(x, self._share(np.array(rows, np.int32)))
 
     def _is_compact(self, shape: MatrixShape) -> bool:
         # Without a byte shuffle, expanding the weights would cost more than reading fewer of them saves.
-        return shape.format == "bfloat16" and self.device == "cpu" and self.name != "portable"
+        return shape.format == "bfloat16" and self.name != "portable"
 
     def matrix_bytes(self, shape: MatrixShape) -> int:
         block = PANEL * GROUP * FORMAT_BITS[shape.format] // 8
@@ -91,16 +92,16 @@ class NativeOps(Ops):
         for shape, place in zip(shapes, places, strict=True):
             storage = np.uint8 if self._is_compact(shape) else FLOAT_STORAGE.get(shape.format, np.uint8)
             matrices.append(
-                Matrix(share(memory[place].view(storage).reshape(*self._tiling(shape), -1)), *shape)
+                Matrix(self._share(memory[place].view(storage).reshape(*self._tiling(shape), -1)), *shape)
             )
         return matrices
 
     def pack(self, matrix: Matrix, rows: NDArray[Any], first_row: int = 0) -> None:
-        source = share(np.ascontiguousarray(rows.view(FLOAT_STORAGE[rows.dtype.name])))
+        source = self._share(np.ascontiguousarray(rows.view(FLOAT_STORAGE[rows.dtype.name])))
         self.call("pack", matrix.data, source, matrix.inputs, first_row)
 
     def pack_blocks(self, matrix: Matrix, blocks: NDArray[np.uint8], first_row: int = 0) -> None:
-        source = share(np.ascontiguousarray(blocks).view(np.uint8))
+        source = self._share(np.ascontiguousarray(blocks).view(np.uint8))
         self.call("pack", matrix.data, source, matrix.inputs, first_row)
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
@@ -131,7 +132,7 @@ class NativeOps(Ops):
 
     def new_cache(self, shape: CacheShape, blocks: int) -> Cache:
         memory = reserve_memory(blocks * self.block_bytes(shape))
-        return Cache(share(memory.view(shape.dtype).reshape(blocks, *self._block_shape(shape))), shape)
+        return Cache(self._share(memory.view(shape.dtype).reshape(blocks, *self._block_shape(shape))), shape)
 
     def attention(
         self,
@@ -152,7 +153,7 @@ class NativeOps(Ops):
         return self.call("layers", *inputs, *sizes, stack.epsilon, parts, windows)[0]
 
     def move_slots(self, cache: Cache, moves: Sequence[tuple[int, int]]) -> None:
-        self.call("move_slots", cache.data, share(np.array(moves, np.int32)))
+        self.call("move_slots", cache.data, self._share(np.array(moves, np.int32)))
 
     def sample(
         self,

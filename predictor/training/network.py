@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.models.decoder import Decoder
-from predictor.ops.framework import paddle
+from predictor.ops.framework import copy_to, paddle
 from predictor.ops.head import EPSILON, features
 from predictor.ops.interface import Ops, Tensor
 from predictor.training.arguments import TrainingArgument
@@ -84,7 +84,7 @@ class Network:
             part.stop_gradient = False
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
-        return paddle.to_tensor(array, place=self._place)
+        return copy_to(array, self._place)
 
     def weights(self) -> Weights:
         return self._frozen | {

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from custom_ops import compiling
 from predictor.errors import PredictorError
 from predictor.ops import loading
 from predictor.ops.framework import paddle
@@ -63,10 +64,26 @@ def test_setup_follows_paddle_unless_told(tmp_path, monkeypatch, cuda_version, v
     assert wants_cuda() == is_built
 
 
-def test_setup_takes_the_card_present_and_refuses_an_old_one(monkeypatch):
-    script = setup_script()
-    monkeypatch.setenv("PREDICTOR_CUDA_ARCHS", "native")
-    assert script["architecture_flags"]() == ["-arch=native"]
-    monkeypatch.setenv("PREDICTOR_CUDA_ARCHS", "75,80")
-    with pytest.raises(script["BuildError"], match="from 80 up"):
-        script["architecture_flags"]()
+@pytest.mark.parametrize(
+    ("variable", "codes"),
+    [
+        ("80,90", ["sm_80", "sm_90a", "compute_80"]),
+        ("native", ["sm_90a", "compute_90"]),
+        ("120 86", ["sm_86", "sm_120", "compute_120"]),
+    ],
+)
+def test_hopper_gets_its_own_code_and_later_cards_get_portable_ptx(monkeypatch, tmp_path, variable, codes):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 9.0; echo 9.0")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("PREDICTOR_CUDA_ARCHS", variable)
+    flags = compiling.architecture_flags(compiling.wanted_architectures())
+    assert [flag.rpartition("=")[2] for flag in flags] == codes
+
+
+@pytest.mark.parametrize(("variable", "message"), [("75,80", "from 80 up"), ("native", "needs nvidia-smi")])
+def test_architectures_that_cannot_be_built_are_refused(monkeypatch, variable, message):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("PREDICTOR_CUDA_ARCHS", variable)
+    with pytest.raises(compiling.BuildError, match=message):
+        compiling.wanted_architectures()

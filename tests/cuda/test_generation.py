@@ -1,20 +1,19 @@
 """A tiny model generates with device gpu, through the emulated kernels."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 from predictor.arguments import PredictorArgument
 from predictor.drafters.base import Drafter
 from predictor.engine.loop import Engine
+from predictor.engine.pipeline import Pipeline
 from predictor.errors import PredictorError
-from predictor.ops import loading
-from predictor.ops.framework import paddle
+from predictor.evaluation.internals import engine_of
 from predictor.ops.interface import MatrixShape
-from predictor.predictor import Predictor
+from predictor.predictor import predictor_on
 from predictor.runtime.runner import ModelRunner
 from predictor.state.draft import Draft
+from tests.tiny_model import write_tiny_model
 
 pytestmark = pytest.mark.cuda
 PROMPTS = ["abab", "x"]
@@ -24,20 +23,13 @@ SAMPLED = {"decode_strategy": "sampling", "top_p": 0.9, "seed": 3, "repetition_p
 
 
 @pytest.fixture
-def load(emulated_library, tiny_model, monkeypatch):
-    card = SimpleNamespace(name="emulated", major=8, minor=0)
-    monkeypatch.setattr(loading, "CUDA_LIBRARY", emulated_library)
-    monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
-    monkeypatch.setattr(paddle, "CUDAPlace", lambda index: paddle.CPUPlace())
-    monkeypatch.setattr(paddle.device.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(paddle.device.cuda, "get_device_properties", lambda index: card)
-    defaults = {
-        "model_name_or_path": str(tiny_model),
-        "device": "gpu",
-        "batch_size": 2,
-        "speculate_method": "none",
-    }
-    return lambda **options: Predictor(PredictorArgument(**defaults | options))
+def load(ops, tiny_model):
+    def load(device="gpu", **options):
+        defaults = {"model_name_or_path": str(tiny_model), "batch_size": 2, "speculate_method": "none"}
+        arguments = PredictorArgument(**defaults | options, device=device)
+        return predictor_on(Pipeline(arguments, ops=ops if device == "gpu" else None))
+
+    return load
 
 
 def tokens(predictor, settings):
@@ -56,9 +48,8 @@ def knowing(results):
     return Knowing()
 
 
-def test_float32_gives_the_tokens_of_the_cpu(load, monkeypatch):
-    monkeypatch.delenv("PREDICTOR_KERNELS", raising=False)
-    on_gpu, on_cpu = load(device=None), load(device="cpu")
+def test_float32_gives_the_tokens_of_the_cpu(load):
+    on_gpu, on_cpu = load(), load(device="cpu")
     assert "gpu (emulated)" in on_gpu.describe()
     assert "cpu (" in on_cpu.describe()
     for settings in (GREEDY, SAMPLED):
@@ -130,6 +121,35 @@ def test_a_draft_model_gives_the_tokens_of_the_cpu(load, tiny_model, method, ver
     assert any(result.stats.accepted for result in results)
 
 
+def test_a_gpu_takes_longer_chunks_unless_told(load, monkeypatch):
+    sizes, logits = [], ModelRunner.logits
+    monkeypatch.setattr(
+        ModelRunner,
+        "logits",
+        lambda runner, feeds: sizes.append(len(feeds[0].tokens)) or logits(runner, feeds),
+    )
+    for options in ({}, {"device": "cpu"}, {"prefill_chunk_size": 200}):
+        load(chat_template="none", **options).generate(["a" * 300], max_length=1)
+    assert sizes == [300, 256, 44, 200, 100]
+
+
+@pytest.mark.parametrize(
+    ("device", "settings", "longest"),
+    [
+        ("gpu", GREEDY, 15),
+        ("cpu", GREEDY, 1),
+        ("gpu", SAMPLED, 1),
+        ("gpu", GREEDY | {"speculate_max_draft_token_num": 2}, 2),
+    ],
+)
+def test_n_gram_drafts_fill_the_free_rows_where_that_keeps_the_text(load, device, settings, longest):
+    predictor, lengths = load(device, speculate_method="inference_with_reference", ignore_eos=True), []
+    engine_of(predictor).listeners.append(lambda job, step, timing: lengths.append(len(step.draft)))
+    letters = {"logit_bias": dict.fromkeys(b"ab", 100), "max_length": 18}
+    predictor.generate(["x"], **settings | letters, reference="aaababbb" * 4)
+    assert max(lengths) == longest
+
+
 class Repeating(Drafter):
     def propose(self, request, limit):
         return request.tokens[-3:]
@@ -157,10 +177,11 @@ def test_a_step_waits_once_allocates_nothing_and_fetches_little(
     assert 0 < max(cost[2] for cost in costs) <= rows * entries * 24
 
 
-def test_the_cache_and_the_weights_are_held_to_free_gpu_memory(load, controls):
+def test_the_cache_and_the_weights_are_held_to_free_gpu_memory(load, controls, tmp_path):
     load()  # scratch memory is allocated once
-    controls.free_bytes = 500_000
-    assert "context 448 (limited" in load(block_size=64).describe()
+    controls.free_bytes = 2_000_000
+    longer = write_tiny_model(tmp_path, max_position_embeddings=4096)
+    assert "context 1920 (limited" in load(model_name_or_path=str(longer), block_size=64).describe()
     controls.free_bytes = 1000
     with pytest.raises(PredictorError, match="for its weights"):
         load()
@@ -177,6 +198,6 @@ def test_running_out_of_memory_is_one_line_and_loses_nothing(ops, controls):
 
 
 def test_a_failed_launch_is_one_line(ops):
-    (matrix,) = ops.new_matrices([MatrixShape("int4", 32 * 65536, 32)])  # more panels than a grid can have
-    with pytest.raises(PredictorError, match=r"^CUDA failed in linear: invalid configuration[^\n]*$"):
-        ops.linear(ops.tensor(np.ones((1, 32), np.float32)), matrix)
+    (matrix,) = ops.new_matrices([MatrixShape("int1", 32 * 65536, 128)])  # more panels than a grid can have
+    with pytest.raises(PredictorError, match=r"^CUDA failed in pack: invalid configuration[^\n]*$"):
+        ops.pack_blocks(matrix, np.zeros((matrix.outputs, 18), np.uint8))

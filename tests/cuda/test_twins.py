@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from benchmarks.cuda.check_products import as_multiplied, rounded
 from predictor.ops.interface import FORMAT_BITS, GGUF_BLOCKS, CacheShape, LayerStack, MatrixShape
-from predictor.ops.plain import PlainOps
+from predictor.ops.plain import PlainOps, _norm
 from predictor.ops.row_settings import RowSettings
 from predictor.state.batch import Feed, flatten
 from predictor.state.draft import Draft
@@ -25,10 +26,19 @@ from tests.ops.operands import (
 pytestmark = pytest.mark.cuda
 
 
+class RoundingAsTheGpu(PlainOps):
+    """The twin, with a product's operands rounded as the tensor cores get them."""
+
+    def linear(self, x, matrix, *, norm=None, epsilon=0.0, **options):
+        x = self.tensor(rounded(_norm(x, norm, epsilon).numpy(), matrix.format))
+        weights = self.tensor(as_multiplied(matrix.data.numpy(), matrix.format))
+        return super().linear(x, matrix._replace(data=weights, format="float32"), **options)
+
+
 @pytest.fixture(params=[False, True], ids=["forward", "reversed"])
 def both(request, ops, controls):
     controls.is_reversed = request.param
-    return lambda work: [work(own) for own in (ops, PlainOps(1))]
+    return lambda work: [work(own) for own in (ops, RoundingAsTheGpu(1))]
 
 
 @pytest.mark.parametrize("format", FORMAT_BITS)
@@ -50,8 +60,8 @@ def test_matrix_ops(both, format):
         )
         return [result.numpy() for result in results]
 
-    # The twin does not round activations to 16 bits, and may break a near tie between two scales otherwise.
-    tolerance = {"float32": 1e-5, "float16": 3e-3, "int6": 1e-4, "int4": 1e-4, "int1": 1e-4}.get(format, 3e-2)
+    # In int8 the twin may break a near tie between two scales otherwise.
+    tolerance = {"float32": 1e-5, "int8": 3e-2}.get(format, 1e-4)
     for ours, twin in zip(*both(work), strict=True):
         assert_allclose(ours, twin, atol=tolerance)
 

@@ -8,9 +8,8 @@ from random import Random
 import numpy as np
 import pytest
 
-from predictor.ops.framework import paddle, share
+from predictor.ops.framework import paddle, run_custom_op, share
 from predictor.ops.loading import instruction_sets, load_ops
-from predictor.ops.native import run_custom_op
 from tests.ops.operands import linear, packed
 from tests.ops.valid_calls import OPS, SEEDS, any_bytes
 

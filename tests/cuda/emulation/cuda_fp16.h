@@ -2,7 +2,14 @@
 
 #include "cuda_runtime.h"
 
-inline _Float16 __float2half_rn(float value) { return static_cast<_Float16>(value); }
-inline float __half2float(_Float16 value) { return value; }
-inline uint16_t __half_as_ushort(_Float16 value) { return emulation::BitCast<uint16_t>(value); }
-inline _Float16 __ushort_as_half(uint16_t bits) { return emulation::BitCast<_Float16>(bits); }
+using __half = _Float16;
+struct alignas(4) __half2 {
+  __half x, y;
+};
+
+inline __half __ushort_as_half(uint16_t bits) { return emulation::BitCast<__half>(bits); }
+inline float __half2float(__half value) { return value; }
+inline float2 __half22float2(__half2 pair) { return {pair.x, pair.y}; }
+inline __half2 __floats2half2_rn(float x, float y) {
+  return {static_cast<__half>(x), static_cast<__half>(y)};
+}

@@ -1,0 +1,1 @@
+"""The GPU proof; prove.py runs it."""

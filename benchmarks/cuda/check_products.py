@@ -1,0 +1,164 @@
+"""The ops on matrices and rows."""
+
+import ml_dtypes
+import numpy as np
+from numpy.testing import assert_allclose, assert_array_equal
+
+from predictor.ops.interface import FORMAT_BITS, SIGN_GROUP, LowRank, MatrixShape, round_up
+
+EPSILON = 1e-5
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def assert_close(actual, expected, atol, message=""):
+    assert_allclose(actual, expected, atol=atol, equal_nan=False, err_msg=message)
+
+
+def assert_same(actual, expected, message=""):
+    assert not np.isnan(expected).any(), message
+    assert_array_equal(actual, expected, message)
+
+
+def rounded(x, format):
+    """To the type that a matrix of this format is multiplied in."""
+    return x.astype(format if format.startswith("float") else ml_dtypes.bfloat16).astype(np.float32)
+
+
+def fitted(inputs, format):
+    return round_up(inputs, SIGN_GROUP) if format == "int1" else inputs
+
+
+def rms_norm(x, weight):
+    return x / np.sqrt(np.mean(x * x, -1, keepdims=True) + np.float32(EPSILON)) * weight
+
+
+def swiglu(x):
+    gate, up = (half.reshape(len(x), -1) for half in np.split(x.reshape(len(x), -1, 32), 2, -1))
+    return gate / (1 + np.exp(-gate)) * up
+
+
+def packed(ops, weights, format):
+    (matrix,) = ops.new_matrices([MatrixShape(format, *weights.shape)])
+    ops.pack(matrix, weights)
+    return matrix
+
+
+def random_matrix(ops, seed, format, outputs, inputs):
+    return packed(ops, normal(seed, outputs, inputs) / np.float32(inputs**0.5), format)
+
+
+def stored(ops, matrix):
+    return ops.embed(ops.tensor(np.arange(matrix.outputs, dtype=np.int32)), matrix).numpy()
+
+
+def as_multiplied(weights, format):
+    """An integer weight is its level times its scale, both in bfloat16, and is rounded to that again."""
+    if not format.startswith("int"):
+        return weights
+    outputs, inputs = weights.shape
+    groups = np.pad(weights, ((0, 0), (0, -inputs % 32))).reshape(outputs, -1, 32).astype(np.float64)
+    # Every float16 is a whole multiple of 2^-24, so a group's common divisor serves as its scale.
+    scales = np.gcd.reduce((groups * 2**24).astype(np.int64), -1, keepdims=True) / 2**24
+    levels = np.divide(groups, scales, out=np.zeros(groups.shape), where=scales > 0)
+    return rounded(levels * rounded(scales, format), format).reshape(outputs, -1)[:, :inputs]
+
+
+def product(ops, x, matrix, adapter=None):
+    """The reference."""
+    x = rounded(x, matrix.format)
+    out = x.astype(np.float64) @ as_multiplied(stored(ops, matrix), matrix.format).T
+    return out + product(ops, product(ops, x, adapter.down), adapter.up) if adapter else out
+
+
+def linear(ops, x, matrix, **options):
+    tensors = {name: ops.tensor(own) if isinstance(own, np.ndarray) else own for name, own in options.items()}
+    return ops.linear(ops.tensor(x), matrix, epsilon=EPSILON, **tensors).numpy()
+
+
+def check_pack_and_embed(ops):
+    for format in FORMAT_BITS:
+        weights = normal(0, 77, fitted(2100, format))
+        values = stored(ops, packed(ops, weights, format))
+        if format == "int1":
+            scales = np.abs(weights).reshape(77, -1, 128).mean(-1).repeat(128, -1)
+            assert_allclose(values, np.sign(weights) * scales, rtol=1e-3)
+        elif format.startswith("int"):
+            # Even rounding of a normal group leaves an error of about 1.3 / 2^bits.
+            assert np.std(values - weights) < 1.5 / 2 ** int(format[3:]), format
+        else:
+            assert_same(values, rounded(weights, format), format)
+
+
+def check_gguf_blocks(ops):
+    rng = np.random.default_rng(11)
+    for format, size, decode in (
+        ("int8", 32, lambda codes: codes.view(np.int8)),
+        ("int4", 16, lambda codes: np.concatenate([codes & 15, codes >> 4], -1) - 8.0),
+        ("int1", 16, lambda codes: np.unpackbits(codes, -1, bitorder="little") * 2.0 - 1),
+    ):
+        scales, codes = normal(12, 37, 3, 1).astype(np.float16), rng.integers(0, 256, (37, 3, size), np.uint8)
+        weights = (decode(codes) * scales.astype(float)).reshape(37, -1)
+        (matrix,) = ops.new_matrices([MatrixShape(format, *weights.shape)])
+        ops.pack_blocks(matrix, np.concatenate([scales.view(np.uint8), codes], -1).reshape(37, -1))
+        assert_same(stored(ops, matrix), weights, format)
+        x = normal(13, 2, matrix.inputs)
+        assert_close(linear(ops, x, matrix), product(ops, x, matrix), 2e-3, format)
+
+
+def check_every_tile_of_rows(ops):
+    for format in FORMAT_BITS:
+        matrix = random_matrix(ops, 1, format, 150, fitted(300, format))
+        x, residual = normal(2, 270, matrix.inputs), normal(3, 270, 150)
+        whole = linear(ops, x, matrix)
+        assert_close(whole, product(ops, x, matrix), 5e-5, format)
+        for count in (1, 9, 17, 33, 65):
+            rows = slice(count, 2 * count)
+            assert_same(
+                linear(ops, x[rows], matrix, residual=residual[rows]), (whole + residual)[rows], format
+            )
+
+
+def check_parts_and_a_full_ring(ops):
+    """Eight parts of unequal length; then one with more stages than the ring, and a ragged last block."""
+    for format in FORMAT_BITS:
+        matrix = random_matrix(ops, 4, format, 37, fitted(4700, format))
+        x, norm = 3 * normal(5, 35, matrix.inputs), 1 + normal(6, matrix.inputs) / 8
+        whole = linear(ops, x, matrix)
+        assert_close(whole, product(ops, x, matrix), 2e-4, format)
+        assert_same(linear(ops, x[7:8], matrix), whole[7:8], format)
+        # A last-bit difference in the norm may round an activation the other way.
+        assert_close(linear(ops, x[:2], matrix, norm=norm), product(ops, rms_norm(x[:2], norm), matrix), 5e-3)
+        x[1, 40] = np.nan
+        assert np.isnan(linear(ops, x[:3], matrix)).mean(-1).tolist() == [0, 1, 0], format
+    matrix, x = random_matrix(ops, 7, "bfloat16", 64 * 131, 1200), normal(8, 2, 1200)
+    assert_close(linear(ops, x, matrix), product(ops, x, matrix), 5e-5)
+
+
+def check_gates_and_adapters(ops):
+    x, norm = normal(14, 11, 75), 1 + normal(15, 75) / 8
+    for format, own, rank in (
+        ("int4", "float16", 5),
+        ("float16", "float16", 70),
+        ("bfloat16", "float32", 32),
+    ):
+        matrix = random_matrix(ops, 19, format, 96, 75)
+        adapter = LowRank(random_matrix(ops, 17, own, rank, 75), random_matrix(ops, 18, own, 96, rank))
+        for beside in (None, adapter):
+            expected = product(ops, rms_norm(x, norm), matrix, beside)
+            whole = linear(ops, x, matrix, norm=norm, adapter=beside)
+            assert_close(whole, expected, 2e-3, format)
+            assert_same(linear(ops, x[9:10], matrix, norm=norm, adapter=beside), whole[9:10], format)
+            assert_close(linear(ops, x, matrix, norm=norm, adapter=beside, gated=True), swiglu(whole), 1e-5)
+
+
+def check_rows_and_staging(ops):
+    words = normal(8, 21, 64).view(np.int32)
+    assert ops.read_memory(ops.tensor(words)) == np.bitwise_xor.reduce(words, None)
+    # Calls are queued with no wait between them.
+    x = normal(9, 5, 300)
+    source = ops.tensor(x)
+    for first, out in enumerate([ops.take_rows(source, [first, first + 1]) for first in range(4)]):
+        assert_same(out.numpy(), x[first : first + 2])

@@ -1,0 +1,64 @@
+"""Each family in the product's table against transformers in float32, on a tiny random model."""
+
+from functools import cache, partial
+
+import numpy as np
+import torch
+import transformers
+
+from benchmarks.cuda.models import STORAGES, TINY, random_tokens, text_of, write_tokenizer
+from predictor.checkpoints.families import FAMILIES
+from predictor.evaluation.internals import engine_of
+from predictor.evaluation.passes import forced_logits
+
+# Of a row of logits, over its length. That of int4 is mostly the rounding of its weights.
+TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2, "int8": 8e-2, "int4": 0.6}
+# A family takes those of these that its config has.
+VARIED = {"sliding_window": 40, "use_sliding_window": True, "max_window_layers": 1, "head_dim": 40}
+
+
+@cache
+def saved(folder, model_type):
+    """Biases and norms are random too: initialisation leaves them at 0 and 1, which would hide mistakes."""
+    torch.manual_seed(0)
+    usual = transformers.AutoConfig.for_model(model_type)
+    varied = {key: value for key, value in VARIED.items() if hasattr(usual, key)}
+    special = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    config = transformers.AutoConfig.for_model(model_type, **TINY, **varied, **special)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.data.uniform_(0.6, 1.6)
+        else:
+            weight.data.normal_(std=1.1 / weight.shape[-1] ** 0.5 if weight.ndim == 2 else 0.5)
+    model.save_pretrained(folder)
+    write_tokenizer(folder, TINY["vocab_size"])
+    return model
+
+
+def compare(rig, family, storage):
+    folder = rig.folder / family.model_type
+    reference, prompt = saved(folder, family.model_type), random_tokens(0, 66 if rig.is_emulated else 700)
+    predictor = rig.predictor(folder, **STORAGES[storage], speculate_method="none", total_max_length=1024)
+    count = 3 if rig.is_emulated else 32
+    (result,) = predictor.generate([text_of(prompt)], max_length=count, seed=0, temperature=1.5, top_p=1)
+    tokens = prompt + result.token_ids
+    with torch.no_grad():
+        theirs = reference(torch.tensor([tokens])).logits[0, :-1]
+    ours = np.concatenate(
+        [rows.numpy()[:-1] for _, rows in forced_logits(engine_of(predictor).runner, tokens, 1)]
+    )
+    error = float(np.max(np.linalg.norm(ours - theirs.numpy(), axis=1) / theirs.norm(dim=1).numpy()))
+    logprobs = theirs[-count:].log_softmax(1)[range(count), result.token_ids].numpy()
+    gap = float(np.abs(logprobs - result.logprobs).max())
+    assert error <= TOLERANCES[storage], f"a row of logits is {error:.2g} off"
+    assert gap <= 4 * TOLERANCES[storage], f"a drawn token's logprob is {gap:.2g} off"
+    return {"logits_error": float(f"{error:.2g}"), "logprob_gap": float(f"{gap:.2g}")}
+
+
+def checks(rig):
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+    for family in FAMILIES:
+        for storage in ("float32", "bfloat16") if rig.is_emulated else STORAGES:
+            yield f"{family.name} in {storage}", partial(compare, rig, family, storage)

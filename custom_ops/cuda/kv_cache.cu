@@ -1,0 +1,170 @@
+#include "cuda/kernels.h"
+#include "cuda/kv_cache.h"
+
+namespace predictor::cuda {
+namespace {
+
+constexpr int kThreads = 128, kHeadLanes = 16, kRunPairs = 4 * kHeadLanes;
+
+struct AngleJob {
+  const Token* tokens;
+  const float* frequencies;
+  int pairs;
+  float* rotations;
+};
+
+// Grid: [rows].
+__global__ void __launch_bounds__(kThreads) AngleKernel(AngleJob job) {
+  float* to = job.rotations + 2 * static_cast<size_t>(blockIdx.x) * job.pairs;
+  for (int pair = threadIdx.x; pair < job.pairs; pair += kThreads) {
+    const float angle = static_cast<float>(job.tokens[blockIdx.x].position) * job.frequencies[pair];
+    sincosf(angle, to + job.pairs + pair, to + pair);
+  }
+}
+
+struct RotateJob {
+  Parts qkv;
+  const float *bias, *rotations;
+  AttentionVariant variant;
+  const Token* tokens;
+  LayerCache cache;
+  void* queries;
+  int heads, head_dim;
+  float query_scale;
+  Activations cleared;
+};
+
+// Grid: [rows][runs of 8 heads: queries, keys, then values][runs of 64 pairs]. A thread takes four pairs.
+template <typename T, bool kIsAligned>
+__global__ void __launch_bounds__(kThreads, kIsAligned ? 6 : 4) RotateKernel(RotateJob job) {
+  LetNextKernelStart();
+  const int row = blockIdx.x, head = blockIdx.y * (kThreads / kHeadLanes) + threadIdx.x / kHeadLanes;
+  const int lane = threadIdx.x % kHeadLanes, first = blockIdx.z * kRunPairs + 4 * lane,
+            pairs = job.head_dim / 2;
+  const int kv_heads = job.cache.kv_heads, kv_head = head - job.heads;
+  const bool is_query = kv_head < 0, is_value = kv_head >= kv_heads, is_head = kv_head < 2 * kv_heads;
+  const bool is_real = is_head && first < pairs;
+  const int width = is_query ? KernelHead(job.head_dim) : job.cache.dims;
+  T* to = is_query ? static_cast<T*>(job.queries) + (static_cast<size_t>(row) * job.heads + head) * width
+                   : job.cache.Key<T>(kv_head - is_value * kv_heads, job.tokens[row].cache_slot) +
+                         is_value * job.cache.value_offset;
+  // Both halves of a head: a pair is x[0][i] and x[1][i].
+  auto load = [&](float (&x)[2][4], const float* from, int pair) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      LoadFour<kIsAligned>(x[half], from + half * pairs + pair, pairs - pair);
+  };
+  auto read = [&](float (&x)[2][4], int pair) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      job.qkv.Sum<kIsAligned>(x[half], row, head * job.head_dim + half * pairs + pair, pairs - pair);
+    if (!job.bias) return;
+    float bias[2][4];
+    load(bias, job.bias + head * job.head_dim, pair);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) x[i / 4][i % 4] += bias[i / 4][i % 4];
+  };
+  float rotation[2][4] = {{1, 1, 1, 1}, {}}, x[2][4] = {};
+  if (is_real && !is_value) load(rotation, job.rotations + static_cast<size_t>(row) * job.head_dim, first);
+  AwaitEarlierKernels();  // the product has ended
+  if (is_real) read(x, first);
+
+  if (job.variant.query_norm || job.variant.key_norm) {
+    const float* norm = is_query ? job.variant.query_norm : is_value ? nullptr : job.variant.key_norm;
+    float squares = 0, other[2][4];
+#pragma unroll 1
+    for (int pair = 4 * lane; norm && pair < pairs; pair += kRunPairs) {
+      if (pair != first) read(other, pair);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const float value = pair == first ? x[i / 4][i % 4] : other[i / 4][i % 4];
+        squares += value * value;
+      }
+    }
+    const float factor = rsqrtf(AcrossLanes<kHeadLanes>(squares, Add{}) / job.head_dim + job.variant.epsilon);
+    if (norm && is_real) {
+      load(other, norm, first);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) x[i / 4][i % 4] *= factor * other[i / 4][i % 4];
+    }
+  }
+
+  if (is_real) {
+    const float scale = is_query ? job.query_scale : 1;
+    float low[4], high[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      low[i] = (x[0][i] * rotation[0][i] - x[1][i] * rotation[1][i]) * scale;
+      high[i] = (x[1][i] * rotation[0][i] + x[0][i] * rotation[1][i]) * scale;
+    }
+    StoreFour<kIsAligned>(to + first, low, pairs - first);
+    StoreFour<kIsAligned>(to + pairs + first, high, pairs - first);
+  }
+  if (blockIdx.z) return;
+#pragma unroll 1
+  for (int dim = job.head_dim + lane; is_head && dim < width; dim += kHeadLanes) to[dim] = 0;
+  if (blockIdx.y == 0) job.cleared.ClearPadding(row);
+}
+
+struct MovePass {
+  LayerCache cache;  // the first layer's; the others' heads follow its own
+  const Move* moves;
+  int count;
+};
+
+// One thread makes all the moves of its element, so they stay in order. Grid: [layers * KV heads][keys,
+// values].
+template <typename T>
+__global__ void __launch_bounds__(kThreads) MoveKernel(MovePass pass) {
+  for (int dim = threadIdx.x; dim < pass.cache.dims; dim += kThreads) {
+    const size_t at = blockIdx.y * pass.cache.value_offset + dim;
+    for (const Move* move = pass.moves; move != pass.moves + pass.count; ++move)
+      pass.cache.Key<T>(blockIdx.x, move->to)[at] = pass.cache.Key<T>(blockIdx.x, move->from)[at];
+  }
+}
+
+template <typename T>
+auto RotateKernelFor(bool is_aligned) {
+  return is_aligned ? RotateKernel<T, true> : RotateKernel<T, false>;
+}
+
+}  // namespace
+
+AttentionPass BeginAttention(const Plan& plan, const Cache& cache, int heads, int head_dim,
+                             const float* frequencies, std::vector<int> windows, Device& device) {
+  float* rotations = device.Get<float>(Scratch::kRotations, static_cast<size_t>(plan.row_count) * head_dim);
+  AttentionPass pass{StagePlan(plan, cache, heads, std::move(windows), device), cache, heads, head_dim,
+                     rotations};
+  device.Launch("RoPE", AngleKernel, dim3(plan.row_count), kThreads,
+                AngleJob{pass.plan.tokens, frequencies, head_dim / 2, rotations});
+  return pass;
+}
+
+const void* Rotate(const AttentionPass& pass, int layer, const Parts& qkv, const float* bias,
+                   const AttentionVariant& variant, const Activations& cleared, Device& device) {
+  const int rows = pass.plan.rows, head_dim = pass.head_dim;
+  const size_t values = static_cast<size_t>(rows) * pass.heads * KernelHead(head_dim);
+  void* queries = device.Get<uint8_t>(Scratch::kQueries, values * (pass.cache.is_half ? 2 : 4));
+  const float scale = M_LOG2E / std::sqrt(head_dim);
+  const RotateJob job{
+      qkv,     bias,       pass.rotations, variant, pass.plan.tokens, LayerOf(pass.cache, layer),
+      queries, pass.heads, head_dim,       scale,   cleared};
+  const bool is_aligned =
+      head_dim % 8 == 0 && AreAligned(qkv.data, bias, variant.query_norm, variant.key_norm);
+  const dim3 grid(rows, CeilDiv(pass.heads + 2 * pass.cache.kv_heads, kThreads / kHeadLanes),
+                  CeilDiv(head_dim / 2, kRunPairs));
+  device.Chain(
+      "the cache write",
+      pass.cache.is_half ? RotateKernelFor<uint16_t>(is_aligned) : RotateKernelFor<float>(is_aligned), grid,
+      kThreads, job);
+  return queries;
+}
+
+void MoveSlots(const MoveJob& job, Device& device) {
+  const auto [moves] = device.Stage(HostSpan<Move>{job.moves, static_cast<size_t>(job.count)});
+  device.Launch("a move", job.cache.is_half ? MoveKernel<uint16_t> : MoveKernel<float>,
+                dim3(job.cache.layers * job.cache.kv_heads, 2), kThreads,
+                MovePass{LayerOf(job.cache, 0), moves, job.count});
+}
+
+}  // namespace predictor::cuda

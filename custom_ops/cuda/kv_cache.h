@@ -1,0 +1,47 @@
+// The KV cache on the GPU, and the kernels that write it.
+//
+// It has the bytes of common/cache_layout.h in another order, [layer][KV head][keys, values][cache
+// slot][padded head size], so that a key is a plain row and a block's keys are one run.
+#pragma once
+
+#include "common/layer.h"
+#include "cuda/activations.h"
+#include "cuda/attention_plan.h"
+
+namespace predictor::cuda {
+
+// One layer's. T is float, or uint16_t for float16.
+struct LayerCache {
+  void* data;
+  size_t value_offset;  // from a key to its value
+  int kv_heads, dims, block_tokens;
+
+  template <typename T>
+  ON_DEVICE T* Key(int head, int cache_slot) const {
+    return static_cast<T*>(data) + 2 * head * value_offset + static_cast<size_t>(cache_slot) * dims;
+  }
+};
+
+inline LayerCache LayerOf(const Cache& cache, int layer) {
+  const size_t run = static_cast<size_t>(cache.blocks) * cache.BlockTokens() * cache.padded_dim;
+  const size_t offset = 2 * run * cache.kv_heads * layer * (cache.is_half ? 2 : 4);
+  return {static_cast<uint8_t*>(cache.data) + offset, run, cache.kv_heads, cache.padded_dim,
+          cache.BlockTokens()};
+}
+
+// What all the layers of a pass share.
+struct AttentionPass {
+  StagedPlan plan;
+  Cache cache;
+  int heads, head_dim;
+  const float* rotations;  // [rows][cos, sin][head_dim / 2]
+};
+AttentionPass BeginAttention(const Plan& plan, const Cache& cache, int heads, int head_dim,
+                             const float* frequencies, std::vector<int> windows, Device& device);
+
+// The bias, the norm of each head, RoPE and the cache write. It also writes the padding of `cleared`.
+// Returns the queries in the cache's type, [rows][heads][KernelHead], scaled for a softmax in base 2.
+const void* Rotate(const AttentionPass& pass, int layer, const Parts& qkv, const float* bias,
+                   const AttentionVariant& variant, const Activations& cleared, Device& device);
+
+}  // namespace predictor::cuda

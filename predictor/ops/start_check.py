@@ -1,0 +1,150 @@
+"""A tiny model on the GPU and on the CPU, before the GPU is trusted with a real one.
+
+It goes through each weight format, each tile of rows, each head size of the attention kernels with both ways
+of merging, a tree's path, an adapter and the sampler.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from predictor.errors import PredictorError
+from predictor.ops.interface import (
+    CacheShape,
+    Layer,
+    LayerStack,
+    LowRank,
+    Matrix,
+    MatrixShape,
+    Ops,
+    Plan,
+    Tensor,
+)
+from predictor.ops.row_settings import RowSettings
+
+HIDDEN, INNER, VOCABULARY, HEADS, RANK = 128, 1024, 192, 2, 8
+BLOCK_SIZE, TABLE = 64, (2, 0, 1)
+CHUNKS = (69, 35, 18, 9, 4, 1)  # one for each tile; all at once they take the widest
+DISPLACED = 4  # the chunk of this size is stored one slot further on, as a path of a tree is
+ROWS = sum(CHUNKS)
+
+
+class Case(NamedTuple):
+    format: str
+    head_dim: int
+    tolerance: float  # of a row's error, over its length. The CPU rounds the inputs of integers to 8 bits
+    is_varied: bool = False  # with a bias, head norms, a window and an adapter
+
+
+CASES = (
+    Case("bfloat16", 128, 0.03),
+    Case("float16", 64, 0.005, is_varied=True),
+    Case("int8", 256, 0.06),
+    Case("int6", 512, 0.06),
+    Case("int4", 128, 0.06, is_varied=True),
+    Case("int1", 64, 0.06),
+    Case("float32", 34, 1e-4, is_varied=True),
+)
+
+
+def check_against(gpu: Ops, cpu: Ops) -> None:
+    noise = np.random.default_rng(0).standard_normal(2 * INNER * HIDDEN + 4096, np.float32)
+    for case in CASES:
+        model = _TinyModel(gpu, case, noise)
+        whole, expected = model.logits([ROWS]), _TinyModel(cpu, case, noise).logits([ROWS])
+        error = np.max(np.linalg.norm(whole - expected, axis=1) / np.linalg.norm(expected, axis=1))
+        if not error <= case.tolerance:
+            raise _failure(gpu, f"its {case.format} logits are {error:.1%} off the CPU's")
+        if model.logits(CHUNKS).tobytes() != whole.tobytes():
+            raise _failure(gpu, f"its {case.format} logits change with the row count")
+    for vocabulary in (5000, 5001):
+        logits = 2 * noise[: 3 * vocabulary].reshape(3, -1)
+        if not np.allclose(_summary(gpu, logits), _summary(cpu, logits), rtol=0, atol=1e-3):
+            raise _failure(gpu, "it samples other tokens than the CPU")
+
+
+def _failure(gpu: Ops, symptom: str) -> PredictorError:
+    return PredictorError(
+        f"{gpu.name} failed the check at start: {symptom}; report it with the file that "
+        "benchmarks/cuda/prove.py writes, and meanwhile use device cpu"
+    )
+
+
+class _TinyModel:
+    def __init__(self, ops: Ops, case: Case, noise: NDArray[np.float32]) -> None:
+        self._ops, self._noise, self._taken = ops, noise, 0
+        format, head_dim = case.format, case.head_dim
+        working_type = "float32" if format == "float32" else "float16"
+        self._cache_shape = CacheShape(1, 1, head_dim, BLOCK_SIZE, working_type)
+        self._table = self._matrix(format, VOCABULARY, HIDDEN)
+        self._norm = self._vector(HIDDEN)
+        layer = Layer(
+            self._norm,
+            self._matrix(format, (HEADS + 2) * head_dim, HIDDEN),
+            self._matrix(format, HIDDEN, HEADS * head_dim),
+            self._norm,
+            self._matrix(format, 2 * INNER, HIDDEN),
+            self._matrix(format, HIDDEN, INNER),
+        )
+        if case.is_varied:
+            adapter = LowRank(
+                self._matrix(working_type, RANK, HIDDEN), self._matrix(working_type, 2 * INNER, RANK)
+            )
+            layer = layer._replace(
+                qkv_bias=self._vector(layer.qkv.outputs),
+                query_norm=self._vector(head_dim),
+                key_norm=self._vector(head_dim),
+                window=70,
+                adapters=(None, None, adapter, None),
+            )
+        frequencies = ops.tensor(np.geomspace(1, 1e-3, head_dim // 2, dtype=np.float32))
+        self._stack = LayerStack([layer], 0, HEADS, frequencies, 1e-5)
+
+    def _normal(self, count: int) -> NDArray[np.float32]:
+        self._taken += 101
+        return self._noise[self._taken : self._taken + count]
+
+    def _vector(self, length: int) -> Tensor:
+        return self._ops.tensor(1 + self._normal(length) / np.float32(8))
+
+    def _matrix(self, format: str, outputs: int, inputs: int) -> Matrix:
+        (matrix,) = self._ops.new_matrices([MatrixShape(format, outputs, inputs)])
+        self._ops.pack(matrix, self._normal(outputs * inputs).reshape(outputs, -1) / np.float32(inputs**0.5))
+        return matrix
+
+    def logits(self, chunks: Sequence[int]) -> NDArray[np.float32]:
+        ops, start, pieces = self._ops, 0, []
+        cache = ops.new_cache(self._cache_shape, len(TABLE))
+
+        def indices(values: Any) -> Tensor:
+            return ops.tensor(np.array(values, np.int32))
+
+        for count in chunks:
+            positions, is_displaced = range(start, start + count), count == DISPLACED
+            rows = [
+                (0, at, at + 1, start, 0, at + 1 - start) if is_displaced else (0, at, at, at + 1, 0, 0)
+                for at in positions
+            ]
+            plan = Plan(indices(rows), indices([TABLE]), indices([at + 1 for at in positions]))
+            hidden = ops.layers(ops.embed(indices(positions), self._table), self._stack, plan, cache)
+            pieces.append(ops.linear(hidden, self._table, norm=self._norm, epsilon=1e-5).numpy())
+            if is_displaced:
+                ops.move_slots(cache, [(_cache_slot(at + 1), _cache_slot(at)) for at in positions])
+            start += count
+        return np.concatenate(pieces)
+
+
+def _cache_slot(slot: int) -> int:
+    return TABLE[slot // BLOCK_SIZE] * BLOCK_SIZE + slot % BLOCK_SIZE
+
+
+def _summary(ops: Ops, logits: NDArray[np.float32]) -> Any:
+    settings = [
+        RowSettings(0, 0, 1, 0, 1, 0, 0, 0, 0),
+        RowSettings(0.7, 0, 0.5, 0, 1, 0, 0, 1, 2),
+        RowSettings(1, 40, 1, 0.01, 1.3, 0.2, 0, 3, 4, output_count=2500, banned_count=9),
+    ]
+    lines, tokens = ops.tensor(np.array(settings, np.float64)), ops.tensor(np.arange(2500, dtype=np.int32))
+    return ops.sample(ops.tensor(logits), lines, tokens, ops.tensor(np.zeros(1)), 3, 0).numpy()
