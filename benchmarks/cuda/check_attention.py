@@ -142,6 +142,7 @@ def check_layers(ops):
     """Every optional part, and every way that one kernel's result reaches the next."""
     for formats, dtype, size, inner, head_dim in (
         (("bfloat16", "int4", "int8", "int6"), "float16", 72, 200, 24),
+        (("int8", "int4", "bfloat16", "int1"), "float16", 64, 256, 128),
         (("float32", "float16", "float16", "bfloat16"), "float16", 50, 37, 10),
         (("int4", "float32", "float16", "float16"), "float16", 40, 48, 160),
         (("float32",) * 4, "float32", 4200, 16, 12),

@@ -14,15 +14,22 @@ namespace predictor::cuda {
 struct Activations {
   void* data;
   Format type;
-  int tile, inputs, padded;
+  int tile;  // a power of two
+  int inputs, padded;
 
   ON_DEVICE float* Floats(int row) const {
     return static_cast<float*>(data) + static_cast<size_t>(row) * padded;
   }
 
   ON_DEVICE uint16_t* At(int row, int input) const {
-    const size_t first = static_cast<size_t>(row / tile * tile) * padded + row % tile / 8 * 512 + row % 8 * 8;
-    return static_cast<uint16_t*>(data) + first + (input / 64 * 64 * tile + input % 64 / 8 * 64 + input % 8);
+    const int in_tile = row & (tile - 1);
+    const size_t first = static_cast<size_t>(row - in_tile) * padded + in_tile / 8 * 512 + in_tile % 8 * 8;
+    return static_cast<uint16_t*>(data) + first + Offset(input);
+  }
+
+  // Of an input, from its row's first or from any multiple of 64.
+  ON_DEVICE unsigned Offset(unsigned input) const {
+    return input / 64 * 64 * tile + input % 64 / 8 * 64 + input % 8;
   }
 
   ON_DEVICE bool IsHalf() const { return type == Format::kFloat16; }

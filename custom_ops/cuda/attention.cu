@@ -203,15 +203,27 @@ __global__ void __launch_bounds__(kThreads, kIsWhole || kHead > 128 ? 1 : kSplit
     const size_t partial = static_cast<size_t>(item.partial + row) * job.heads + head;
     if (!kIsWhole && first == 0) job.weights[partial] = {largest[half], total[half]};
     const float inverse = 1 / merge[half].total;
+    // store(how far past `first`, the index of its two sums)
+    auto for_each_pair = [&](const auto& store) {
 #pragma unroll
-    for (int n = 0; n < kValues / 8; ++n) {
-      const int i = 4 * n + 2 * half, dim = first + n * 8;
-      if constexpr (!kIsWhole) {
-        *reinterpret_cast<float2*>(job.partials + partial * kHead + dim) = {sums[i], sums[i + 1]};
-      } else if (dim < job.head_dim) {
-        job.out.Store(item.first_row + row, head * job.head_dim + dim,
+      for (int n = 0; n < kValues / 8; ++n) store(n * 8, 4 * n + 2 * half);
+    };
+    if constexpr (!kIsWhole) {
+      float* to = job.partials + partial * kHead + first;
+      for_each_pair([&](int dim, int i) { *reinterpret_cast<float2*>(to + dim) = {sums[i], sums[i + 1]}; });
+    } else if (job.head_dim == kHead &&
+               job.out.type == Format::kBfloat16) {  // the usual case, without branches
+      uint16_t* to = job.out.At(item.first_row + row, head * kHead + first);
+      for_each_pair([&](int dim, int i) {
+        *reinterpret_cast<uint32_t*>(to + job.out.Offset(dim)) =
+            ToPair(false, merged[i] * inverse, merged[i + 1] * inverse);
+      });
+    } else {
+      for_each_pair([&](int dim, int i) {
+        if (first + dim >= job.head_dim) return;
+        job.out.Store(item.first_row + row, head * job.head_dim + first + dim,
                       {merged[i] * inverse, merged[i + 1] * inverse});
-      }
+      });
     }
   }
 }
