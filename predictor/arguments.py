@@ -22,6 +22,7 @@ from predictor.options.kinds import (
     Keywords,
     Location,
     Number,
+    Several,
     Strings,
     Text,
     TokenBiases,
@@ -71,6 +72,12 @@ class GenerationSettings(CheckedOptions):
     )
     stop: tuple[str, ...] = LENGTH.option(
         (), Strings(most=256, longest=4096), "End the answer before this text. The flag may be repeated."
+    )
+    stop_token_ids: tuple[int, ...] = LENGTH.option(
+        (),
+        Several(Integer(0, MAX_TOKENS), most=256),
+        "End the answer at this token, as at an end token, but also under ignore_eos. "
+        "The flag may be repeated.",
     )
     ignore_eos: bool = LENGTH.option(False, Boolean(), "Go on past end tokens, up to the length limit.")
 
@@ -241,6 +248,12 @@ class PredictorArgument(GenerationSettings):
         "A file or folder that holds a chat template, or none to send prompts as they are. "
         "The tokenizer's unless given.",
     )
+    pre_tokenizer: str | None = MODEL.option(
+        None,
+        Text(),
+        "For a GGUF file: how its text is split before BPE, by llama.cpp's name, such as llama-bpe or qwen2. "
+        "The file's own unless given.",
+    )
     total_max_length: int | None = LENGTH.option(
         None,
         Integer(2, MAX_TOKENS),
@@ -273,11 +286,12 @@ class PredictorArgument(GenerationSettings):
     draft_model_quant_type: str = SPECULATION.option(
         "", QUANT_TYPES, "Quantize the draft model while loading it.", refused=CALIBRATED_QUANT_TYPES
     )
-    reference: str | None = SPECULATION.option(
+    reference: str | tuple[str, ...] | None = SPECULATION.option(
         None,
-        Location("a path"),
-        "A file of text that the answers will probably resemble. auto and inference_with_reference copy "
-        "drafts from it; the model never sees it. As a request's own setting, it is the text itself.",
+        Several(Location("a path"), most=256, keeps_single=True),
+        "A file of text that the answers will probably resemble; the flag may be repeated. auto and "
+        "inference_with_reference copy drafts from it; the model never sees it. As a request's own setting, "
+        "it is the text itself.",
     )
     draft_memory: str | None = SPECULATION.option(
         None,
@@ -396,6 +410,14 @@ class PredictorArgument(GenerationSettings):
                 if name in options_of(PredictorArgument) and name not in self._given:
                     setattr(self, name, value)
         super().__post_init__()
+
+
+def reference_files(arguments: PredictorArgument) -> dict[str, str]:
+    """Their paths, by the names that a message would give them."""
+    paths = [arguments.reference] if isinstance(arguments.reference, str) else arguments.reference or ()
+    return {
+        f"reference {number}" if number > 1 else "reference": path for number, path in enumerate(paths, 1)
+    }
 
 
 def request_settings(shared: PredictorArgument, overrides: Mapping[str, object]) -> GenerationSettings:

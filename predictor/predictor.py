@@ -1,7 +1,8 @@
 """The public class: prompts in, text out."""
 
-from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import count
 from numbers import Integral
 from typing import Any, Literal, overload
 
@@ -133,38 +134,58 @@ class Predictor:
             )
         else:
             resolved = [self._pipeline.resolve({**settings, **own}) for own in each]
-        return self._run(deque(enumerate(zip(prompts, resolved, strict=True), int(first_index))))
-
-    def _run(self, todo: deque[tuple[int, tuple[Prompt, Resolved]]]) -> Generator[Generation, None, None]:
-        engine, batch_size = self._pipeline.engine, self._pipeline.arguments.batch_size
-        started: deque[Job | Generation] = deque()
-        try:
-            while todo or started:
-                # Prompts are tokenized only as places in the batch come up.
-                while (todo and len(engine.scheduler.waiting) < batch_size) or not started:
-                    index, (prompt, settings) = todo.popleft()
-                    try:
-                        job = self._pipeline.job_from_text(prompt, settings, index)
-                    except PredictorError as error:
-                        started.append(Generation(finish_reason="error", error=str(error)))
-                    else:
-                        started.append(job)
-                        engine.add(job)
-                result = _result(started[0]) if isinstance(started[0], Job) else started[0]
-                if result is None:
-                    engine.step()
-                else:
-                    started.popleft()
-                    yield result
-        finally:
-            for entry in started:
-                if isinstance(entry, Job):
-                    engine.cancel(entry)
-            engine.save()
+        return _in_order(
+            answers(self._pipeline, zip(count(int(first_index)), prompts, resolved)), int(first_index)
+        )
 
     def describe(self) -> str:
         """The start-up line: the model, the ops, and the strategy, with whether it is lossy."""
         return self._pipeline.describe()
+
+
+def answers(
+    pipeline: Pipeline, requests: Iterable[tuple[int, Prompt, Resolved]]
+) -> Generator[tuple[int, Generation], None, None]:
+    """Each request's index and result, in the step that ends it. Closing it cancels the rest."""
+    engine, batch_size, requests = pipeline.engine, pipeline.arguments.batch_size, iter(requests)
+    started: list[Job] = []
+    try:
+        while True:
+            for job in [job for job in started if job.has_ended]:
+                started.remove(job)
+                yield job.index, job.result or _failure(job.fault)
+            # Prompts are tokenized only as places in the batch come up.
+            while len(started) < 2 * batch_size and (request := next(requests, None)):
+                index, prompt, resolved = request
+                try:
+                    started.append(pipeline.job_from_text(prompt, resolved, index))
+                except PredictorError as error:
+                    yield index, _failure(error)
+                else:
+                    engine.add(started[-1])
+            if not started:
+                return
+            engine.step()
+    finally:
+        for job in started:
+            engine.cancel(job)
+        engine.save()
+
+
+def _failure(error: object) -> Generation:
+    return Generation(finish_reason="error", error=str(error))
+
+
+def _in_order(
+    finished: Generator[tuple[int, Generation], None, None], first: int
+) -> Generator[Generation, None, None]:
+    held: dict[int, Generation] = {}
+    with closing(finished):
+        for index, result in finished:
+            held[index] = result
+            while first in held:
+                yield held.pop(first)
+                first += 1
 
 
 def pipeline_of(predictor: Predictor) -> Pipeline:

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from predictor import Drafter, ModelArgument, PredictorError, create_predictor
+from predictor.engine.identity import answer_identity
 from predictor.predictor import pipeline_of
 from predictor.verifiers.exact import Exact
 from tests.internals import block_bytes, is_idle, record_passes
@@ -159,15 +160,15 @@ def test_the_environment_may_ask_for_top1(model, monkeypatch):
 
 
 def test_the_answer_identity_holds_only_what_changes_answers(model):
-    plain = pipeline_of(load(model)).answer_identity()
-    assert pipeline_of(load(model, NGRAM, "exact", batch_size=4, num_threads=2)).answer_identity() == plain
+    plain = answer_identity(pipeline_of(load(model)))
+    assert answer_identity(pipeline_of(load(model, NGRAM, "exact", batch_size=4, num_threads=2))) == plain
     others = [
         load(model, dtype="float16"),
         load(model, NGRAM, "top1"),
         load(model, NGRAM, "topp_window"),
         load(model, NGRAM, "topp_window", speculate_verify_window=3),
     ]
-    assert len({str(plain), *(str(pipeline_of(other).answer_identity()) for other in others)}) == 5
+    assert len({str(plain), *(str(answer_identity(pipeline_of(other))) for other in others)}) == 5
 
 
 def test_a_verifier_that_fails_on_one_stream_leaves_the_other_in_step(model):

@@ -9,7 +9,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from predictor.arguments import ModelArgument, PredictorArgument
+from predictor.arguments import ModelArgument, PredictorArgument, reference_files
 from predictor.cli.console import progress_bar, say, show, unwind_on_sigterm
 from predictor.cli.flags import Given, parse_flags
 from predictor.cli.output_file import OutputFile
@@ -59,7 +59,7 @@ def run(words: Sequence[str]) -> int:
             "bench does not take a draft_memory file, as each side starts empty; leave it out"
         )
     sides = plan_sides(configs, noise_floor=bool(own.compare))
-    references = [side.arguments.reference for side in sides]
+    references = [path for side in sides for path in reference_files(side.arguments).values()]
     inputs = [data_file, *own.compare, *filter(None, [given.config_path, *references])]
     output = OutputFile(own.output_file, inputs, resume=False)
     plot = None if output.is_stream else OutputFile(_plot_path(own.output_file), inputs, resume=False)

@@ -13,7 +13,7 @@ from predictor.cli.console import show
 from predictor.errors import PredictorError
 from predictor.options.config_file import read_config
 from predictor.options.declaration import CheckedOptions, Option, did_you_mean, options_of
-from predictor.options.kinds import Strings
+from predictor.options.kinds import Several, Strings
 
 Arguments = TypeVar("Arguments", bound=CheckedOptions)
 
@@ -66,7 +66,7 @@ def _typed_values(words: Sequence[str], command: str, options: Mapping[str, Opti
             value = waiting.popleft()
         if value is None and not option.is_switch:
             raise PredictorError(f"--{name} needs a value: {option.kind.accepts}")
-        if isinstance(option.kind, Strings):
+        if isinstance(option.kind, Several | Strings):
             values.setdefault(name, []).append(value)
         else:
             values[name] = True if value is None else value

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from predictor.arguments import ModelArgument, PredictorArgument
+from predictor.arguments import ModelArgument, PredictorArgument, reference_files
 from predictor.cli.console import GREEN, UNCOLORED, progress_bar, say, show
 from predictor.cli.example import EXAMPLE_PROMPT, example_defaults
 from predictor.cli.flags import Given, parse_flags
@@ -89,7 +89,9 @@ def _answer_data_file(given: Given) -> int:
 def _in_this_process(
     examples: Sequence[Example], arguments: PredictorArgument, files: ModelArgument
 ) -> Iterator[Answerer]:
-    from predictor.predictor import pipeline_of  # not before now: this loads numpy
+    # Not before now: these load numpy.
+    from predictor.engine.identity import answer_identity
+    from predictor.predictor import pipeline_of
 
     predictor = load_predictor(arguments, files)
 
@@ -100,7 +102,7 @@ def _in_this_process(
             first_index=first,
         )
 
-    yield pipeline_of(predictor).answer_identity(), answers_from
+    yield answer_identity(pipeline_of(predictor)), answers_from
 
 
 @contextlib.contextmanager
@@ -198,7 +200,7 @@ def _stream(predictor: Predictor, prompt: str, arguments: PredictorArgument) -> 
 def _refuse_shared_files(
     given: Given, arguments: PredictorArgument, data_file: str | None, output_file: str | None
 ) -> None:
-    read = {"data_file": data_file, "config": given.config_path, "reference": arguments.reference}
+    read = {"data_file": data_file, "config": given.config_path, **reference_files(arguments)}
     written = {
         "trace": arguments.trace,
         "draft_memory": None if arguments.draft_memory == "none" else arguments.draft_memory,
@@ -209,7 +211,7 @@ def _refuse_shared_files(
 
 
 def _output_file(given: Given, arguments: PredictorArgument, files: ModelArgument) -> OutputFile:
-    inputs = [path for path in (files.data_file, given.config_path, arguments.reference) if path is not None]
+    inputs = [*filter(None, (files.data_file, given.config_path)), *reference_files(arguments).values()]
     return OutputFile(files.output_file, inputs, arguments.resume)
 
 

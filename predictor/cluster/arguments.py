@@ -6,7 +6,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from predictor.arguments import PredictorArgument
+from predictor.arguments import PredictorArgument, reference_files
 from predictor.errors import PredictorError
 from predictor.options.declaration import CheckedOptions, Group
 from predictor.options.kinds import Integer
@@ -69,9 +69,9 @@ def refuse_single_process_options(arguments: PredictorArgument, flag: str) -> No
     for name, value in in_use.items():
         if value:
             raise PredictorError(f"{name} is written by one process only; leave it out, or leave out {flag}")
-    path = arguments.reference
-    if path and (path.startswith(("/dev/stdin", "/dev/fd/")) or (os.path.exists(path) and _is_pipe(path))):
-        raise PredictorError(f"with {flag}, each worker reads the reference {path}; save it to a file")
+    for path in reference_files(arguments).values():
+        if path.startswith(("/dev/stdin", "/dev/fd/")) or (os.path.exists(path) and _is_pipe(path)):
+            raise PredictorError(f"with {flag}, each worker reads the reference {path}; save it to a file")
 
 
 def _is_pipe(path: str) -> bool:

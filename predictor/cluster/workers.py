@@ -44,6 +44,7 @@ class Worker:
     """Returns its errors: raised, they would be wrapped in tracebacks, and a failed load tried again."""
 
     def __init__(self, placement: Placement) -> None:
+        from predictor.engine.identity import answer_identity
         from predictor.predictor import Predictor, pipeline_of
 
         self._warnings: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
@@ -51,7 +52,7 @@ class Worker:
         self._load_error = None
         try:
             self._predictor = Predictor(placement.settle())
-            self._identity = pipeline_of(self._predictor).answer_identity()
+            self._identity = answer_identity(pipeline_of(self._predictor))
         except PredictorError as error:
             self._load_error = str(error)
 

@@ -1,7 +1,7 @@
 """A request on its way through the engine."""
 
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from typing import Literal
 
 from predictor.engine.generation import Generation, Stats
@@ -9,6 +9,7 @@ from predictor.errors import PredictorError
 from predictor.runtime.row import Row
 from predictor.state.draft import Draft
 from predictor.state.request import Request
+from predictor.text.prompt import EncodedPrompt
 from predictor.text.stream import TextStream
 
 
@@ -27,10 +28,13 @@ class Job:
         stream: TextStream,
         end_tokens: Collection[int],
         context: int,
-        was_cut: bool,
+        prompt: EncodedPrompt,
+        caller: Hashable,
     ) -> None:
         self.request = request
         self.index = index  # of its prompt, in the file or list
+        self.caller = caller
+        self.boundaries = prompt.boundaries
         self.stats = Stats(prompt_tokens=request.prompt_length)
         self.pieces: deque[Piece] = deque()  # text that has not been streamed yet
         self.new_pieces: list[Piece] = []  # of its latest step
@@ -47,7 +51,7 @@ class Job:
         self._stream = stream
         self._end_tokens = () if request.settings.ignore_eos else end_tokens
         self._longest = min(request.prompt_length + request.settings.max_length, context)
-        self._was_cut = was_cut
+        self._was_cut = prompt.was_cut
 
     @property
     def has_ended(self) -> bool:

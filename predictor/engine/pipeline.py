@@ -1,12 +1,16 @@
 """A loaded model with its tokenizer and engine: what the public class and the server both drive."""
 
-import hashlib
-import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from predictor.arguments import GenerationSettings, PredictorArgument, fills_blocks, request_settings
+from predictor.arguments import (
+    GenerationSettings,
+    PredictorArgument,
+    fills_blocks,
+    reference_files,
+    request_settings,
+)
 from predictor.engine.job import Job
 from predictor.engine.loop import Engine
 from predictor.engine.scheduler import Scheduler
@@ -15,15 +19,15 @@ from predictor.engine.trace import Tracer
 from predictor.errors import PredictorError
 from predictor.files.reading import read_text
 from predictor.files.writing import refuse_shared_files
-from predictor.models.base import AdapterChoice, Model
-from predictor.models.loading import load_target, open_target
+from predictor.models.base import Model
+from predictor.models.loading import load_target
+from predictor.models.opening import open_model
 from predictor.ops.interface import Ops
 from predictor.ops.loading import load_ops
 from predictor.ops.noise import derive
 from predictor.runtime.runner import ModelRunner
 from predictor.runtime.sampler import Sampler
 from predictor.state.request import Request
-from predictor.text.loading import load_tokenizer
 from predictor.text.references import ReferenceEncoder, reference_texts
 from predictor.text.stream import TextStream
 from predictor.text.tokenizer import EncodedPrompt, Prompt
@@ -44,25 +48,20 @@ class Pipeline:
         """
         self.arguments = arguments
         memory = None if arguments.draft_memory == "none" else arguments.draft_memory
-        refuse_shared_files(
-            {"trace": arguments.trace, "draft_memory": memory}, {"reference": arguments.reference}
-        )
+        files = reference_files(arguments)
+        refuse_shared_files({"trace": arguments.trace, "draft_memory": memory}, files)
         ops = model.ops if model else ops or load_ops(arguments.num_threads, device=arguments.device)
-        self._strategies = Strategies(arguments, ops.bit_exact)
-        self.references = reference_texts(
-            arguments.reference and read_text(arguments.reference, "reference", 16)
-        )
-        self.checkpoint = checkpoint = open_target(arguments.model_name_or_path)
-        self.tokenizer = load_tokenizer(checkpoint, arguments.chat_template)
-        self._end_tokens = checkpoint.end_token_ids | self.tokenizer.end_token_ids
-        adapter = AdapterChoice(arguments.lora_path, arguments.lora_scale) if arguments.lora_path else None
+        self.strategies = Strategies(arguments, ops.bit_exact)
+        self.references = reference_texts([read_text(path, "reference", 16) for path in files.values()])
+        self.checkpoint, self.tokenizer, adapter, self._end_tokens, _ = open_model(arguments)
+        checkpoint = self.checkpoint
         model = model or load_target(checkpoint, ops, arguments.dtype, arguments.quant_type, adapter)
         if model.bit_exact != ops.bit_exact:
-            self._strategies = Strategies(arguments, model.bit_exact)
+            self.strategies = Strategies(arguments, model.bit_exact)
         vocabulary, context = model.config.vocab_size, model.config.context_length
-        self._wanted_context = min(arguments.total_max_length or context, context)
+        self.wanted_context = min(arguments.total_max_length or context, context)
         runner = ModelRunner(
-            model, self._wanted_context, arguments.batch_size, arguments.block_size, arguments.kv_cache_memory
+            model, self.wanted_context, arguments.batch_size, arguments.block_size, arguments.kv_cache_memory
         )
         self.engine = Engine(
             runner,
@@ -70,7 +69,7 @@ class Pipeline:
             Scheduler(
                 runner.cache, arguments.batch_size, arguments.prefill_chunk_size or ops.prefill_chunk_size
             ),
-            self._strategies.speculation(runner, self.tokenizer, self._end_tokens, checkpoint.config),
+            self.strategies.speculation(runner, self.tokenizer, self._end_tokens, checkpoint.config),
         )
         self._refuse_misfit_blocks(arguments)
         self._reference_encoder = ReferenceEncoder(self.tokenizer, vocabulary)
@@ -94,11 +93,16 @@ class Pipeline:
         settings: GenerationSettings,
         references: Sequence[Sequence[int]],
         index: int,
+        scope: str | None = "",
+        caller: Hashable = None,
     ) -> Job:
-        """Without a seed in `settings`, the request derives one from the predictor's and `index`."""
+        """Without a seed in `settings`, the request derives one from the predictor's and `index`.
+
+        `scope` is as in `Request`. Jobs wait in the order of their `caller`, and callers take turns.
+        """
         runner, tokens = self.engine.runner, list(prompt.token_ids)
         if len(tokens) >= runner.context:
-            more = "raise kv_cache_memory, " if runner.context < self._wanted_context else ""
+            more = "raise kv_cache_memory, " if runner.context < self.wanted_context else ""
             raise PredictorError(
                 f"the prompt has {len(tokens)} tokens, and the context holds {runner.context} with the "
                 f"answer; {more}shorten it, or cut it with src_length"
@@ -112,9 +116,9 @@ class Pipeline:
         if seed is None:
             shared = self.arguments.seed
             seed = secrets.randbits(63) if shared is None else derive(shared, index) >> 1
-        request = Request(tokens, len(tokens), settings, seed, references)
+        request = Request(tokens, len(tokens), settings, seed, references, scope)
         stream = TextStream(self.tokenizer, settings.stop, prompt.is_continued)
-        return Job(request, index, stream, self._end_tokens, runner.context, prompt.was_cut)
+        return Job(request, index, stream, self._end_tokens, runner.context, prompt, caller)
 
     def _refuse_misfit_blocks(self, settings: GenerationSettings) -> None:
         if not fills_blocks(settings):
@@ -128,26 +132,9 @@ class Pipeline:
 
     def describe(self) -> str:
         runner = self.engine.runner
-        limited = " (limited by kv_cache_memory)" if runner.context < self._wanted_context else ""
+        limited = " (limited by kv_cache_memory)" if runner.context < self.wanted_context else ""
         line = (
             f"{self.checkpoint.name}: {runner.model.storage}, context {runner.context}{limited}, "
             f"{runner.ops.describe()}; "
         )
-        return line + self._strategies.describe()
-
-    def answer_identity(self) -> dict[str, Any]:
-        arguments, runner = self.arguments, self.engine.runner
-        identity: dict[str, Any] = {
-            "model": self.checkpoint.fingerprint(),
-            "lora_path": runner.model.adapter_fingerprint,
-            "lora_scale": arguments.lora_scale if arguments.lora_path else None,
-            "chat_template": self.tokenizer.template_fingerprint(),
-            "quant_type": arguments.quant_type,
-            "dtype": None if arguments.quant_type else runner.model.dtype,
-            # Free memory may limit the context too, but differs at each start.
-            "total_max_length": runner.context if arguments.kv_cache_memory else self._wanted_context,
-            **self._strategies.answer_identity(),
-        }
-        if self._strategies.changes_text:
-            identity["reference"] = hashlib.sha256(json.dumps(self.references).encode()).hexdigest()
-        return identity
+        return line + self.strategies.describe()

@@ -108,6 +108,26 @@ class Location:
 
 
 @dataclass(frozen=True)
+class Several:
+    """A list of one kind, or one such value. Its flag may be repeated."""
+
+    kind: Kind
+    most: int
+    keeps_single: bool = False  # one value is stored as itself, and not as a tuple of one
+
+    @property
+    def accepts(self) -> str:
+        return f"{self.kind.accepts}, or up to {self.most} of them"
+
+    def normalise(self, value: object) -> object:
+        items = value if isinstance(value, list | tuple) else [value]
+        if len(items) > self.most:
+            raise ValueError
+        values = tuple(self.kind.normalise(item) for item in items)
+        return values[0] if self.keeps_single and len(values) == 1 else values
+
+
+@dataclass(frozen=True)
 class Choice:
     names: tuple[str, ...]
 

@@ -20,6 +20,12 @@ class Request:
     """What this request's noise is keyed by. An unseeded request gets a random one."""
     references: Sequence[Sequence[int]] = ()
     """Tokenized texts that the answer will probably resemble. The model never sees them."""
+    scope: str | None = ""
+    """Who may learn of its text. Nothing remembered from a request may serve one of another scope.
+
+    A `Predictor` has one scope. On the server it is the API key with `cache_salt`, and None for a request
+    that has neither: such requests can't be told apart, so each is alone.
+    """
 
     @property
     def output_length(self) -> int:

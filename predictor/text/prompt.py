@@ -16,6 +16,7 @@ class EncodedPrompt:
     token_ids: list[int]
     was_cut: bool
     is_continued: bool = False  # the answer will be joined to the prompt's text, not shown by itself
+    boundaries: tuple[int, ...] = ()  # rising counts of leading tokens, each ending with a whole message
 
 
 def as_messages(prompt: object) -> Messages:
@@ -35,9 +36,25 @@ def as_messages(prompt: object) -> Messages:
             )
         if not isinstance(message.get("role"), str) or not message["role"]:
             raise PredictorError(f'message {number} has no role; give one, such as "user"')
-        if not isinstance(message.get("content"), str):
-            raise PredictorError(f"message {number} has no text as its content; give a string")
-    return [dict(message) for message in prompt]
+    return [{**message, "content": _text_of(message, number)} for number, message in enumerate(prompt, 1)]
+
+
+def _text_of(message: Mapping[str, Any], number: int) -> str:
+    """Text parts are joined by newlines, as in vLLM and llama.cpp. An assistant may have said nothing."""
+    content = message.get("content")
+    if content is None and message["role"] == "assistant":
+        return ""
+    if isinstance(content, list | tuple):
+        texts = [
+            part.get("text") if isinstance(part, Mapping) and part.get("type") == "text" else None
+            for part in content
+        ]
+        if all(isinstance(text, str) for text in texts):
+            return "\n".join(map(str, texts))
+        raise PredictorError(f"message {number} has a part that is not text; give only parts of type text")
+    if not isinstance(content, str):
+        raise PredictorError(f"message {number} has no text as its content; give a string")
+    return content
 
 
 def cut_conversation(

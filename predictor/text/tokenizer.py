@@ -79,6 +79,10 @@ class Tokenizer:
         """What the token adds to an answer: nothing, if it is special."""
         return self._token_bytes[token] or b""
 
+    def special_text(self, token: int) -> str | None:
+        """How a special token is spelt, though it adds no text. None for any other token."""
+        return self._backend.id_to_token(token) if token in self._silent_ids else None
+
     def vocabulary(self) -> list[str]:
         """Token strings by id. An id that no token has is an empty string."""
         ids = self._backend.get_vocab(with_added_tokens=True)

@@ -14,6 +14,7 @@ import numpy as np
 
 from predictor.arguments import MAX_TOKENS, PredictorArgument
 from predictor.drafters.head.file import HeadFile, write_head
+from predictor.engine.identity import answer_identity
 from predictor.engine.pipeline import Pipeline
 from predictor.errors import PredictorError
 from predictor.text.tokenizer import Prompt
@@ -54,7 +55,7 @@ class Run:
         self._answers = Answers(pipeline, recorder, list(distinct.values()))
         settings = ("max_length", "src_length", "temperature", "top_p", "seed")
         self._identity = {
-            **pipeline.answer_identity(),
+            **answer_identity(pipeline),
             "data_file": hashlib.sha256("".join(distinct).encode()).hexdigest(),
             **{name: getattr(arguments, name) for name in settings},
             **{name: value for name, value in asdict(own).items() if name.startswith("head_")},

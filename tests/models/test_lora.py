@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 
 from predictor import PredictorError
 from predictor.checkpoints.checkpoint import open_checkpoint
+from predictor.engine.identity import answer_identity
 from predictor.models.adapters import open_fitting_adapter
 from predictor.models.base import AdapterChoice
 from predictor.models.config import parse_config
@@ -126,7 +127,7 @@ def test_every_drafter_stays_bit_equal(base, tmp_path, storage):
 
 def test_the_fingerprint_follows_the_content(base, adapter, own_copy):
     def identity(path):
-        return pipeline_of(load(base, lora_path=path)).answer_identity()["lora_path"]
+        return answer_identity(pipeline_of(load(base, lora_path=path)))["lora_path"]
 
     assert identity(own_copy) == identity(adapter) is not None
     save_file({key: -value for key, value in load_file(adapter / WEIGHTS).items()}, own_copy / WEIGHTS)
