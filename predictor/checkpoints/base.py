@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.checkpoints.fingerprint import folder_fingerprint
+from predictor.checkpoints.generation import folder_sampling
 from predictor.checkpoints.stored_array import StoredArray
 from predictor.errors import PredictorError
 
@@ -44,6 +45,10 @@ class Checkpoint:
 
     def fingerprint(self) -> str:
         return folder_fingerprint(self.folder, self.weights.fingerprint())
+
+    def sampling(self) -> dict[str, Any]:
+        """The model's own settings, as checked fields of GenerationSettings."""
+        return folder_sampling(self.folder)
 
 
 def float_type(name: str, array: StoredArray) -> str:

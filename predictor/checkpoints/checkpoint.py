@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from predictor.checkpoints import files, paddlenlp
+from predictor.checkpoints import files, generation, paddlenlp
 from predictor.checkpoints.base import EMBEDDING, OUTPUT, Checkpoint, TensorSource
 from predictor.checkpoints.gguf.checkpoint import open_gguf
 from predictor.checkpoints.safetensors import SafetensorsWeights
@@ -22,7 +22,7 @@ def open_checkpoint(
     """Open a folder or a hub name. `check_config` sees config.json before any weights are fetched."""
     name = os.fspath(name_or_path)
     check = check_config or (lambda config: None)
-    if name.lower().endswith(".gguf") and not os.path.isdir(os.path.expanduser(name)):
+    if files.is_gguf(name):
         return open_gguf(name, check)
     folder = _local_folder(name)
     if folder is None:
@@ -44,10 +44,7 @@ def open_checkpoint(
         if config.get("tie_word_embeddings") is True and _stores_two_tables(weights):
             config["tie_word_embeddings"] = False
     _require(folder, *files.TOKENIZER_FILES)
-    generation = files.read_optional_json(folder / files.GENERATION_CONFIG)
-    end_token_ids = _end_tokens(config, folder / files.CONFIG)
-    end_token_ids |= _end_tokens(generation, folder / files.GENERATION_CONFIG)
-    return Checkpoint(name, folder, config, end_token_ids, weights)
+    return Checkpoint(name, folder, config, generation.end_tokens(folder), weights)
 
 
 def _stores_two_tables(weights: TensorSource) -> bool:
@@ -74,7 +71,9 @@ def _local_folder(name: str) -> Path | None:
             raise PredictorError(f"cannot read the model folder {name}; check its permissions")
         return Path(path).absolute()
     if os.path.exists(path):
-        raise PredictorError(f"{name} is a file; give the folder that holds {files.CONFIG} and the weights")
+        raise PredictorError(
+            f"{name} is a file, but not GGUF; give the folder that holds {files.CONFIG} and the weights"
+        )
     if name.startswith((".", "/", "~")) or name.endswith("/") or "\\" in name or name.count("/") > 1:
         raise PredictorError(f"the model folder {name!r} does not exist; check the path")
     return None
@@ -85,15 +84,3 @@ def _require(folder: Path, *alternatives: str) -> Path:
     if path is None:
         raise files.lacks_file(str(folder), alternatives[0], os.listdir(folder))
     return path
-
-
-def _end_tokens(settings: dict[str, Any], path: Path) -> frozenset[int]:
-    value = settings.get("eos_token_id")
-    if value is None:
-        return frozenset()
-    ids = value if isinstance(value, list) else [value]
-    if not all(type(token) is int for token in ids):
-        raise PredictorError(
-            f"eos_token_id in {path} is {value!r:.60}; it must be a token id or a list of them"
-        )
-    return frozenset(token for token in ids if token >= 0)  # some converters write -1 for "none"

@@ -22,6 +22,7 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 PDPARAMS = "model_state.pdparams"
 PDPARAMS_INDEX = "model_state.pdparams.index.json"
 PEFT_CONFIG, PADDLENLP_LORA_CONFIG = "adapter_config.json", "lora_config.json"
+PEFT_WEIGHTS = "adapter_model.safetensors"
 ADDED_TOKENS = "added_tokens.json"
 VOCABULARY, MERGES = "vocab.json", "merges.txt"
 
@@ -57,6 +58,18 @@ def check_file(path: Path) -> None:
         raise PredictorError(f"cannot read {path}: {error.strerror}; check its permissions") from error
     if start == _LFS_POINTER:
         raise PredictorError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull` in its folder")
+
+
+def is_gguf(name: str) -> bool:
+    """By its suffix, or by its first bytes, since Ollama names a file after its hash."""
+    path = os.path.expanduser(name)
+    if name.lower().endswith(".gguf"):
+        return not os.path.isdir(path)
+    if not os.path.isfile(path):
+        return False
+    check_file(Path(path))
+    with open(path, "rb") as file:
+        return file.read(4) == b"GGUF"
 
 
 def read_bytes(path: Path) -> bytes:
@@ -110,6 +123,11 @@ def shard_names(index: Path) -> list[str]:
 def weight_files(first: Path) -> list[Path]:
     """The files that one of WEIGHT_FILES stands for."""
     return [first.parent / name for name in shard_names(first)] if first.suffix == ".json" else [first]
+
+
+def has_whole_weights(folder: Path) -> bool:
+    first = first_present(folder, WEIGHT_FILES)
+    return first is not None and first.is_file() and all(map(os.path.isfile, weight_files(first)))
 
 
 def damaged(path: Path, fault: str) -> PredictorError:

@@ -29,15 +29,12 @@ def find_cached(name: str) -> Path | None:
     if not (_NAME.fullmatch(name) and is_installed()):
         return None
     folder = _folder(name)
-    weights = files.first_present(folder, files.WEIGHT_FILES)
-    if not (weights and files.first_present(folder, files.TOKENIZER_FILES)):
-        return None
-    needed = [folder / files.CONFIG, *files.weight_files(weights)]
-    return folder if all(map(os.path.isfile, needed)) else None
+    has_rest = os.path.isfile(folder / files.CONFIG) and files.first_present(folder, files.TOKENIZER_FILES)
+    return folder if has_rest and files.has_whole_weights(folder) else None
 
 
 def download(name: str, check_config: Callable[[dict[str, Any]], object], refusal: PredictorError) -> Path:
-    """`refusal` is why the Hugging Face hub was of no use. It stands if the zoo lacks the name too."""
+    """`refusal` says that the Hugging Face hub has no such model. It stands if the zoo lacks the name too."""
     if not (_NAME.fullmatch(name) and is_installed()):
         raise refusal
     try:

@@ -14,6 +14,9 @@ from predictor.models.config_values import MAX_CONTEXT, invalid, positive, size,
 Settings: TypeAlias = Mapping[str, Any]
 Floats: TypeAlias = NDArray[np.floating[Any]]
 
+_OTHER_MATHS = ("mrope_section", "llama_4_scaling_beta")
+_UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor", *_OTHER_MATHS)
+
 
 @dataclass(frozen=True)
 class Rotary:
@@ -25,7 +28,7 @@ class Rotary:
 
 def parse_rotary(raw: Settings, head_dim: int, context_length: int) -> Rotary:
     key, settings = _gather(raw, context_length)
-    kind = settings.get("rope_type") or settings.get("type") or "default"
+    kind = _kind(settings) or "default"
     if not isinstance(kind, str) or kind not in _SCALINGS:
         raise PredictorError(
             f"config.json sets the rotary type {kind!r:.60} in {key}, which is not supported; "
@@ -33,36 +36,50 @@ def parse_rotary(raw: Settings, head_dim: int, context_length: int) -> Rotary:
         )
     plain = _plain_frequencies(positive(settings, "rope_theta"), head_dim)
     frequencies = tuple(np.asarray(_SCALINGS[kind](plain, settings), np.float32).tolist())
-    if kind == "yarn":
+    if kind in ("linear", "ntk", "yarn"):
         reach = _original_context(settings) * positive(settings, "factor")
         context_length = max(context_length, int(min(reach, MAX_CONTEXT)))
-        return Rotary(kind, frequencies, context_length, _yarn_magnitude(settings) ** 2)
-    return Rotary(kind, frequencies, context_length)
+    return Rotary(
+        kind, frequencies, context_length, _yarn_magnitude(settings) ** 2 if kind == "yarn" else 1.0
+    )
+
+
+def _kind(settings: Settings) -> Any:
+    return settings.get("rope_type") or settings.get("type")
+
+
+def _nested(raw: Settings, key: str) -> dict[str, Any]:
+    nested = raw.get(key) or {}
+    if not isinstance(nested, dict):
+        raise invalid(key, nested, "an object")
+    if any(isinstance(value, dict) for value in nested.values()):
+        raise unsupported(f"{key} by layer type", list(nested))
+    return {name: value for name, value in nested.items() if value is not None}
 
 
 def _gather(raw: Settings, context_length: int) -> tuple[str, Settings]:
     """The key that holds the scaling, and all the rotary settings, wherever their writer put them."""
     # transformers 4 wrote rope_theta beside rope_scaling; 5 puts all of it in rope_parameters.
     key = "rope_scaling" if raw.get("rope_scaling") else "rope_parameters"
-    nested = raw.get(key) or {}
-    if not isinstance(nested, dict):
-        raise invalid(key, nested, "an object")
-    if any(isinstance(value, dict) for value in nested.values()):
-        raise unsupported(f"{key} by layer type", list(nested))
+    saved, added = _nested(raw, "rope_parameters"), _nested(raw, "rope_scaling")
+    # Model cards have users add rope_scaling to either. It replaces another scaling, and nothing more.
+    if _kind(added) not in (None, _kind(saved)):
+        saved = {name: value for name, value in saved.items() if name in _UNSCALED_KEYS}
+    nested = saved | added
     if nested.get("partial_rotary_factor") not in (None, 1):
         raise unsupported("partial_rotary_factor", nested["partial_rotary_factor"])
-    for other in ("mrope_section", "llama_4_scaling_beta"):
+    for other in _OTHER_MATHS:
         if nested.get(other):
             raise unsupported(other, nested[other])
     settings = {
         "rope_theta": positive(raw, "rope_theta", default=10000.0),
         "original_max_position_embeddings": context_length,
-        **{name: value for name, value in nested.items() if value is not None},
+        **nested,
     }
     if raw.get("original_max_position_embeddings") is not None:
         settings["original_max_position_embeddings"] = raw["original_max_position_embeddings"]
     # PaddleNLP's own pair of keys, which it too puts second.
-    if raw.get("rope_scaling_type") and (nested.get("rope_type") or nested.get("type")) in (None, "default"):
+    if raw.get("rope_scaling_type") and _kind(nested) in (None, "default"):
         key, factor = "rope_scaling_type", positive(raw, "rope_scaling_factor", default=1.0)
         settings |= {"rope_type": raw[key], "factor": factor}
     return key, settings

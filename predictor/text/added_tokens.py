@@ -11,6 +11,8 @@ from predictor.errors import PredictorError
 from predictor.options.kinds import is_unicode
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# Tokens that the vocabulary lacks are numbered in this order, as in transformers.
+_USUAL_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 
 class Added(NamedTuple):
@@ -33,6 +35,7 @@ class TokenSettings:
         older = files.read_optional_json(folder / files.SPECIAL_TOKENS)
         # As in transformers, the older file wins unless tokenizer_config.json is of the newer kind.
         self._layers = [older, own] if "added_tokens_decoder" in own else [own, older]
+        self._older = {} if "added_tokens_decoder" in own else older
         self.values = own
 
     def named(self) -> dict[str, str]:
@@ -40,9 +43,40 @@ class TokenSettings:
         return {
             name: text
             for layer in self._layers
-            for name, value in layer.items()
-            if name.endswith("_token") and (text := _text(value)) is not None
+            for name, value in _named(layer).items()
+            if (text := _text(value)) is not None
         }
+
+    def mentions(self, name: str) -> bool:
+        """Even as null, which turns off the default of the tokenizer's class."""
+        return any(name in layer for layer in self._layers)
+
+    def controls(self) -> frozenset[str] | None:
+        """The added tokens that frame a chat without being special, if the settings list them."""
+        listed = self.values.get("chat_control_tokens")
+        return frozenset(filter(None, map(_text, listed))) if isinstance(listed, list) else None
+
+    def beyond(self, stored: Mapping[str, tokenizers.AddedToken]) -> list[Added]:
+        """What transformers adds to a tokenizer.json whose added tokens are `stored`, in its order."""
+        named = {**_named(self.values), **_named(self._older)}
+        in_order = [named.pop(name, None) for name in _USUAL_NAMES] + list(named.values())
+        special = [*in_order, *_further(self.values), *_further(self._older)]
+        if "added_tokens_decoder" in self.values:
+            tokens = [token for token in self.listed() if _differs(token, stored.get(token.text))]
+        else:
+            texts = set(map(_text, special))
+            tokens = [
+                Added(text, token, {"special": text in texts, "normalized": text not in texts})
+                for text, token in sorted(self._numbered().items(), key=lambda item: item[1])
+                if text not in stored
+            ]
+        known = {*stored, *(token.text for token in tokens)}
+        for value in special:
+            if (text := _text(value)) and text not in known:
+                known.add(text)
+                flags = _flags(value) if isinstance(value, dict) else {}
+                tokens.append(Added(text, None, flags | {"special": True}))
+        return tokens
 
     def listed(self) -> list[Added]:
         """The tokens of added_tokens_decoder, by id."""
@@ -60,17 +94,11 @@ class TokenSettings:
 
     def all_added(self, named: Mapping[str, str]) -> list[Added]:
         """What tokenizer.json would list. Those with an id come first, in its order."""
-        path = self._folder / files.ADDED_TOKENS
-        numbered = files.read_optional_json(path)
-        if not all(type(token) is int and is_unicode(text) for text, token in numbered.items()):
-            raise PredictorError(f"{path} must map each token to its id; download it again")
-        tokens = {text: Added(text, token, {}) for text, token in numbered.items()}
+        tokens = {text: Added(text, token, {}) for text, token in self._numbered().items()}
         tokens |= {token.text: token for token in self.listed()}
         special: list[Any] = list(named.values())
         for layer in self._layers:
-            further = layer.get("additional_special_tokens")
-            special += [value for name, value in layer.items() if name in named]
-            special += further if isinstance(further, list) else []
+            special += [*(value for name, value in layer.items() if name in named), *_further(layer)]
         for value in special:
             if text := _text(value):
                 known = tokens.get(text, Added(text, None, {}))
@@ -84,6 +112,29 @@ class TokenSettings:
             f"the tokenizer's settings in {self._folder} give {token.text!r:.40} the id {token.id}, but its "
             f"vocabulary implies {found}; copy all of the tokenizer's files from the original model"
         )
+
+    def _numbered(self) -> dict[str, int]:
+        path = self._folder / files.ADDED_TOKENS
+        numbered = files.read_optional_json(path)
+        if not all(type(token) is int and is_unicode(text) for text, token in numbered.items()):
+            raise PredictorError(f"{path} must map each token to its id; download it again")
+        return numbered
+
+
+def _named(layer: Mapping[str, Any]) -> dict[str, Any]:
+    extra = layer.get("extra_special_tokens")
+    named = {name: value for name, value in layer.items() if name.endswith("_token")}
+    return named | (extra if isinstance(extra, dict) else {})
+
+
+def _further(layer: Mapping[str, Any]) -> list[Any]:
+    """Special tokens without a name, under the key of transformers 5 or of 4."""
+    lists = (layer.get(key) for key in ("extra_special_tokens", "additional_special_tokens"))
+    return next((tokens for tokens in lists if tokens and isinstance(tokens, list)), [])
+
+
+def _differs(token: Added, stored: tokenizers.AddedToken | None) -> bool:
+    return stored is None or any(getattr(stored, flag) != value for flag, value in token.flags.items())
 
 
 def _text(value: object) -> str | None:

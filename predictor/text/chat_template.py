@@ -2,32 +2,53 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, TypeAlias
 
-from jinja2 import Template, TemplateError, meta, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2 import nodes
 
 from predictor.checkpoints import files
 from predictor.errors import PredictorError
 from predictor.text.prompt import Messages
+from predictor.text.template_limits import Budget, OverLimit
+from predictor.text.template_sandbox import Sandbox
+
+_LONGEST_SOURCE = 2**17  # characters; the longest in use have about 20,000
+_MEND = "or set chat_template to another file or to none"
+# Marks of a template that was copied together with what it stood in.
+_WRAPPINGS = {
+    "a Markdown code fence": re.compile(r"(?ms)\A(```|~~~).*\1\Z|^(```|~~~) ?(jinja|j2|django)"),
+    "the quotes of a JSON or Python string": re.compile(
+        r"""(?s)\A(["']).*\1,?\Z|\A["']?(tokenizer\.)?chat_template["']? ?[:=]"""
+    ),
+}
+_TRIAL_ROLES = (["user"], ["user", "assistant", "user"], ["system", "user"])
 
 
 class ChatTemplate:
     """One Jinja template over `messages`, as transformers has them."""
 
     def __init__(self, source: str, origin: Path) -> None:
-        self.source = source
-        self._template = _compile(source, origin)
+        self.source, self.origin = source, origin
+        for wrapping, pattern in _WRAPPINGS.items():
+            if pattern.search(source[:_LONGEST_SOURCE].strip()):
+                raise PredictorError(
+                    f"the chat template in {origin} was pasted with {wrapping}; keep only the Jinja text, "
+                    'or save it as JSON: {"chat_template": "..."}'
+                )
+        self._template = _Compiled(source, origin)
+        if "\n" not in source.strip() and any("\\n" in text for text in self._template.bare_texts):
+            raise PredictorError(
+                f"the chat template in {origin} has \\n where a line break is meant, as in a JSON string; "
+                'write line breaks, or save it as JSON: {"chat_template": "..."}'
+            )
 
     def render(self, messages: Messages, special_tokens: Mapping[str, str]) -> str:
         """The conversation, followed by the opening of the assistant's answer."""
         variables = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
-        return _render(self._template, {**special_tokens, **variables})
+        return self._template.render({**special_tokens, **variables}, _budget(messages))
 
 
 class FragmentTemplate:
@@ -42,18 +63,16 @@ class FragmentTemplate:
                 f"the chat template in {origin} is malformed; "
                 "system and query must be strings, and conversation a list of strings"
             )
-        self.source = json.dumps([system, pair, query])
-        self._system = _compile(system, origin, keep_trailing_newline=True)
-        self._pair = [_compile(part, origin, keep_trailing_newline=True) for part in pair]
-        self._query = _compile(query, origin, keep_trailing_newline=True)
-        self._takes_system = any(
-            "system" in meta.find_undeclared_variables(self._system.environment.parse(part))
-            for part in [system, query, *pair]
-        )
+        self.source, self.origin = json.dumps([system, pair, query]), origin
+        _refuse_long(self.source, origin)
+        parts = [_Compiled(part, origin, keep_trailing_newline=True) for part in [system, query, *pair]]
+        self._system, self._query, *self._pair = parts
+        self._takes_system = any("system" in part.names for part in parts)
 
     def render(self, messages: Messages, special_tokens: Mapping[str, str]) -> str:
         """As in PaddleNLP, fragments do not see `special_tokens`."""
         variables: dict[str, Any] = {"is_training": False}
+        budget = _budget(messages)
         if messages[0]["role"] == "system":
             if not self._takes_system:
                 raise PredictorError("the chat template has no place for a system message; leave it out")
@@ -68,16 +87,45 @@ class FragmentTemplate:
             raise PredictorError("the chat template has no conversation fragments; give a single message")
         texts = [message["content"] for message in messages]
         variables["length"] = past_turns + 1
-        parts = [_render(self._system, variables)]
+        parts = [self._system.render(variables, budget)]
         for index in range(past_turns):
             variables |= {"is_first": index == 0, "is_last": False}
             turn = {**variables, "index": index, "user": texts[2 * index], "bot": texts[2 * index + 1]}
-            parts += [_render(fragment, turn) for fragment in self._pair]
-        parts.append(_render(self._query, {**variables, "index": past_turns, "query": texts[-1]}))
+            parts += [fragment.render(turn, budget) for fragment in self._pair]
+        parts.append(self._query.render({**variables, "index": past_turns, "query": texts[-1]}, budget))
         return "".join(parts)
 
 
-def load_template(model_folder: Path, choice: str | None) -> ChatTemplate | FragmentTemplate | None:
+Template: TypeAlias = ChatTemplate | FragmentTemplate
+
+
+def try_out(template: Template, special_tokens: Mapping[str, str]) -> list[str]:
+    """Renders a few conversations, and returns all that follows each message's text in them.
+
+    Refuses a template that runs away or drops the prompt. One may well refuse a role, so other faults
+    are left for the prompt that meets them.
+    """
+    sequels, has_rendered, shows_user = [], False, False
+    for roles in _TRIAL_ROLES:
+        messages = [{"role": role, "content": f"7351902{number}"} for number, role in enumerate(roles)]
+        try:
+            text = template.render(messages, special_tokens)
+        except PredictorError as error:
+            if isinstance(error.__cause__, OverLimit):
+                raise
+            continue
+        has_rendered = True
+        shows_user |= any(m["content"] in text for m in messages if m["role"] == "user")
+        sequels += [text.partition(message["content"])[2] for message in messages]
+    if has_rendered and not shows_user:
+        raise PredictorError(
+            f"the chat template in {template.origin} leaves out the user's text; "
+            f"have it write the content of each of `messages`, {_MEND}"
+        )
+    return sequels
+
+
+def load_template(model_folder: Path, choice: str | None) -> Template | None:
     """`choice` is the chat_template option: None for the model's own, "none", or a file or folder."""
     if choice is None:
         return _from_folder(model_folder)
@@ -97,7 +145,7 @@ def load_template(model_folder: Path, choice: str | None) -> ChatTemplate | Frag
     return template
 
 
-def _from_folder(folder: Path) -> ChatTemplate | FragmentTemplate | None:
+def _from_folder(folder: Path) -> Template | None:
     names = [files.JINJA_TEMPLATE, files.TOKENIZER_CONFIG, files.JSON_TEMPLATE]
     if _has_fragments(files.read_optional_json(folder / files.JSON_TEMPLATE)):
         names.insert(0, names.pop())  # PaddleNLP lets this file override the others
@@ -111,7 +159,7 @@ def _has_fragments(settings: Mapping[str, Any]) -> bool:
     return any(settings.get(key) for key in ("system", "conversation", "query"))
 
 
-def _from_file(path: Path) -> ChatTemplate | FragmentTemplate | None:
+def _from_file(path: Path) -> Template | None:
     text = files.read_text(path)
     # Jinja opens with {{, {% or {#, never with a brace and a quote.
     if path.suffix.lower() != ".json" and not "".join(text[:200].split()).startswith('{"'):
@@ -135,57 +183,44 @@ def _from_file(path: Path) -> ChatTemplate | FragmentTemplate | None:
     return ChatTemplate(source, path)
 
 
-class _GenerationBlock(Extension):
-    """{% generation %} marks the assistant's text for training. Here it only renders its body."""
+class _Compiled:
+    def __init__(self, source: str, origin: Path, keep_trailing_newline: bool = False) -> None:
+        _refuse_long(source, origin)
+        self._origin, self._sandbox = origin, Sandbox(keep_trailing_newline)
+        try:
+            tree = self._sandbox.parse(source)
+            self.names = {node.name for node in tree.find_all(nodes.Name)}
+            self.bare_texts = [node.data for node in tree.find_all(nodes.TemplateData)]
+            self._template = self._sandbox.build(tree)
+        except Exception as error:  # it is compiled as Python
+            raise PredictorError(
+                f"the chat template in {origin} is not valid Jinja ({files.one_line(error)}); "
+                f"mend it, {_MEND}"
+            ) from error
 
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares this as an instance attribute)
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
-
-
-def _raise_exception(message: object) -> NoReturn:
-    raise TemplateError(str(message))
-
-
-def _to_json(
-    value: object,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
+    def render(self, variables: Mapping[str, Any], budget: Budget) -> str:
+        try:
+            return self._sandbox.render(self._template, variables, budget)
+        except OverLimit as error:
+            raise PredictorError(
+                f"the chat template in {self._origin} is over its limits: {error}; mend it, {_MEND}"
+            ) from error
+        except Exception as error:  # a template's expressions can raise anything
+            raise PredictorError(
+                f"the chat template failed on this prompt ({files.one_line(error)}); "
+                "change the messages, or set chat_template"
+            ) from error
 
 
-def _compile(source: str, origin: Path, keep_trailing_newline: bool = False) -> Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=keep_trailing_newline,
-        extensions=[loopcontrols, _GenerationBlock],
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+def _budget(messages: Messages) -> Budget:
     try:
-        return environment.from_string(source)
-    except Exception as error:  # it is compiled as Python, and its constants are worked out
-        raise PredictorError(
-            f"the chat template in {origin} is not valid Jinja ({files.one_line(error)}); "
-            "mend it, or set chat_template to another file or to none"
-        ) from error
+        return Budget(messages, len(messages))
+    except RecursionError:
+        raise PredictorError("a message is nested too deeply; give plain fields") from None
 
 
-def _render(template: Template, variables: Mapping[str, Any]) -> str:
-    try:
-        return template.render(variables)
-    except Exception as error:  # a template's expressions can raise anything
+def _refuse_long(source: str, origin: Path) -> None:
+    if len(source) > _LONGEST_SOURCE:
         raise PredictorError(
-            f"the chat template failed on this prompt ({files.one_line(error)}); "
-            "change the messages, or set chat_template"
-        ) from error
+            f"the chat template in {origin} has over {_LONGEST_SOURCE} characters; shorten it, {_MEND}"
+        )

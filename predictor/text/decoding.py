@@ -3,12 +3,12 @@
 The tokenizers library decodes whole lists, and a later token can change the text of earlier ones. So the
 decoder of tokenizer.json is read here as the bytes of each token, and text is the UTF-8 of their join.
 The result is the library's, except that a run of fallback bytes with an invalid one in it keeps its valid
-characters, where the library turns the whole run into U+FFFD.
+characters, where the library turns the whole run into U+FFFD, and that an added token keeps its accents.
 """
 
 import codecs
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from predictor.errors import PredictorError
@@ -28,12 +28,25 @@ def spell_bytes(data: bytes) -> str:
     return data.decode("latin-1").translate(_CHAR_OF_BYTE)
 
 
+def spells_broken_bytes(text: str) -> bool:
+    """Whether byte-level BPE would read it as bytes that are no text, as it would "Málaga"."""
+    if text.isascii() or not all(char in _BYTE_OF_CHAR for char in text):
+        return False
+    return "\ufffd" in bytes(_BYTE_OF_CHAR[char] for char in text).decode(errors="replace")
+
+
 class TokenBytes(dict[int, bytes | None]):
     """Each token's bytes, worked out on first use. None for a token that has no text."""
 
-    def __init__(self, decoder: Mapping[str, Any] | None, spelling: Callable[[int], str | None]) -> None:
+    def __init__(
+        self,
+        decoder: Mapping[str, Any] | None,
+        spelling: Callable[[int], str | None],
+        literal_ids: Collection[int] = (),
+    ) -> None:
+        """`literal_ids` are spelt as their text, even where the others are spelt by their bytes."""
         super().__init__()
-        self._spelling = spelling
+        self._spelling, self._literal_ids = spelling, literal_ids
         self._separator = "" if decoder else " "
         self._replacements: list[tuple[str, str, str]] = []  # old, new, new in a text's first token
         self._byte_level = self._byte_fallback = False
@@ -60,6 +73,10 @@ class TokenBytes(dict[int, bytes | None]):
                     "use a model with a byte-level BPE or SentencePiece tokenizer"
                 )
 
+    @property
+    def may_lack_characters(self) -> bool:
+        return not self._byte_level
+
     def __missing__(self, token: int) -> bytes | None:
         self[token] = self.spell(token, is_first=False)
         return self[token]
@@ -72,7 +89,11 @@ class TokenBytes(dict[int, bytes | None]):
             text = text.replace(old, new_at_start if is_first else new)
         if self._byte_fallback and (match := _FALLBACK_BYTE.fullmatch(text)):
             return bytes.fromhex(match[1])
-        if self._byte_level and all(char in _BYTE_OF_CHAR for char in text):
+        if (
+            self._byte_level
+            and token not in self._literal_ids
+            and all(char in _BYTE_OF_CHAR for char in text)
+        ):
             return bytes(_BYTE_OF_CHAR[char] for char in text)
         return (text if is_first else self._separator + text).encode()
 

@@ -1,6 +1,5 @@
 """The tokenizer in a GGUF file, rebuilt so that it gives llama.cpp's token ids."""
 
-import logging
 import re
 from typing import Any, NamedTuple
 
@@ -18,10 +17,8 @@ from predictor.text.backend_parts import (
     sentencepiece_decoder,
     word_pattern,
 )
-from predictor.text.chat_template import ChatTemplate, load_template
-from predictor.text.tokenizer import Tokenizer
-
-logger = logging.getLogger("predictor")
+from predictor.text.chat_template import ChatTemplate
+from predictor.text.tokenizer_files import Vocabulary
 
 
 class _WordRule(NamedTuple):
@@ -58,13 +55,23 @@ _WORD_RULES = {
     }.items()
     for name in names.split()
 }
+# Vocabularies that were only ever used with one pre-tokenizer, each known by the ids of a few tokens.
+_LANDMARKS = {
+    "llama-bpe": {"Ġthe": 279, "<|begin_of_text|>": 128000, "<|end_of_text|>": 128001},
+    "qwen2": {"Ġthe": 279, "<|endoftext|>": 151643, "<|im_start|>": 151644},
+}
 _PADDING = re.compile(r"\[PAD\d+\]")  # a converter's names for rows of the embedding that have no token
 _NAMED_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _MAX_PIECE_LENGTH = 512  # SentencePiece's own limit
 
 
-def gguf_tokenizer(vocabulary: GgufVocabulary, chat_template: str | None = None) -> Tokenizer:
-    """`chat_template` is None for the file's own, "none" for no template, or a file or folder."""
+def gguf_template(vocabulary: GgufVocabulary) -> ChatTemplate | None:
+    source = vocabulary.setting("chat_template", "")
+    return ChatTemplate(source, vocabulary.path) if source.strip() else None
+
+
+def read_gguf_tokenizer(vocabulary: GgufVocabulary, pre_tokenizer: str | None = None) -> Vocabulary:
+    """`pre_tokenizer` stands in for the one that the file names."""
     tokens, types = vocabulary.tokens, vocabulary.types
     ids = {
         text: token
@@ -72,9 +79,14 @@ def gguf_tokenizer(vocabulary: GgufVocabulary, chat_template: str | None = None)
         if text and not (types[token] == UNUSED and _PADDING.fullmatch(text))
     }
     if vocabulary.model == "gpt2":
-        rule = _word_rule(vocabulary)
+        rule = _word_rule(vocabulary, pre_tokenizer)
         backend, adds_start = _byte_level(vocabulary, ids, rule), rule.adds_start
     elif vocabulary.model == "llama":
+        if pre_tokenizer not in (None, "default"):
+            raise PredictorError(
+                f"pre_tokenizer is for byte-level BPE, and {vocabulary.path} has a SentencePiece "
+                "vocabulary; leave it out"
+            )
         backend, adds_start = _sentencepiece(vocabulary, ids), True
     else:
         raise PredictorError(
@@ -96,31 +108,41 @@ def gguf_tokenizer(vocabulary: GgufVocabulary, chat_template: str | None = None)
         for name, token in roles.items()
         if token is not None and (name == "eos_token" or types[token] in (UNKNOWN, CONTROL, USER_DEFINED))
     }
-    if chat_template is not None:
-        return Tokenizer(backend, named, load_template(vocabulary.path.parent, chat_template))
-    source = vocabulary.setting("chat_template", "")
-    return Tokenizer(backend, named, ChatTemplate(source, vocabulary.path) if source.strip() else None)
+    return Vocabulary(backend, named, {token for token, kind in enumerate(types) if kind == USER_DEFINED})
 
 
-def _word_rule(vocabulary: GgufVocabulary) -> _WordRule:
-    name = vocabulary.setting("ggml.pre", "")
+def _word_rule(vocabulary: GgufVocabulary, given: str | None) -> _WordRule:
+    names = ", ".join(_WORD_RULES)
+    if given is not None and given not in _WORD_RULES:
+        raise PredictorError(f"pre_tokenizer {given!r:.60} is not supported; give one of: {names}")
+    name = given or vocabulary.setting("ggml.pre", "") or _implied_rule(vocabulary)
     if not name:
-        logger.warning(
-            "%s does not name its pre-tokenizer, so text may be split wrongly; use a newer conversion",
-            vocabulary.path,
+        raise PredictorError(
+            f"{vocabulary.path} does not name its pre-tokenizer, so its text cannot be split as in training; "
+            f"use a newer conversion, or set pre_tokenizer to one of: {names}"
         )
-    elif name not in _WORD_RULES:
+    if name not in _WORD_RULES:
         raise PredictorError(
             f"{vocabulary.path} has the pre-tokenizer {name!r:.60}, which is not supported; "
-            f"use a model with one of: {', '.join(_WORD_RULES)}"
+            f"use a model with one of: {names}"
         )
-    return _WORD_RULES[name or "default"]
+    return _WORD_RULES[name]
+
+
+def _implied_rule(vocabulary: GgufVocabulary) -> str | None:
+    if not _merges(vocabulary, vocabulary.ids):  # each byte is a token, however the text is split
+        return "default"
+    return next((name for name, marks in _LANDMARKS.items() if marks.items() <= vocabulary.ids.items()), None)
+
+
+def _merges(vocabulary: GgufVocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
+    # Of a repeated merge, llama.cpp keeps the first and the library the last.
+    pairs = (merge.partition(" ")[::2] for merge in dict.fromkeys(vocabulary.texts("merges")))
+    return [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
 
 
 def _byte_level(vocabulary: GgufVocabulary, ids: dict[str, int], rule: _WordRule) -> Any:
-    # Of a repeated merge, llama.cpp keeps the first and the library the last.
-    pairs = (merge.partition(" ")[::2] for merge in dict.fromkeys(vocabulary.texts("merges")))
-    merges = [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
+    merges = _merges(vocabulary, ids)
     backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rule.prefers_whole_words))
     backend.pre_tokenizer = byte_level_splitter(rule.patterns)
     backend.decoder = decoders.ByteLevel()

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, TypeAlias
 
 from predictor.errors import PredictorError
@@ -17,6 +18,18 @@ class EncodedPrompt:
     was_cut: bool
     is_continued: bool = False  # the answer will be joined to the prompt's text, not shown by itself
     boundaries: tuple[int, ...] = ()  # rising counts of leading tokens, each ending with a whole message
+
+
+class PromptTooLong(PredictorError):
+    """The prompt leaves no room for an answer."""
+
+
+def too_long(size: int | str, context: int, other_mend: str = "") -> PromptTooLong:
+    """LangChain knows this fault by its first words, and LiteLLM by those on the context."""
+    return PromptTooLong(
+        f"the prompt is too long: it has {size} tokens, and this model's maximum context length is "
+        f"{context} tokens, with the answer; {other_mend}shorten it, or cut it with src_length"
+    )
 
 
 def as_messages(prompt: object) -> Messages:
@@ -36,7 +49,12 @@ def as_messages(prompt: object) -> Messages:
             )
         if not isinstance(message.get("role"), str) or not message["role"]:
             raise PredictorError(f'message {number} has no role; give one, such as "user"')
-    return [{**message, "content": _text_of(message, number)} for number, message in enumerate(prompt, 1)]
+    # As in transformers, a field that is null is absent: a template would write "None".
+    return [
+        {key: value for key, value in message.items() if value is not None}
+        | {"content": _text_of(message, number)}
+        for number, message in enumerate(prompt, 1)
+    ]
 
 
 def _text_of(message: Mapping[str, Any], number: int) -> str:
@@ -60,45 +78,53 @@ def _text_of(message: Mapping[str, Any], number: int) -> str:
 def cut_conversation(
     messages: Messages,
     limit: int,
-    encode: Callable[[Messages], list[int]],
+    encode: Callable[[Messages], list[int] | None],
     token_starts: Callable[[str], list[int]],
 ) -> list[int]:
     """The tokens of the end of a conversation that is over `limit`, still framed by its template.
 
     Leading system messages count as frame. The oldest turns go first, each from a user's message up to
     the next, so that roles still alternate. If the last turn alone is too long, its text is cut on the left.
-    `encode` applies the template; `token_starts` gives the character at which each token of a text begins.
+    `encode` applies the template, and may give None for what is far over the limit. `token_starts` gives
+    the character at which each token of a text begins, or of a long text just the last `limit` or more.
     """
     first = next((i for i, m in enumerate(messages) if m["role"] not in ("system", "developer")), None)
     first = len(messages) - 1 if first is None else first
     system, rest = messages[:first], messages[first:]
     turn_starts = [i for i, message in enumerate(rest) if i == 0 or message["role"] == "user"]
 
-    def with_turns(count: int) -> list[int]:
+    def fits(ids: list[int] | None) -> bool:
+        return ids is not None and len(ids) <= limit
+
+    def with_turns(count: int) -> list[int] | None:
         return encode(system + rest[turn_starts[-count] :])
 
-    turns = _most_that_fit(len(turn_starts) - 1, lambda count: len(with_turns(count)) <= limit)
-    if turns:
-        return with_turns(turns)
+    if turns := _most_that_fit(len(turn_starts) - 1, lambda count: fits(with_turns(count))):
+        return with_turns(turns) or []
 
     last_turn = rest[turn_starts[-1] :]
-    starts = [token_starts(message["content"]) for message in last_turn]
+    starts: list[list[int]] = []  # from the last message back, as far as could be kept
+    total = 0
+    for message in reversed(last_turn):
+        starts.append(token_starts(message["content"]))
+        if (total := total + len(starts[-1])) > 2 * limit:
+            break
 
-    def with_tokens(count: int) -> list[int]:
+    def with_tokens(count: int) -> list[int] | None:
         kept = []
-        for message, offsets in zip(reversed(last_turn), reversed(starts), strict=True):
-            text = message["content"]
-            if count < len(offsets):
+        for message, offsets in zip_longest(reversed(last_turn), starts):
+            text = "" if offsets is None else message["content"]
+            if offsets and count < len(offsets):
                 text = text[offsets[-count] :] if count else ""
             kept.append({**message, "content": text})
-            count = max(0, count - len(offsets))
+            count = max(0, count - len(offsets or ()))
         return encode(system + kept[::-1])
 
-    frame = len(with_tokens(0))
-    if frame > limit:
+    if not fits(frame := with_tokens(0)):
         what = "the chat template and system message take" if system else "the chat template takes"
-        raise PredictorError(f"src_length is {limit}, but {what} {frame} tokens alone; raise src_length")
-    return with_tokens(_most_that_fit(sum(map(len, starts)), lambda count: len(with_tokens(count)) <= limit))
+        size = "more" if frame is None else len(frame)
+        raise PredictorError(f"src_length is {limit}, but {what} {size} tokens alone; raise src_length")
+    return with_tokens(_most_that_fit(total, lambda count: fits(with_tokens(count)))) or []
 
 
 def _most_that_fit(most: int, fits: Callable[[int], bool]) -> int:

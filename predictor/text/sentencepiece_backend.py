@@ -3,9 +3,10 @@
 The library itself does the encoding: a conversion to merges breaks ties between pieces differently.
 """
 
+import copy
 import importlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,11 @@ class Encoding(NamedTuple):
     ids: list[int]
     offsets: list[tuple[int, int]]  # in characters
     special_tokens_mask: list[int]  # 1 for the tokens around the text
+    pieces: Sequence[str]  # the whole vocabulary
+
+    @property
+    def tokens(self) -> list[str]:
+        return [self.pieces[token] for token in self.ids]
 
 
 class SentencePieceBackend:
@@ -47,12 +53,22 @@ class SentencePieceBackend:
             if token.id not in (None, self._ids[token.text]):
                 raise settings.misnumbered(token, self._ids[token.text])
         self._added = {token.text: token for token in added}
-        longest_first = sorted(self._added, key=len, reverse=True)
-        self._added_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._added_pattern = _longest_of(self._added)
         self._before, self._after = ([self._ids[text] for text in texts] for texts in (before, after))
         if settings.values.get("legacy") is False:  # then only the text's very start gets a space
             self._later_model = _load(path, _NO_DUMMY_PREFIX)
         self.decoder = sentencepiece_decoder(model.normalize("a").startswith(SPACE))
+
+    def respelt(self, aliases: Mapping[int, str]) -> "SentencePieceBackend":
+        """A copy that finds these added tokens by their aliases only, and gives them new ids."""
+        twin = copy.copy(self)
+        twin._pieces = [*self._pieces, *aliases.values()]
+        twin._ids = self._ids | {
+            text: token for token, text in enumerate(aliases.values(), len(self._pieces))
+        }
+        twin._added = {aliases.get(self._ids[text], text): token for text, token in self._added.items()}
+        twin._added_pattern = _longest_of(twin._added)
+        return twin
 
     def encode_batch(self, texts: Sequence[str], add_special_tokens: bool) -> list[Encoding]:
         return [self._encode(text, add_special_tokens) for text in texts]
@@ -64,6 +80,7 @@ class SentencePieceBackend:
             [*before, *(token for token, _ in tokens), *after],
             [(0, 0)] * len(before) + [span for _, span in tokens] + [(0, 0)] * len(after),
             [1] * len(before) + [0] * len(tokens) + [1] * len(after),
+            self._pieces,
         )
 
     def token_to_id(self, text: str) -> int | None:
@@ -108,6 +125,10 @@ class SentencePieceBackend:
         encoded = model.encode(part.rstrip() if strip_end else part, out_type="offset_mapping")
         for token, (begin, end) in zip(encoded["ids"], encoded["offsets"], strict=True):
             yield token, (start + begin, start + end)
+
+
+def _longest_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 def _load(path: Path, changes: bytes = b"") -> Any:

@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,12 +15,21 @@ from predictor.errors import PredictorError
 from predictor.options.kinds import is_unicode
 from predictor.text.added_tokens import Added, TokenSettings
 from predictor.text.backend_parts import byte_level_splitter, framer, word_pattern
-from predictor.text.decoding import spell_bytes
+from predictor.text.decoding import spell_bytes, spells_broken_bytes
 from predictor.text.sentencepiece_backend import SentencePieceBackend
 
 MAX_VOCABULARY = 2**24
 _RANKED_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/=]+ \d+\r?\n")
 _END = "<|endoftext|>"
+
+
+class Vocabulary(NamedTuple):
+    """A tokenizer short of its chat template."""
+
+    backend: tokenizers.Tokenizer | SentencePieceBackend
+    named: Mapping[str, str]  # the text of "eos_token" and its like
+    literal_ids: Collection[int] = ()  # as in TokenBytes
+    controls: frozenset[str] | None = None  # as in TokenSettings
 
 
 class _Kind(NamedTuple):
@@ -46,13 +55,24 @@ _MERGING_KINDS |= dict.fromkeys(("qwen2", "qwen2_moe"), _QWEN2)
 _SENTENCEPIECE_KINDS = dict.fromkeys(("llama", "mixtral"), _LLAMA) | {"gemma": _GEMMA}
 
 
-def read_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer | SentencePieceBackend, dict[str, str]]:
-    """The backend, and the text of "eos_token" and its like."""
+def read_tokenizer(folder: Path) -> Vocabulary:
     path = files.first_present(folder, files.TOKENIZER_FILES) or folder / files.TOKENIZER
     files.check_file(path)
     settings = TokenSettings(folder)
-    if path.name == files.TOKENIZER:
-        return _read_whole(path, settings), settings.named()
+    backend, named = (_read_whole if path.name == files.TOKENIZER else _assemble)(path, settings)
+    literal_ids = set()
+    if isinstance(backend, tokenizers.Tokenizer):
+        backend.encode_special_tokens = settings.values.get("split_special_tokens") is True
+        literal_ids = {
+            token
+            for token, entry in backend.get_added_tokens_decoder().items()
+            if spells_broken_bytes(entry.content) and backend.model.token_to_id(entry.content) is None
+        }
+    return Vocabulary(backend, named, literal_ids, settings.controls())
+
+
+def _assemble(path: Path, settings: TokenSettings) -> tuple[Any, dict[str, str]]:
+    """A backend from the older files, and its named tokens."""
     is_ranked = path.name != files.VOCABULARY and _RANKED_LINE.match(files.read_bytes(path))
     kinds = _MERGING_KINDS if path.name == files.VOCABULARY else _SENTENCEPIECE_KINDS
     kind = _LLAMA3 if is_ranked else _find_kind(path, settings, kinds)
@@ -76,12 +96,16 @@ def is_library_fault(error: BaseException) -> bool:
     return isinstance(error, Exception) or type(error).__name__ == "PanicException"
 
 
-def _find_kind(path: Path, settings: TokenSettings, kinds: Mapping[str, _Kind]) -> _Kind:
+def _class_of(path: Path, settings: TokenSettings, kinds: Mapping[str, _Kind]) -> tuple[str, _Kind | None]:
     config = files.read_optional_json(path.parent / files.CONFIG)
     name = settings.values.get("tokenizer_class") or settings.values.get("init_class")
     family = family_of_type(model_type := config.get("model_type"))
     name = str(name or config.get("tokenizer_class") or (family.tokenizer_class if family else model_type))
-    kind = kinds.get(name.removesuffix("Fast").removesuffix("Tokenizer").lower())
+    return name, kinds.get(name.removesuffix("Fast").removesuffix("Tokenizer").lower())
+
+
+def _find_kind(path: Path, settings: TokenSettings, kinds: Mapping[str, _Kind]) -> _Kind:
+    name, kind = _class_of(path, settings, kinds)
     if kind is None:
         raise PredictorError(
             f"{path} is for a tokenizer of class {name!r:.60}, whose rules are not supported; "
@@ -90,7 +114,7 @@ def _find_kind(path: Path, settings: TokenSettings, kinds: Mapping[str, _Kind]) 
     return kind
 
 
-def _read_whole(path: Path, settings: TokenSettings) -> tokenizers.Tokenizer:
+def _read_whole(path: Path, settings: TokenSettings) -> tuple[Any, dict[str, str]]:
     text = files.read_text(path)
     try:
         backend = tokenizers.Tokenizer.from_str(text)
@@ -101,10 +125,15 @@ def _read_whole(path: Path, settings: TokenSettings) -> tokenizers.Tokenizer:
             f"{path} is damaged, or too new for tokenizers {tokenizers.__version__} "
             f"({files.one_line(error)}); download it again"
         ) from error
-    # Some fine-tunes list their new tokens in tokenizer_config.json only.
-    known = {entry.content for entry in backend.get_added_tokens_decoder().values()}
-    backend.add_tokens([token.for_tokenizers() for token in settings.listed() if token.text not in known])
-    return backend
+    stored = {entry.content: entry for entry in backend.get_added_tokens_decoder().values()}
+    backend.add_tokens([token.for_tokenizers() for token in settings.beyond(stored)])
+    _, kind = _class_of(path, settings, _MERGING_KINDS | _SENTENCEPIECE_KINDS)
+    defaults = {
+        name: text
+        for name, text in (kind.named if kind else {}).items()
+        if name in ("bos_token", "eos_token") and not settings.mentions(name) and text in stored
+    }
+    return backend, defaults | settings.named()
 
 
 def _read_merges(path: Path) -> models.BPE:

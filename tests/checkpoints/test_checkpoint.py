@@ -85,9 +85,9 @@ print(peak() - before, "huggingface_hub" in sys.modules)
 
 @pytest.mark.parametrize(
     ("in_config", "in_generation", "expected"),
-    [(1, [2, 3], {1, 2, 3}), ([0, 1], None, {0, 1}), (None, 0, {0}), (-1, None, set())],
+    [(1, [2, 3], {2, 3}), (1, [], {1}), ([0, 1], None, {0, 1}), (None, 0, {0}), (-1, None, set())],
 )
-def test_end_tokens_come_from_both_configs(tmp_path, in_config, in_generation, expected):
+def test_end_tokens_come_from_the_generation_config_first(tmp_path, in_config, in_generation, expected):
     write_tiny_model(tmp_path, eos_token_id=in_config)
     (tmp_path / files.GENERATION_CONFIG).unlink()
     if in_generation is not None:
@@ -195,7 +195,7 @@ def test_a_path_that_is_not_a_folder_is_refused(folder):
     for name, pattern in [
         (folder / "absent", "does not exist"),
         ("./absent", "does not exist"),
-        (folder / files.WEIGHTS, "is a file; give the folder"),
+        (folder / files.WEIGHTS, "is a file, but not GGUF; give the folder"),
         ("", "is empty"),
     ]:
         with refused(pattern):

@@ -5,16 +5,20 @@ import hashlib
 import json
 import logging
 import threading
+import time
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 from huggingface_hub import constants, errors
 
+from predictor.arguments import PredictorArgument
 from predictor.checkpoints import files, paddlenlp_zoo
 from predictor.checkpoints.checkpoint import open_checkpoint
 from predictor.models.config import parse_config
+from predictor.models.opening import open_model
 from tests.checkpoints.faults import refused
 from tests.checkpoints.paddlenlp_files import write_paddlenlp_model
 from tests.tiny_model import write_tiny_model
@@ -28,7 +32,9 @@ class HubHandler(BaseHTTPRequestHandler):
         hub = self.server
         name = self.path.rpartition("/")[2] if "/resolve/" in self.path else "listing"
         hub.requests.append((self.command, name))
-        if hub.refusal:
+        if hub.faults.get(name):
+            self.reply(hub.faults[name].pop(0), {"Retry-After": 3})
+        elif hub.refusal:
             self.reply(401, {"X-Error-Code": hub.refusal})
         elif self.path.startswith("/api/"):
             listing = [{"rfilename": path.name} for path in hub.folder.iterdir()]
@@ -58,13 +64,16 @@ class HubHandler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), HubHandler)
     server.folder = write_tiny_model(tmp_path / "remote", shards=2)
-    server.requests, server.refusal = [], None
+    server.requests, server.refusal, server.faults, server.pauses = [], None, {}, []
     server.absent = (404, {"X-Error-Code": "EntryNotFound"})
     endpoint = f"http://127.0.0.1:{server.server_port}"
     download = partial(huggingface_hub.hf_hub_download, endpoint=endpoint, token=False)
     api = huggingface_hub.HfApi(endpoint=endpoint, token=False)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub, "model_info", api.model_info)
+    clock = SimpleNamespace(monotonic=time.monotonic, sleep=server.pauses.append)
+    for module in ("predictor.checkpoints.hub", "huggingface_hub.utils._http"):
+        monkeypatch.setattr(f"{module}.time", clock)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(paddlenlp_zoo, "is_installed", lambda: False)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -161,12 +170,74 @@ def test_paddlenlp_files_are_fetched_once(hub, tmp_path, shards, tokenizer):
     assert hub.requests == []
 
 
-def test_an_optional_file_that_cannot_be_fetched_is_one_warning(hub, monkeypatch, caplog):
+FAILING = ["listing", files.TOKENIZER_CONFIG, files.GENERATION_CONFIG, files.JINJA_TEMPLATE]
+
+
+@pytest.mark.parametrize("name", [*FAILING, files.CONFIG, "model-00002-of-00002.safetensors"])
+def test_a_busy_hub_is_asked_again(hub, name):
+    (hub.folder / files.JINJA_TEMPLATE).write_text("{{ messages }}")
+    hub.faults[name] = [503, 429, 520]
+    assert open_checkpoint(NAME).fingerprint() == open_checkpoint(str(hub.folder)).fingerprint()
+    assert max(hub.pauses) >= 3
+
+
+@pytest.mark.parametrize("name", FAILING)
+def test_a_file_that_keeps_failing_is_an_error_and_the_next_run_gets_it(hub, monkeypatch, name):
+    (hub.folder / files.JINJA_TEMPLATE).write_text("{{ messages }}")
+    hub.faults[name] = [503] * 100
+    with refused("could not be downloaded"):
+        open_checkpoint(NAME)
+    hub.faults.clear()
+    with monkeypatch.context() as patch, refused("HF_HUB_OFFLINE is set"):
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        open_checkpoint(NAME)
+    assert open_checkpoint(NAME).fingerprint() == open_checkpoint(str(hub.folder)).fingerprint()
+
+
+def test_only_offline_is_a_cache_that_may_lack_a_file_taken_as_it_is(hub, monkeypatch):
     (open_checkpoint(NAME).folder / files.GENERATION_CONFIG).unlink()
     fail_downloads(monkeypatch, caused_by(ConnectionError()))
+    with refused("generation_config.json could not be downloaded.*HF_HUB_OFFLINE=1"):
+        open_checkpoint(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     open_checkpoint(NAME)
-    [record] = [record for record in caplog.records if record.name == "predictor"]
-    assert files.GENERATION_CONFIG in record.getMessage()
+
+
+@pytest.mark.parametrize("fault", ["RepoNotFound", "GatedRepo", "listing", files.CONFIG, "unsupported"])
+def test_only_a_name_that_the_hub_lacks_goes_to_the_zoo(hub, monkeypatch, fault):
+    monkeypatch.setattr(paddlenlp_zoo, "download", lambda *_: hub.folder)
+    hub.refusal, hub.faults[fault] = fault if "Repo" in fault else None, [503] * 100
+    if fault == "RepoNotFound":
+        assert open_checkpoint(NAME).folder == hub.folder
+    else:
+        (hub.folder / files.CONFIG).write_text('{"model_type": "gpt2"}')
+        with refused("gated|could not be downloaded|gpt2"):
+            open_checkpoint(NAME, parse_config)
+
+
+def test_an_adapter_in_a_model_s_repository_comes_with_it(hub):
+    for name in (files.PEFT_CONFIG, files.PEFT_WEIGHTS):
+        (hub.folder / name).write_text("{}")
+    model = open_model(PredictorArgument(model_name_or_path=NAME))
+    assert model.adapter.path == str(model.checkpoint.folder)
+    assert files.PEFT_WEIGHTS in downloaded(hub)
+
+
+def test_an_adapter_s_template_comes_from_the_hub_once(hub, tmp_path):
+    arguments = PredictorArgument(model_name_or_path=str(hub.folder), lora_path=NAME)
+    hub.folder = tmp_path / "adapter"
+    hub.folder.mkdir()
+    for name in (files.PEFT_CONFIG, files.PEFT_WEIGHTS):
+        (hub.folder / name).write_text("{}")
+    (hub.folder / files.JINJA_TEMPLATE).write_text("[{{ messages[0].content }}]")
+    hub.faults[files.JINJA_TEMPLATE] = [503] * 100
+    with refused("chat_template.jinja could not be downloaded"):
+        open_model(arguments)
+    hub.faults.clear()
+    for _ in range(2):
+        hub.requests.clear()
+        assert open_model(arguments).tokenizer.encode_prompt("a").token_ids == [*b"[a]"]
+    assert hub.requests == []
 
 
 def test_an_unsupported_architecture_is_refused_before_the_weights_come(hub):

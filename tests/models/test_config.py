@@ -51,7 +51,11 @@ def test_a_config_means_what_it_means_to_transformers(settings):
     assert (ours.vocab_size, ours.hidden_size, ours.intermediate_size) == (100, 512, 96)
     assert (ours.num_layers, ours.num_heads) == (3, 4)
     assert (ours.num_kv_heads, ours.head_dim) == (theirs.num_key_value_heads, theirs.head_dim)
-    assert (ours.norm_eps, ours.context_length) == (theirs.rms_norm_eps, theirs.max_position_embeddings)
+    reach = theirs.rope_parameters["factor"] if ours.rotary.kind == "linear" else 1
+    assert (ours.norm_eps, ours.context_length) == (
+        theirs.rms_norm_eps,
+        theirs.max_position_embeddings * reach,
+    )
     assert ours.tied_embeddings == theirs.tie_word_embeddings
     assert ours.rotary_frequencies().dtype == np.float32
     # torch's float32 power is not correctly rounded, so the last bit may differ.
@@ -221,3 +225,39 @@ def test_sdlm_is_qwen2_whatever_its_class_is_called(repository):
     assert parse_config(renamed("modeling_sdlm")) == parse_config(BASE | of("qwen2"))
     assert not is_known(renamed("modeling_other"))
     assert not is_known(renamed("modeling_sdlm", "llama"))
+
+
+@pytest.mark.parametrize(
+    "saved", [{"rope_type": "default"}, {}, {"rope_type": "linear", "factor": 3.0}, LLAMA3]
+)
+@pytest.mark.parametrize(
+    "added",
+    [
+        {"type": "linear", "factor": 2.0},
+        {"rope_type": "linear", "factor": 2.0, "rope_theta": 7e4},
+        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024},
+        LLAMA3 | {"factor": 32.0},
+    ],
+)
+def test_rope_scaling_that_is_added_keeps_the_saved_theta(saved, added):
+    """transformers drops that theta, so it gets it under its older key."""
+    from transformers import Qwen3Config
+    from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
+
+    base = BASE | of("qwen3") | {"num_key_value_heads": 4, "rope_scaling": added}
+    theirs = Qwen3RotaryEmbedding(Qwen3Config.from_dict(copy.deepcopy(base | {"rope_theta": 1e6})))
+    ours = parse_config(base | {"rope_parameters": saved | {"rope_theta": 1e6}})
+    np.testing.assert_allclose(ours.rotary_frequencies(), theirs.inv_freq.numpy(), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("settings", "context"),
+    [
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, 200),
+        ({"rope_scaling": {"type": "linear", "factor": 2, "original_max_position_embeddings": 50}}, 100),
+        ({"rope_scaling_type": "ntk", "rope_scaling_factor": 3}, 300),
+        ({"rope_scaling": LLAMA3}, 100),
+    ],
+)
+def test_scaling_extends_the_context(settings, context):
+    assert parse_config(BASE | {"max_position_embeddings": 100} | settings).context_length == context

@@ -46,13 +46,14 @@ def test_what_paddlenlp_cached_needs_no_request(zoo, tmp_path):
     assert zoo.requests == zoo.hub.requests == []
 
 
-def test_the_hub_comes_first_unless_its_copy_cannot_run(zoo, tmp_path):
+def test_the_hub_comes_first_even_if_its_copy_cannot_run(zoo):
     save(build("Mixtral"), zoo.folder, safe_serialization=True)
     zoo.hub.refusal = None
     config = open_target(NAME).folder / "config.json"
-    assert zoo.requests == []
     config.write_text(json.dumps({"architectures": ["MixtralForCausalLM"], "transformers_version": "4.36"}))
-    assert open_target(NAME).folder == tmp_path / "home" / "models" / NAME
+    with refused("Mixtral"):
+        open_target(NAME)
+    assert zoo.requests == []
 
 
 def test_gpt_2_s_tokenizer_comes_from_an_address_of_its_own(zoo):

@@ -27,13 +27,21 @@ def write(path, content):
 @pytest.mark.parametrize(
     "template",
     [
-        "{{ bos_token }}{{ eos_token }}{{ unk_token }}{{ tools is none }}{{ add_generation_prompt }}",
+        "{{ bos_token }}{{ eos_token }}{{ unk_token }}{{ tools is none }}{{ add_generation_prompt }}"
+        "{{ messages }}",
         "{% for m in messages %}\n  {% if loop.first %}\n  {% continue %}\n  {% endif %}\n{{ m.content }}\n"
         "  {% break %}\n{% endfor %}\nend\n",
         "{{ messages | tojson }}{{ messages[0] | tojson(indent=2, sort_keys=True) }}",
         "{% set x = 1 %}{% for m in messages %}\n{% generation %}\n{% set x = 2 %}{{ m.content }}\n"
         "{% endgeneration %}\n{{ x }}{% endfor %}",
-        "{% set n = namespace(a=0) %}{% set n.a = strftime_now('%Y') | length %}{{ n.a }}",
+        "{% set n = namespace(a=0) %}{% set n.a = strftime_now('%Y') | length %}{{ n.a }}{{ messages }}",
+        "{% macro f(m, n=2) %}{{ (m.role | upper ~ n ~ [1, (2, 3)]) * n }}{{ caller() }}{% endmacro %}"
+        "{% for m in messages[::-1] if m.role != 'tool' %}{% call f(m) %}{{ '%s:%5d' % (m.content, 2**5) }}"
+        "{% endcall %}{% set a, b = m.content[:1], {'k': none} %}{{ '{}{x:>3}'.format(b, x=a) }}{% endfor %}",
+        "{% set all %}{{ messages | map(attribute='content') | join('\\n') | indent(2, true) }}{% endset %}"
+        "{% filter trim | replace('x', 'yy') %} {{ all }} {% endfilter %}{{ '-'.join(all.split() | reverse) }}"
+        "{{ messages | selectattr('role', 'eq', 'user') | list | length }}{{ [1, 2] | sum }}{{ all.strip('t') }}"
+        "{% for pair in range(3) | batch(2) %}{{ loop.cycle('a', 'b') }}{{ pair }}{% endfor %}{{ messages }}",
     ],
 )
 def test_templates_render_as_in_transformers(folder, template):
@@ -98,6 +106,16 @@ def test_paddlenlp_fragments_frame_each_turn(folder, tmp_path):
         (" \n", "hi", "holds no chat template"),
         ({"other": 1}, "hi", "holds no chat template"),
         ({"chat_template": [{"name": "rag", "template": "x"}]}, "hi", "named default"),
+        ("You are {{ prompt }}", "hi", "leaves out the user's text"),
+        ("chatml", "hi", "leaves out the user's text"),
+        ("{% for m in messages %}{{ m.role }}: {{ m.text }}{% endfor %}", "hi", "leaves out the user's text"),
+        ({"query": "{{ user }}"}, "hi", "leaves out the user's text"),
+        (f"```\n{ANGLED}\n```\n", "hi", "code fence"),
+        (f"Use this:\n\n```jinja\n{ANGLED}\n```\nEnjoy", "hi", "code fence"),
+        (json.dumps(ANGLED), "hi", "quotes of a JSON"),
+        (f"'{ANGLED}',\n", "hi", "quotes of a JSON"),
+        (f'"chat_template": "{ANGLED}"', "hi", "quotes of a JSON"),
+        (rf"user\n{ANGLED}\n", "hi", "where a line break is meant"),
         ({"conversation": "x"}, "hi", "malformed"),
         ({"query": "{{ query }}"}, chat("a", system="s"), "no place for a system message"),
         ({"query": "{{ query }}"}, chat("a", "b", "c"), "no conversation fragments"),

@@ -10,9 +10,11 @@ import sentencepiece
 import tokenizers
 from tokenizers import models, pre_tokenizers, trainers
 
+from predictor.checkpoints.gguf.checkpoint import GgufCheckpoint
 from predictor.checkpoints.gguf.file import GgufFile
 from predictor.checkpoints.gguf.vocabulary import GgufVocabulary
-from predictor.text.gguf_tokenizer import _WORD_RULES, gguf_tokenizer
+from predictor.text.gguf_tokenizer import _WORD_RULES
+from predictor.text.loading import load_tokenizer
 from tests.checkpoints.faults import refused
 from tests.gguf_model import needs_llama_cpp, run_llama_cpp, write_file
 
@@ -45,8 +47,10 @@ def keyed(**settings):
     return {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
 
 
-def build(metadata, chat_template=None):
-    return gguf_tokenizer(GgufVocabulary(Path("a.gguf"), metadata), chat_template)
+def build(metadata, chat_template=None, pre_tokenizer=None):
+    vocabulary = GgufVocabulary(Path("a.gguf"), metadata)
+    checkpoint = GgufCheckpoint("a.gguf", Path(), {}, frozenset(), None, vocabulary)
+    return load_tokenizer(checkpoint, chat_template, pre_tokenizer)
 
 
 @pytest.fixture(scope="module")
@@ -145,12 +149,12 @@ def test_sentencepiece_ids_equal_llama_cpps(pieces, tmp_path, settings):
 
 
 def test_a_bare_prompt_gets_the_tokens_that_the_file_asks_for(byte_level):
-    (a,), (start, end) = build(byte_level).encode("a"), build(byte_level).encode("<s></s>")
+    a, start = build(byte_level).encode("a<s>")
     for settings, expected in [
         ({}, [a]),
         ({"pre": "llama-bpe"}, [start, a]),
         ({"pre": "llama-bpe", "add_bos_token": False}, [a]),
-        ({"add_bos_token": True, "add_eos_token": True}, [start, a, end]),
+        ({"add_bos_token": True, "add_eos_token": True}, [start, a]),
     ]:
         assert build(byte_level | keyed(**settings)).encode_prompt("a").token_ids == expected
 
@@ -181,10 +185,42 @@ def test_answers_end_at_the_named_tokens_and_at_those_that_llama_cpp_knows():
     assert GgufVocabulary(Path("a.gguf"), metadata).end_token_ids == {1, 2, 3, 4, 5}
 
 
-def test_an_unknown_tokenizer_is_refused_and_an_unnamed_one_is_warned_of(byte_level, caplog):
+def test_an_unknown_tokenizer_is_refused(byte_level):
     with refused("pre-tokenizer 'chameleon'.*qwen2"):
         build(byte_level | keyed(pre="chameleon"))
     with refused("tokenizer of kind 'bert'"):
         build(byte_level | keyed(model="bert"))
-    build(byte_level | keyed(pre=""))
-    assert "does not name its pre-tokenizer" in caplog.text
+
+
+def test_a_pre_tokenizer_must_be_named_by_the_file_the_option_or_the_vocabulary(byte_level, pieces):
+    unnamed, text = byte_level | keyed(pre=""), "".join(random_texts(3, 20))
+    with refused("does not name its pre-tokenizer.*set pre_tokenizer"):
+        build(unnamed)
+    expected = build(byte_level | keyed(pre="qwen2")).encode(text)
+    assert expected != build(byte_level).encode(text)
+    for metadata in (unnamed, byte_level, byte_level | keyed(pre="chameleon")):
+        assert build(metadata, pre_tokenizer="qwen2").encode(text) == expected
+    assert build(unnamed | keyed(merges=[])).encode("the") == [
+        *map(unnamed["tokenizer.ggml.tokens"].index, "the")
+    ]
+    with refused("pre_tokenizer 'qwen' is not supported.*qwen2"):
+        build(byte_level, pre_tokenizer="qwen")
+    with refused("pre_tokenizer is for byte-level BPE"):
+        build(pieces[1], pre_tokenizer="qwen2")
+
+
+def test_a_known_vocabulary_implies_its_pre_tokenizer():
+    tokens = [f"t{number}" for number in range(128002)]
+    tokens[:3], tokens[279], tokens[128000:] = (
+        ["1", "11", "1111"],
+        "Ġthe",
+        ["<|begin_of_text|>", "<|end_of_text|>"],
+    )
+    tokenizer = build(keyed(model="gpt2", tokens=tokens, merges=["1 1", "11 11"], bos_token_id=128000))
+    assert tokenizer.encode_prompt("1111").token_ids == [128000, 1, 0, 0]
+
+
+@pytest.mark.parametrize("text", ["Málaga", "ĠÃ©", "§"])
+def test_a_user_defined_token_is_decoded_as_it_is_spelt(text):
+    tokenizer = build(keyed(model="gpt2", pre="gpt-2", tokens=["a", text], token_type=[1, 4]))
+    assert tokenizer.decode(tokenizer.encode(f"a{text}")) == f"a{text}"

@@ -29,8 +29,8 @@ def test_a_real_tokenizer_agrees_with_transformers():
 
     folder = open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct").folder
     ours, theirs = Tokenizer.from_folder(folder), AutoTokenizer.from_pretrained(folder)
-    text = "def f(x):\r\n\treturn  x , 12345 # 你好 👩‍👩‍👧 <|im_end|> {{ 1 + 1 }}"
-    for messages in (chat(text), chat("a", "b", text, system="Be brief.")):
+    text = "def f(x):\r\n\treturn  x , 12345 # 你好 👩‍👩‍👧 {{ 1 + 1 }}"
+    for messages in (chat(text), chat("a", "b", text, system="Be<|im_end|> brief.")):
         expected = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
         assert ours.encode_prompt(messages).token_ids == expected
     assert ours.end_token_ids == {theirs.eos_token_id}
@@ -83,6 +83,67 @@ def test_tokens_named_outside_tokenizer_json_count(folder):
     assert ours.end_token_ids == {theirs.eos_token_id} == {260}
     assert ours.encode("<a><b>") == theirs.encode("<a><b>") == [260, 261]
     assert ours.decode([260, 261]) == "<b>"
+
+
+WHOLE = {"content": "<a>", "lstrip": True, "rstrip": False, "normalized": False, "single_word": False}
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        {"tokenizer_config": {"bos_token": "<a>"}},
+        {"tokenizer_config": {"pad_token": "<b>", "eos_token": "<a>", "image_token": "<c>"}},
+        {"tokenizer_config": {"eos_token": WHOLE | {"__type": "AddedToken"}}},
+        {"tokenizer_config": {"additional_special_tokens": ["<b>", "<a>", "z"]}},
+        {"tokenizer_config": {"extra_special_tokens": ["<b>"], "additional_special_tokens": ["<a>"]}},
+        {"tokenizer_config": {"extra_special_tokens": {"image_token": "<a>"}}},
+        {
+            "tokenizer_config": {
+                "added_tokens_decoder": {"258": WHOLE | {"content": "<|end|>", "special": True}}
+            }
+        },
+        {"tokenizer_config": {"added_tokens_decoder": {}, "mask_token": "<b>"}, "added_tokens": {"<a>": 260}},
+        {"tokenizer_config": {"added_tokens_decoder": {}}, "special_tokens_map": {"sep_token": "<a>"}},
+        {"tokenizer_config": {"split_special_tokens": True}},
+        {"tokenizer_config": {"add_bos_token": True, "add_eos_token": True}},
+        {"special_tokens_map": {"eos_token": WHOLE, "additional_special_tokens": ["<b>"]}},
+        {"special_tokens_map": {"extra_special_tokens": [WHOLE]}},
+        {"added_tokens": {"<b>": 261, "<a>": 260}},
+        {"added_tokens": {"<b>": 260}, "tokenizer_config": {"eos_token": "<b>", "bos_token": "<a>"}},
+    ],
+)
+def test_every_file_and_key_counts_as_in_transformers(folder, contents):
+    from transformers import AutoTokenizer
+
+    for name, content in contents.items():
+        path = folder / f"{name}.json"
+        path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | content))
+    ours, theirs = Tokenizer.from_folder(folder, "none"), AutoTokenizer.from_pretrained(folder)
+    text = "x <a> <b> <c> z <|end|> y"
+    ids = theirs.encode(text)
+    assert ours.encode_prompt(text).token_ids == ids
+    assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
+    assert ours.end_token_ids == {theirs.eos_token_id}
+
+
+def test_the_tokenizer_s_class_names_the_tokens_that_the_settings_leave_out(folder):
+    from transformers import AutoTokenizer
+
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    expected = AutoTokenizer.from_pretrained(folder).eos_token_id
+    assert Tokenizer.from_folder(folder).end_token_ids == {expected} == {256}
+
+
+def test_an_added_token_keeps_its_accents(folder):
+    (folder / "added_tokens.json").write_text(json.dumps({"Málaga": 260}))
+    tokenizer = Tokenizer.from_folder(folder)
+    assert (tokenizer.encode("Málaga"), tokenizer.decode([260])) == ([260], "Málaga")
+
+
+def test_a_field_that_is_null_is_absent(folder):
+    edit_settings(folder, chat_template="{{ messages[0].name }}{{ messages[0].content }}")
+    message = {"role": "user", "content": "a", "name": None}
+    assert Tokenizer.from_folder(folder).encode_prompt([message]).token_ids == [*b"a"]
 
 
 def test_fingerprints_tell_vocabulary_and_template_apart(tokenizer, folder, piece_folder):
@@ -139,7 +200,7 @@ def test_a_frame_over_the_limit_is_refused(tokenizer):
         ([], "empty list"),
         (["hi"], "message 1 is of type str"),
         ([{"content": "hi"}], "message 1 has no role"),
-        (chat("hi", None), "message 2 has no text"),
+        (chat("a", "b", None), "message 3 has no text"),
         ("a\ud83d", "lone surrogate .U.D83D"),
     ],
 )

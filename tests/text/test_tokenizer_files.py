@@ -49,21 +49,18 @@ def test_sentencepiece_with_added_tokens(tmp_path, sentencepiece):
     settings = {"added_tokens_decoder": {size + 1: kept}, "add_bos_token": False, "add_eos_token": True}
     tokenizer = load(tmp_path, **settings)
     assert pieces(tokenizer, "the <a>\n the <a>b the") == ["▁the", "<a>", "▁the", "▁", "<a>b", "▁", "▁the"]
-    assert tokenizer.encode_prompt("<a><a>b").token_ids == [size, size + 1, 2]
+    assert tokenizer.encode_prompt("<a><a>b").token_ids == [size, size + 1]
     assert tokenizer.decode([size, size + 1]) == "<a>"
     assert pieces(load(tmp_path, **settings, legacy=False), "the<a>b the") == ["▁the", "<a>b", "▁the"]
     with refused(f"give '<a>b' the id 9999, but its vocabulary implies {size + 1}"):
         load(tmp_path, added_tokens_decoder={9999: kept})
 
 
-def test_an_end_token_after_the_prompt_stays_and_is_warned_of_once(tmp_path, caplog):
+def test_the_tokenizer_puts_no_end_token_after_a_prompt(tmp_path):
     write_merges(tmp_path)
-    load(tmp_path, tokenizer_class="GPT2Tokenizer", add_bos_token=True).encode_prompt("a<|endoftext|>")
-    assert not caplog.text
     tokenizer = load(tmp_path, tokenizer_class="GPT2Tokenizer", add_eos_token=True)
-    for text in "ab":
-        assert tokenizer.encode_prompt(text).token_ids == tokenizer.encode(f"{text}<|endoftext|>")
-    assert caplog.text.count("add_eos_token") == 1
+    for text in ("a", "a<|endoftext|>"):
+        assert tokenizer.encode_prompt(text).token_ids == tokenizer.encode(text)
 
 
 def test_src_length_cuts_a_sentencepiece_prompt_between_characters(tmp_path, sentencepiece):

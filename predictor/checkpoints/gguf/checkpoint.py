@@ -8,6 +8,7 @@ from typing import Any
 
 from predictor.checkpoints import files
 from predictor.checkpoints.base import Checkpoint
+from predictor.checkpoints.generation import gguf_sampling
 from predictor.checkpoints.gguf.vocabulary import GgufVocabulary
 from predictor.errors import PredictorError
 
@@ -19,6 +20,9 @@ class GgufCheckpoint(Checkpoint):
     def fingerprint(self) -> str:
         """The file holds everything, so its neighbours do not count."""
         return self.weights.fingerprint()
+
+    def sampling(self) -> dict[str, Any]:
+        return gguf_sampling(self.vocabulary.metadata, self.vocabulary.path)
 
 
 def open_gguf(name: str, check_config: Callable[[dict[str, Any]], object]) -> GgufCheckpoint:

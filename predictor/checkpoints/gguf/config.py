@@ -138,7 +138,5 @@ def _rotary(file: GgufFile, settings: _Settings, head_dim: int, context: int) ->
             )
         return rotary | {"rope_type": "divisors", "divisors": file.read(ROTARY_DIVISORS).tolist()}
     if is_scaled:
-        rotary |= {"rope_type": kind, "factor": factor}
-    if is_scaled and kind == "yarn":
-        rotary["original_max_position_embeddings"] = original_context
+        rotary |= {"rope_type": kind, "factor": factor, "original_max_position_embeddings": original_context}
     return rotary

@@ -30,7 +30,7 @@ _SENTENCEPIECE_ROLES = {"unknown": 0, "bos": 1, "eos": 2}
 
 class GgufVocabulary:
     def __init__(self, path: Path, metadata: Mapping[str, Any]) -> None:
-        self.path, self._metadata = path, metadata
+        self.path, self.metadata = path, metadata
         self.model = self.setting("ggml.model", "none")
         self.tokens = self.texts("tokens")
         if not self.tokens:
@@ -54,7 +54,7 @@ class GgufVocabulary:
 
     def setting(self, key: str, default: T) -> T:
         """The value of tokenizer.KEY, which must be of the default's type."""
-        value = self._metadata.get(f"tokenizer.{key}", default)
+        value = self.metadata.get(f"tokenizer.{key}", default)
         if not isinstance(value, type(default)):
             raise self.malformed(key)
         return value

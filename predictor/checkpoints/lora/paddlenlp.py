@@ -53,6 +53,13 @@ def read_paddlenlp(name: str, folder: Path, base: Base) -> Adapter:
     return adapter
 
 
+def holds_adapter(folder: Path) -> bool:
+    """Other programs write a file of CONFIG's name too."""
+    return os.path.lexists(folder / CONFIG) and bool(
+        files.first_present(folder, [_INDEX, _SAFETENSORS, _PDPARAMS])
+    )
+
+
 def _weight_files(name: str, folder: Path) -> list[Path]:
     if os.path.lexists(folder / _INDEX):
         return [folder / shard for shard in files.shard_names(folder / _INDEX)]

@@ -14,7 +14,7 @@ from predictor.checkpoints.safetensors import SafetensorsWeights
 from predictor.errors import PredictorError
 
 CONFIG = files.PEFT_CONFIG
-WEIGHTS = "adapter_model.safetensors"
+WEIGHTS = files.PEFT_WEIGHTS
 _PICKLED_WEIGHTS = "adapter_model.bin"
 
 # PEFT switches each new variant on with a use_* or *_config key, so those are refused unless listed here.
