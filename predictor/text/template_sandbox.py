@@ -65,7 +65,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         budget: Budget = self._running.budget
         return budget
 
-    def concat(self, pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(self, pieces: Iterable[str]) -> str:
         return self._budget.join(pieces)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
@@ -94,7 +94,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         budget.foresee_operator(operator, left, right)
         return budget.made(self.binop_table[operator](left, right))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget = self._budget
         budget.tick()
         method = getattr(function, "__wrapped__", function)  # Jinja wraps str.format

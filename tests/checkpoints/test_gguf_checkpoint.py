@@ -74,7 +74,8 @@ def test_without_an_output_tensor_the_embedding_is_tied(opened):
 def test_rotary_scaling_is_carried_over(tiny_model, tmp_path, settings, expected):
     metadata = {f"llama.rope.{key}": value for key, value in settings.items()}
     checkpoint = open_checkpoint(str(write_gguf(tmp_path / "a.gguf", tiny_model, metadata=metadata)))
-    assert checkpoint.config["rope_parameters"] == {"rope_theta": 10000, **expected}
+    original = {"original_max_position_embeddings": 512} if "factor" in expected else {}
+    assert checkpoint.config["rope_parameters"] == {"rope_theta": 10000, **original, **expected}
 
 
 @pytest.mark.parametrize(

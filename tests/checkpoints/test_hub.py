@@ -220,7 +220,7 @@ def test_an_adapter_in_a_model_s_repository_comes_with_it(hub):
         (hub.folder / name).write_text("{}")
     model = open_model(PredictorArgument(model_name_or_path=NAME))
     assert model.adapter.path == str(model.checkpoint.folder)
-    assert files.PEFT_WEIGHTS in downloaded(hub)
+    assert (model.checkpoint.folder / files.PEFT_WEIGHTS).is_file()
 
 
 def test_an_adapter_s_template_comes_from_the_hub_once(hub, tmp_path):

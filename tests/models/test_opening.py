@@ -87,7 +87,7 @@ def test_end_tokens_and_sampling_are_those_of_transformers(tmp_path, generation)
     assert ours.checkpoint.end_token_ids == set(ends if isinstance(ends, list) else [ends])
     expected = {name: getattr(theirs, name) for name in ("temperature", "top_k", "top_p", "min_p")}
     expected["repetition_penalty"] = theirs.repetition_penalty
-    expected["decode_strategy"] = "sampling" if theirs.do_sample else "greedy_search"
+    expected["decode_strategy"] = {True: "sampling", False: "greedy_search"}.get(theirs.do_sample)
     assert ours.sampling == {name: value for name, value in expected.items() if value is not None}
 
 

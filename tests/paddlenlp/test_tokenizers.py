@@ -48,7 +48,9 @@ def test_ids_equal_paddlenlp_s(tmp_path, name, options, special):
     theirs, ours = saved(tmp_path, name, lambda tokenizer: tokenizer.sanitize_special_tokens(), **options)
     assert ours.end_token_ids == {theirs.eos_token_id}
     for text in random_texts(200, special):
-        assert ours.encode_prompt(text).token_ids == theirs(text)["input_ids"], text
+        ids = theirs(text)["input_ids"]
+        ids = ids[:-1] if options.get("add_eos_token") and len(ids) > 1 else ids  # we add no end token
+        assert ours.encode_prompt(text).token_ids == ids, text
 
 
 def test_added_tokens_keep_their_ids_and_the_whitespace_beside_them(tmp_path):

@@ -39,8 +39,9 @@ def write(path, content):
         "{% for m in messages[::-1] if m.role != 'tool' %}{% call f(m) %}{{ '%s:%5d' % (m.content, 2**5) }}"
         "{% endcall %}{% set a, b = m.content[:1], {'k': none} %}{{ '{}{x:>3}'.format(b, x=a) }}{% endfor %}",
         "{% set all %}{{ messages | map(attribute='content') | join('\\n') | indent(2, true) }}{% endset %}"
-        "{% filter trim | replace('x', 'yy') %} {{ all }} {% endfilter %}{{ '-'.join(all.split() | reverse) }}"
-        "{{ messages | selectattr('role', 'eq', 'user') | list | length }}{{ [1, 2] | sum }}{{ all.strip('t') }}"
+        "{% filter trim | replace('x', 'yy') %} {{ all }} {% endfilter %}"
+        "{{ '-'.join(all.split() | reverse) }}{{ all.strip('t') }}"
+        "{{ messages | selectattr('role', 'eq', 'user') | list | length }}{{ [1, 2] | sum }}"
         "{% for pair in range(3) | batch(2) %}{{ loop.cycle('a', 'b') }}{{ pair }}{% endfor %}{{ messages }}",
     ],
 )

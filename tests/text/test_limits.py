@@ -65,7 +65,8 @@ def test_a_template_that_would_exhaust_memory_is_refused_at_load(folder, templat
     [
         "{% for i in range(100000) %}{% for j in range(100000) %}{% endfor %}{% endfor %}",
         "{% for i in range(100000) %}{% for j in range(100000) if false %}{% endfor %}{% endfor %}",
-        "{% macro f(n) %}{% if n %}{% set a = f(n - 1) %}{% set b = f(n - 1) %}{% endif %}{% endmacro %}{{ f(60) }}",
+        "{% macro f(n) %}{% if n %}{% set a = f(n - 1) %}{% set b = f(n - 1) %}{% endif %}"
+        "{% endmacro %}{{ f(60) }}",
         "{{ range(100000) | select('in', range(50000) | list) | list }}",
     ],
 )
@@ -123,7 +124,7 @@ def test_a_huge_prompt_is_cut_or_refused_without_being_tokenized_whole(folder, t
     expected = tokenizer.encode_prompt(PROMPTS[kind](HUGE[-1600:]), 64)
     assert tokenizer.encode_prompt(PROMPTS[kind](HUGE), 64, context=512) == expected
     for src_length in (None, 10**9):
-        with pytest.raises(PromptTooLong, match="over 512 tokens.*context length is 512"):
+        with pytest.raises(PromptTooLong, match=r"over 512 tokens.*context length is 512"):
             tokenizer.encode_prompt(PROMPTS[kind](HUGE), src_length, context=512)
     assert max(tokenized) < 20_000
     assert sum(tokenized) < 300_000
