@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from predictor.errors import PredictorError
 from predictor.options.built_in import built_in_names
 from predictor.options.config_file import read_config
-from predictor.options.declaration import CheckedOptions, Group, options_of, refuse_unknown
+from predictor.options.declaration import CheckedOptions, Group, given_names, options_of, refuse_unknown
 from predictor.options.kinds import (
     Boolean,
     ByteSize,
@@ -29,6 +30,7 @@ from predictor.options.kinds import (
 )
 
 MAX_TOKENS = 2**31 - 1  # positions and token ids are int32 in the ops
+LONGEST_DRAFT = 256
 SEEDS = Integer(0, 2**63 - 1)
 QUANT_TYPES = Choice(("", "weight_only_int8", "weight_only_int4"))
 CALIBRATED_QUANT_TYPES = dict.fromkeys(
@@ -41,6 +43,7 @@ DRAFT_SETTINGS = (
     "speculate_min_draft_token_num",
     "speculate_min_confidence",
 )
+SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p")  # void under greedy search
 VERIFY_SETTINGS = ("speculate_verify_strategy", "speculate_verify_window", "speculate_max_candidate_len")
 
 MODEL = Group("Model", "answer")
@@ -59,10 +62,12 @@ class GenerationSettings(CheckedOptions):
     """The options that one request may set."""
 
     max_length: int = LENGTH.option(
-        1024, Integer(1, MAX_TOKENS), "The most new tokens in an answer. It shrinks to fit the context."
+        8192, Integer(1, MAX_TOKENS), "The most new tokens in an answer. It shrinks to fit the context."
     )
     min_length: int = LENGTH.option(
-        1, Integer(0, MAX_TOKENS), "End tokens are banned until the answer has this many tokens."
+        1,
+        Integer(0, MAX_TOKENS),
+        "End tokens are banned, and stops are passed over, until the answer has this many tokens.",
     )
     src_length: int | None = LENGTH.option(
         None,
@@ -135,14 +140,14 @@ class GenerationSettings(CheckedOptions):
 
     speculate_max_draft_token_num: int | None = SPECULATION.option(
         None,
-        Integer(0, 256),
+        Integer(0, LONGEST_DRAFT),
         "The most tokens in a draft (llama.cpp's n_max); 0 turns drafting off. Unless given it is 1 for "
         "inference_with_reference, or 15 on a GPU where the verifier keeps the text. Other methods size "
-        "their own drafts.",
+        "their own drafts. Under topp_window it always exceeds the window.",
     )
     speculate_min_draft_token_num: int = SPECULATION.option(
         0,
-        Integer(0, 256),
+        Integer(0, LONGEST_DRAFT),
         "A shorter draft is not verified (llama.cpp's n_min). It has no effect on the sampled drafts of "
         "draft_model under rejection, which it would bias.",
     )
@@ -155,17 +160,20 @@ class GenerationSettings(CheckedOptions):
     speculate_verify_strategy: Any = SPECULATION.option(
         None,
         ChoiceOrPlugin(built_in_names("verifiers")),
-        "The verifier, which decides how much of a draft stands. Unless given it is exact, except with "
-        "inference_with_reference: topp_window when sampling, top1 when greedy. A request may name a "
-        "built-in one only.",
+        "The verifier, which decides how much of a draft stands. Unless given it is exact, which keeps the "
+        "text. A request may name a built-in one only.",
     )
-    speculate_verify_window: int = SPECULATION.option(
-        2,
-        Integer(1, 256),
-        "For topp_window only: how many top tokens must follow a second-ranked one for it to be accepted.",
+    speculate_verify_window: int | None = SPECULATION.option(
+        None,
+        Integer(1, LONGEST_DRAFT),
+        "For topp_window only: how many top tokens must follow a second-ranked one for it to be accepted, 2 "
+        "unless given. With inference_with_reference, when sampling, giving it picks that verifier.",
     )
-    speculate_max_candidate_len: int = SPECULATION.option(
-        5, Integer(1, 1024), "For topp_window only: the most candidates in a row."
+    speculate_max_candidate_len: int | None = SPECULATION.option(
+        None,
+        Integer(1, 1024),
+        "For topp_window only: the most candidates in a row, 5 unless given. With inference_with_reference, "
+        "when sampling, giving it picks that verifier.",
     )
 
     n_future_tokens: int | None = BLOCKS.option(
@@ -197,7 +205,9 @@ class GenerationSettings(CheckedOptions):
     @property
     def greedy(self) -> bool:
         """Whether the most likely token is always taken."""
-        return self.decode_strategy == "greedy_search" or self.temperature == 0
+        return (
+            self.decode_strategy == "greedy_search" or self.top_k == 1 or 0 in (self.temperature, self.top_p)
+        )
 
 
 def fills_blocks(settings: GenerationSettings) -> bool:
@@ -420,6 +430,20 @@ def reference_files(arguments: PredictorArgument) -> dict[str, str]:
     }
 
 
+def with_model_defaults(arguments: PredictorArgument, own: Mapping[str, object]) -> PredictorArgument:
+    """A copy in which the model's `own` settings replace our defaults. They still don't count as given."""
+    filled, given = copy.copy(arguments), given_names(arguments)
+    vars(filled).update({name: value for name, value in own.items() if name not in given})
+    if "decode_strategy" not in given:
+        vars(filled)["decode_strategy"] = _unless_sampled(filled.decode_strategy, dict.fromkeys(given, True))
+    return filled
+
+
+def _unless_sampled(strategy: str, given: Mapping[str, object]) -> str:
+    """A model's choice of greedy search gives way to a user's setting that it would make void."""
+    return "sampling" if any(given.get(name) is not None for name in SAMPLING_SETTINGS) else strategy
+
+
 def request_settings(shared: PredictorArgument, overrides: Mapping[str, object]) -> GenerationSettings:
     """The shared settings with one request's changes. A value of None changes nothing.
 
@@ -431,6 +455,8 @@ def request_settings(shared: PredictorArgument, overrides: Mapping[str, object])
     for name, value in overrides.items():
         if value is not None:
             values[name] = REQUEST_OPTIONS[name].checked(name, value)
+    if "decode_strategy" not in given_names(shared) and overrides.get("decode_strategy") is None:
+        values["decode_strategy"] = _unless_sampled(shared.decode_strategy, overrides)
     if overrides.get("min_length") is None:  # a shared minimum must not forbid a short request
         values["min_length"] = min(shared.min_length, values["max_length"])
     return GenerationSettings(**values)

@@ -15,34 +15,48 @@ from predictor.errors import PredictorError
 from predictor.text.tokenizer import Prompt
 
 Settings = Mapping[str, Any]
+UNREAD_PIECES = 4  # at which a stream first gives up its place to a request that waits
 
 
 class Stream(Iterator[Piece]):
     """The pieces of one answer, which join to its text. Closing it cancels the request."""
 
     def __init__(self, engine: Engine, job: Job) -> None:
-        self._job = job
-        self._pieces = self._run(engine, job)
-
-    @staticmethod
-    def _run(engine: Engine, job: Job) -> Generator[Piece, None, None]:
-        engine.add(job)
-        try:
-            while job.pieces or _result(job) is None:
-                if job.pieces:
-                    yield job.pieces.popleft()
-                else:
-                    engine.step()
-        finally:
-            engine.cancel(job)
-            engine.save()
+        self._engine, self._job = engine, job
+        self._is_started = self._is_closed = False
+        job.patience = UNREAD_PIECES
 
     def __next__(self) -> Piece:
-        return next(self._pieces)
+        job = self._job
+        try:
+            if not (self._is_started or self._is_closed):
+                self._is_started = True
+                self._engine.add(job)
+            while not self._is_closed:
+                has_ended = job.has_ended  # first, as another thread's step may add its last pieces
+                if job.pieces:
+                    return job.pieces.popleft()
+                if has_ended and job.fault:  # raised to the job's own caller, whoever ran the step
+                    raise job.fault
+                if has_ended:
+                    break
+                self._engine.step()
+        except BaseException:
+            self.close()
+            raise
+        self.close()
+        raise StopIteration
 
     def close(self) -> None:
-        """Cancels the request, unless it has ended."""
-        self._pieces.close()
+        """Cancels the request, unless it has ended. Any thread may call it."""
+        self._is_closed = True
+        if self._is_started:
+            self._engine.cancel(self._job)
+            self._is_started = False
+            self._engine.save()
+
+    def __del__(self) -> None:
+        self.close()
 
     @property
     def result(self) -> Generation:
@@ -149,16 +163,17 @@ def answers(
     """Each request's index and result, in the step that ends it. Closing it cancels the rest."""
     engine, batch_size, requests = pipeline.engine, pipeline.arguments.batch_size, iter(requests)
     started: list[Job] = []
+    caller = object()
     try:
         while True:
             for job in [job for job in started if job.has_ended]:
                 started.remove(job)
-                yield job.index, job.result or _failure(job.fault)
+                yield job.index, _failure(job.fault) if job.fault or not job.result else job.result
             # Prompts are tokenized only as places in the batch come up.
             while len(started) < 2 * batch_size and (request := next(requests, None)):
                 index, prompt, resolved = request
                 try:
-                    started.append(pipeline.job_from_text(prompt, resolved, index))
+                    started.append(pipeline.job_from_text(prompt, resolved, index, caller))
                 except PredictorError as error:
                     yield index, _failure(error)
                 else:
@@ -197,13 +212,6 @@ def predictor_on(pipeline: Pipeline) -> Predictor:
     predictor = Predictor.__new__(Predictor)
     predictor._pipeline = pipeline
     return predictor
-
-
-def _result(job: Job) -> Generation | None:
-    """A failure is raised to the job's own caller, whoever ran the step."""
-    if job.fault:
-        raise job.fault
-    return job.result
 
 
 def _as_list(prompts: Iterable[Prompt]) -> list[Prompt]:

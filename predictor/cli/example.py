@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from predictor.arguments import SAMPLING_SETTINGS, VERIFY_SETTINGS
+
 # An edit repeats most of its input, so drafts copied from the prompt are mostly right.
 EXAMPLE_PROMPT = '''\
 Fix the typo in this code. Reply with the whole code.
@@ -22,13 +24,11 @@ def summarise(scores):
 print(summarise([72, 85, 90, 64]))
 ```'''
 
-_SAMPLING_OPTIONS = {"temperature", "top_k", "top_p", "min_p"}
-
 
 def example_defaults(given: Mapping[str, object]) -> dict[str, object]:
     """Settings that show speculation at work, without making void any that the user gave."""
     defaults: dict[str, object] = {}
-    if not _SAMPLING_OPTIONS & given.keys():
+    if not {*SAMPLING_SETTINGS, *VERIFY_SETTINGS} & given.keys():
         defaults["decode_strategy"] = "greedy_search"
     if given.get("speculate_method") == "inference_with_reference":
         defaults["speculate_max_ngram_size"] = 3

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from predictor.arguments import PredictorArgument
+from predictor.arguments import GenerationSettings, PredictorArgument
 from predictor.drafters.base import Drafter
 from predictor.runtime.runner import ModelRunner
 from predictor.text.tokenizer import Tokenizer
@@ -32,7 +32,7 @@ class DrafterEntry(NamedTuple):
     create: Callable[[Setup], Drafter | None]
     # Used unless the user names another.
     policy: str = "fixed"
-    verifiers: Callable[[], tuple[str, str]] = lambda: ("exact", "exact")  # when sampling, and when greedy
+    verifier: Callable[[GenerationSettings], str] = lambda _: "exact"
     refuse_misfits: Callable[[PredictorArgument], None] = lambda _: None  # before the target loads
     usual_length: int | None = None  # of its drafts, if the policy does not decide it
     takes_draft_model: bool = False  # or a head

@@ -1,6 +1,7 @@
 """Drafts one tree from every source: the request's own text, the memory, and any draft model or head."""
 
 import logging
+from collections import OrderedDict
 from collections.abc import Sequence
 
 from predictor.drafters._entry import DrafterEntry, Setup
@@ -15,6 +16,8 @@ from predictor.state.draft import ROOT, Draft
 from predictor.state.request import Request
 
 SHARED_MEMORY = {"entries": 1 << 18, "answer_tokens": 1 << 17}
+SCOPE_MEMORY = {"entries": 1 << 16, "answer_tokens": 1 << 16}  # for each of a server's scopes
+MOST_SCOPES = 32  # whose memories are kept; the least recently used goes
 OWN_MEMORY = {"entries": 1 << 14, "answer_tokens": 16}
 NODES_PER_PASS = 8  # fed to the draft model for one request
 HEAD_ROUNDS = 2  # in which the head is asked after nodes, once it has been at the committed text
@@ -65,6 +68,7 @@ class Auto(BatchDrafter):
         self._advisor = advisor
         self._has_head = isinstance(advisor, HeadAdvisor)
         self._memory = Memory(**SHARED_MEMORY) if remembers else None
+        self._scopes: OrderedDict[str, Memory] = OrderedDict()
         self._file = file
         self._has_news = False
         if file and self._memory:
@@ -76,13 +80,23 @@ class Auto(BatchDrafter):
         self._guessers: dict[Request, Guesser] = {}
 
     def start(self, request: Request, is_isolated: bool) -> None:
-        memory = self._memory if self._memory and not is_isolated else Memory(**OWN_MEMORY)
+        memory = self._memory_of(None if is_isolated else request.scope)
         shared = self.calibrations[request.settings.greedy]
         calibration = new_calibration(has_head=self._has_head) if is_isolated else shared
         self._guessers[request] = Guesser(request, memory, calibration, self._has_head)
         self._has_news |= memory is self._memory
         if self._advisor:
             self._advisor.start(request, is_isolated)
+
+    def _memory_of(self, scope: str | None) -> Memory:
+        if scope is None or self._memory is None:
+            return Memory(**OWN_MEMORY)
+        if not scope:
+            return self._memory
+        self._scopes[scope] = self._scopes.pop(scope, None) or Memory(**SCOPE_MEMORY)
+        if len(self._scopes) > MOST_SCOPES:
+            self._scopes.popitem(last=False)
+        return self._scopes[scope]
 
     def propose_batch(self, orders: Sequence[Order]) -> list[Draft]:
         trees = {order.request: self._grow(order) for order in orders}

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from predictor.arguments import GenerationSettings
 from predictor.drafters._entry import DrafterEntry, Setup
 from predictor.drafters.base import Drafter, Step
 from predictor.errors import PredictorError
@@ -112,9 +113,13 @@ def _create(setup: Setup) -> InferenceWithReference:
     return InferenceWithReference(ngram_size, int(step_tokens), free_rows)
 
 
-def _verifiers() -> tuple[str, str]:
-    """As PaddleNLP documents."""
-    return "top1" if os.environ.get("SPECULATE_VERIFY_USE_TOPK") == "1" else "topp_window", "top1"
+def _verifier(settings: GenerationSettings) -> str:
+    """The text is kept, unless one of PaddleNLP's own ways to ask for its verifiers is used."""
+    if os.environ.get("SPECULATE_VERIFY_USE_TOPK") == "1":
+        return "top1"
+    if settings.speculate_verify_window is None and settings.speculate_max_candidate_len is None:
+        return "exact"
+    return "top1" if settings.greedy else "topp_window"
 
 
-ENTRY = DrafterEntry(_create, verifiers=_verifiers, usual_length=PADDLENLP_LIMITS.length, gives_margins=False)
+ENTRY = DrafterEntry(_create, verifier=_verifier, usual_length=PADDLENLP_LIMITS.length, gives_margins=False)

@@ -34,7 +34,8 @@ class Job:
         self.request = request
         self.index = index  # of its prompt, in the file or list
         self.caller = caller
-        self.boundaries = prompt.boundaries
+        self.prompt = prompt
+        self.patience: int | None = None  # for a stream: the unread pieces at which it gives up its place
         self.stats = Stats(prompt_tokens=request.prompt_length)
         self.pieces: deque[Piece] = deque()  # text that has not been streamed yet
         self.new_pieces: list[Piece] = []  # of its latest step
@@ -51,11 +52,25 @@ class Job:
         self._stream = stream
         self._end_tokens = () if request.settings.ignore_eos else end_tokens
         self._longest = min(request.prompt_length + request.settings.max_length, context)
-        self._was_cut = prompt.was_cut
+        self._is_paused = False
 
     @property
     def has_ended(self) -> bool:
         return self.result is not None or self.fault is not None
+
+    @property
+    def is_unread(self) -> bool:
+        return self.patience is not None and len(self.pieces) >= self.patience
+
+    @property
+    def is_paused(self) -> bool:
+        """It gave up its place, and needs none until its pieces have been read."""
+        self._is_paused &= bool(self.pieces)
+        return self._is_paused
+
+    def pause(self) -> None:
+        # Resuming reads the whole text again, so two streams that are read in turn pause ever more rarely.
+        self._is_paused, self.patience = True, 2 * (self.patience or 1)
 
     @property
     def stop_string(self) -> str | None:
@@ -83,9 +98,11 @@ class Job:
         if self.top_logprob_count:
             top = row.raw_top_tokens[: self.top_logprob_count]
             self.top_logprobs.append([(other, row.raw_logprob(other)) for other in top])
-        if token in self._end_tokens:
+        settings = self.request.settings
+        may_stop = self.request.output_length >= settings.min_length
+        if token in self._end_tokens or (may_stop and token in settings.stop_token_ids):
             return self._finish("stop", drafted)
-        self._release(self._stream.push(token), drafted)
+        self._release(self._stream.push(token, may_stop), drafted)
         if self._stream.stopped or not self.remaining:
             self._finish("length", drafted)
 
@@ -103,9 +120,18 @@ class Job:
             token_ids=self.request.tokens[self.request.prompt_length :],
             logprobs=self.logprobs,
             finish_reason="stop" if self._stream.stopped else reason,
-            prompt_was_cut=self._was_cut,
+            prompt_was_cut=self.prompt.was_cut,
             stats=self.stats,
         )
+
+
+def as_fault(error: Exception) -> PredictorError:
+    if isinstance(error, PredictorError):
+        return error
+    mend = "lower batch_size, or send less" if isinstance(error, MemoryError) else "please report it"
+    fault = PredictorError(f"the engine failed with {error!r:.200}; {mend}")
+    fault.__cause__ = error
+    return fault
 
 
 class Failing:
@@ -118,8 +144,8 @@ class Failing:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if not isinstance(error, PredictorError):
+        if not isinstance(error, Exception):
             return False
         for job in self._jobs:
-            job.fault = job.fault or error
+            job.fault = job.fault or as_fault(error)
         return True

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from predictor.drafters.base import Step
-from predictor.engine.job import Failing, Job
+from predictor.engine.forking import hold_across_fork
+from predictor.engine.job import Failing, Job, as_fault
 from predictor.engine.scheduler import Scheduler, Turn
 from predictor.engine.speculation import Speculation
+from predictor.errors import PredictorError
 from predictor.policies.base import Pass
 from predictor.runtime.row import Rows, require_numbers
 from predictor.runtime.runner import ModelRunner
@@ -34,37 +36,77 @@ class Engine:
         self.speculation = speculation
         self.listeners: list[Callable[[Job, Step, Timing], None]] = []
         self._lock = threading.RLock()
-        self._is_stepping = False
+        self._jobs: dict[Job, None] = {}  # all that have been added and have not left
         self._leaving: list[Job] = []
+        self._is_busy = False
+        # Ctrl-C may come between any two statements. These show what it cut short, which is mended later.
+        self._is_torn = False
+        self._committing: Job | None = None
+        hold_across_fork(self._lock, self._disown)
 
     def add(self, job: Job) -> None:
-        with self._lock:
+        def enqueue() -> None:
+            self._jobs[job] = None
             self.scheduler.waiting.append(job)
 
+        self._alone(enqueue)
+
     def cancel(self, job: Job) -> None:
+        self._leaving.append(job)  # before the wait, so that a step in another thread heeds it
         with self._lock:
             # The garbage collector may close an abandoned stream in the middle of a step.
-            self._leaving.append(job)
-            if not self._is_stepping:
-                self._drop_leaving()
+            if not self._is_busy:
+                self._alone(lambda: None)
 
     def save(self) -> None:
         """Lets the drafter store what it has learnt."""
         with self._lock:
-            if not self._is_stepping:
+            if not self._is_busy:
                 self.speculation.save()
 
     def step(self) -> None:
         """A job that fails leaves with its `fault` set, and the others go on."""
+        self._alone(self._step_or_fail)
+
+    def _alone(self, work: Callable[[], None]) -> None:
         with self._lock:
-            self._is_stepping = True
             try:
-                self._step()
-            finally:
-                self._is_stepping = False
-                jobs = (*self.scheduler.running, *self.scheduler.waiting)  # one may fail as it is preempted
-                self._leaving += [job for job in jobs if job.has_ended]
+                self._is_busy = True
+                if self._is_torn:
+                    self._mend()
+                self._is_torn = True
                 self._drop_leaving()
+                work()
+                self._drop_leaving()
+                self._is_torn = False
+            finally:
+                self._is_busy = False
+
+    def _step_or_fail(self) -> None:
+        try:
+            self._step()
+        except Exception as error:  # that is no one job's fault. Some must leave, or it might come again
+            for job in self.scheduler.running or list(self._jobs)[:1]:
+                job.fault = job.fault or as_fault(error)
+            self._mend()
+        self._leaving += [job for job in self._jobs if job.has_ended]
+
+    def _mend(self) -> None:
+        """A job whose text was changing fails. The others read theirs again, as after preemption."""
+        if (job := self._committing) and not job.has_ended:
+            job.fault = PredictorError("it was interrupted while a token was being added; ask again")
+        for job in self._jobs:
+            job.proposal = None
+            with Failing(job):
+                self.speculation.release(job)
+        self._jobs = {job: None for job in self._jobs if not job.has_ended}
+        self.scheduler.restart(list(self._jobs))
+        self._committing = None
+
+    def _disown(self) -> None:
+        for job in self._jobs:
+            job.fault = PredictorError("it belongs to the process from which this one was forked; ask again")
+            self._leaving.append(job)
 
     def _step(self) -> None:
         started = time.perf_counter()
@@ -80,7 +122,9 @@ class Engine:
             for turn, rows in self._forward(turns):
                 with Failing(turn.job):
                     require_numbers(rows)
+                    self._committing = turn.job
                     steps[turn.job] = self._commit(turn, rows)
+                self._committing = None
 
         committed = time.perf_counter()
         for job, step in steps.items():
@@ -105,7 +149,8 @@ class Engine:
         timing = Timing(ended - started, drafting_seconds + ended - committed)
         for listener in self.listeners:
             for job, step in steps.items():
-                listener(job, step, timing)
+                with Failing(job):
+                    listener(job, step, timing)
 
     def _forward(self, turns: Sequence[Turn]) -> Iterable[tuple[Turn, Rows]]:
         """One pass. Returns the turns that emit, with their rows."""
@@ -142,10 +187,12 @@ class Engine:
 
     def _drop_leaving(self) -> None:
         while self._leaving:
-            job = self._leaving.pop()
-            if self.scheduler.remove(job):
+            if (job := self._leaving[0]) in self._jobs:
+                self.scheduler.remove(job)
                 with Failing(job):
                     self.speculation.release(job)
+                del self._jobs[job]
+            del self._leaving[0]
 
 
 def _feed(turn: Turn) -> Feed:

@@ -10,6 +10,7 @@ from predictor.arguments import (
     fills_blocks,
     reference_files,
     request_settings,
+    with_model_defaults,
 )
 from predictor.engine.job import Job
 from predictor.engine.loop import Engine
@@ -25,6 +26,7 @@ from predictor.models.opening import open_model
 from predictor.ops.interface import Ops
 from predictor.ops.loading import load_ops
 from predictor.ops.noise import derive
+from predictor.options.declaration import given_names
 from predictor.runtime.runner import ModelRunner
 from predictor.runtime.sampler import Sampler
 from predictor.state.request import Request
@@ -46,14 +48,16 @@ class Pipeline:
 
         Otherwise `ops` stands in for those that `device` and `num_threads` would choose.
         """
-        self.arguments = arguments
         memory = None if arguments.draft_memory == "none" else arguments.draft_memory
         files = reference_files(arguments)
         refuse_shared_files({"trace": arguments.trace, "draft_memory": memory}, files)
         ops = model.ops if model else ops or load_ops(arguments.num_threads, device=arguments.device)
-        self.strategies = Strategies(arguments, ops.bit_exact)
         self.references = reference_texts([read_text(path, "reference", 16) for path in files.values()])
-        self.checkpoint, self.tokenizer, adapter, self._end_tokens, _ = open_model(arguments)
+        self.checkpoint, self.tokenizer, adapter, self._end_tokens, own = open_model(arguments)
+        self.arguments = arguments = with_model_defaults(arguments, own)
+        taken = own.keys() - given_names(arguments)
+        self._from_model = [name for name in own if name in taken and getattr(arguments, name) == own[name]]
+        self.strategies = Strategies(arguments, ops.bit_exact)
         checkpoint = self.checkpoint
         model = model or load_target(checkpoint, ops, arguments.dtype, arguments.quant_type, adapter)
         if model.bit_exact != ops.bit_exact:
@@ -82,10 +86,10 @@ class Pipeline:
         references = reference_texts(own.pop("reference", None)) + self.references
         return Resolved(request_settings(self.arguments, own), references)
 
-    def job_from_text(self, prompt: Prompt, resolved: Resolved, index: int) -> Job:
+    def job_from_text(self, prompt: Prompt, resolved: Resolved, index: int, caller: Hashable = None) -> Job:
         encoded = self.tokenizer.encode_prompt(prompt, resolved.settings.src_length)
         references = self._reference_encoder.encode(resolved.references, prompt)
-        return self.job_from_tokens(encoded, resolved.settings, references, index)
+        return self.job_from_tokens(encoded, resolved.settings, references, index, caller=caller)
 
     def job_from_tokens(
         self,
@@ -116,7 +120,9 @@ class Pipeline:
         if seed is None:
             shared = self.arguments.seed
             seed = secrets.randbits(63) if shared is None else derive(shared, index) >> 1
-        request = Request(tokens, len(tokens), settings, seed, references, scope)
+        if scope and not settings.cache_prompt:  # it is to leave no text in the drafter's memory either
+            scope = None
+        request = Request(tokens, len(tokens), self.strategies.settled(settings), seed, references, scope)
         stream = TextStream(self.tokenizer, settings.stop, prompt.is_continued)
         return Job(request, index, stream, self._end_tokens, runner.context, prompt, caller)
 
@@ -137,4 +143,6 @@ class Pipeline:
             f"{self.checkpoint.name}: {runner.model.storage}, context {runner.context}{limited}, "
             f"{runner.ops.describe()}; "
         )
+        if own := [f"{name} {getattr(self.arguments, name)}" for name in self._from_model]:
+            line += f"the model's own {', '.join(own)}; "
         return line + self.strategies.describe()

@@ -1,12 +1,13 @@
 """Decides which jobs take part in a pass, and gives them cache blocks."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from predictor.engine.job import Job
 from predictor.state.draft import NO_DRAFT, Draft, slots_of
 from predictor.state.kv_cache import KVCache
+from predictor.state.prefix_index import Prefix
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Turn:
 
 
 class Scheduler:
-    """Older jobs come first. The oldest always fits, since a context is no longer than the cache."""
+    """Older running jobs come first. The oldest always fits, since a context is no longer than the cache."""
 
     def __init__(self, cache: KVCache, batch_size: int, prefill_chunk_size: int) -> None:
         self._cache = cache
@@ -46,17 +47,26 @@ class Scheduler:
         self.running: list[Job] = []
 
     def schedule(self) -> list[Turn]:
-        while self.waiting and len(self.running) < self._batch_size and self._admits(self.waiting[0]):
-            self._start(self.waiting.popleft())
-        turns, budget = [], self._prefill_chunk_size
+        while self.waiting and self._admit_one():
+            pass
+        chunks, turns = self._share_prefill(), []
         for job in self.running:
-            if not job.backlog:
+            if job not in chunks:
                 turns.append(Turn(job, job.fresh, emits=True))
-            elif budget:
-                count = min(job.backlog, budget)
-                budget -= count
+            elif count := chunks[job]:
                 turns.append(Turn(job, count, emits=job.cached + count == len(job.request.tokens)))
         return turns
+
+    def _share_prefill(self) -> dict[Job, int]:
+        """Half of a chunk goes to the shortest prompts and the rest to the oldest, so neither starves."""
+        chunks = {job: 0 for job in self.running if job.backlog}
+        budget = self._prefill_chunk_size
+        for jobs, reserved in ((sorted(chunks, key=lambda job: job.backlog), budget // 2), (chunks, 0)):
+            for job in jobs:
+                count = min(job.backlog - chunks[job], budget - reserved)
+                chunks[job] += count
+                budget -= count
+        return chunks
 
     def reserve(self, turns: Sequence[Turn]) -> list[Turn]:
         """The turns that fit. Drafts that may be cut get what room is left; else the newest job yields."""
@@ -76,43 +86,90 @@ class Scheduler:
                 cache.resize(turn.job.blocks, length + len(turn.draft))
         return placed
 
-    def remove(self, job: Job) -> bool:
-        """Frees the job's place and blocks. False if it had already left."""
+    def remove(self, job: Job) -> None:
+        """Frees the job's place and blocks."""
         for queue in (self.running, self.waiting):
             if job in queue:
                 queue.remove(job)
                 self._vacate(job)
-                return True
-        return False
+        if not job.request.settings.cache_prompt and not _twins(job, [*self.running, *self.waiting]):
+            self._cache.forget(_scope(job))
 
-    def _admits(self, job: Job) -> bool:
-        # A spare block for each running job, so that a newcomer is not preempted at once.
-        spare = len(self.running) * self._cache.block_size
-        return len(job.request.tokens) + spare <= self._cache.room(job.blocks)
+    def restart(self, jobs: Sequence[Job]) -> None:
+        """Starts again from an empty cache, whatever state the queues and the blocks were left in."""
+        self._cache.reset()
+        for job in jobs:
+            job.blocks, job.cached = [], 0
+        self.running, self.waiting = [], deque(jobs)
+
+    def _admit_one(self) -> bool:
+        """Starts the next job, or frees the place of an unread stream for it. False if it must wait."""
+        unread = [job for job in self.running if job.is_unread]
+        is_full = len(self.running) >= self._batch_size
+        job = None if is_full and not unread else next(filter(self._is_ready, self.waiting), None)
+        if job is None:
+            return False
+        if not is_full:
+            prefix = self._known_prefix(job)
+            # A spare block for each running job, so that a newcomer is not preempted at once.
+            spare = len(self.running) * self._cache.block_size
+            if len(job.request.tokens) + spare <= self._cache.room_with(prefix):
+                self._start(job, prefix)
+                return True
+        if unread:
+            self.running.remove(idle := unread[-1])
+            self._vacate(idle)
+            idle.pause()
+            self.waiting.append(idle)
+        return bool(unread)
+
+    def _is_ready(self, job: Job) -> bool:
+        """A job waits for a twin that is reading their prompt."""
+        last = job.request.prompt_length - 1
+        return not job.is_paused and all(twin.cached >= last for twin in _twins(job, self.running))
+
+    def _known_prefix(self, job: Job) -> Prefix:
+        tokens = job.request.tokens
+        for other in self.running if job.request.settings.cache_prompt else ():
+            if _scope(other) == _scope(job):  # its last block is still being written
+                self._keep(other, other.cached - other.cached % self._cache.block_size)
+        known = [self._cache.prefixes.find(_scope(job), tokens)]
+        known += [Prefix(twin.blocks, job.request.prompt_length - 1) for twin in _twins(job, self.running)]
+        blocks, length = max(known, key=lambda prefix: prefix.length)
+        return Prefix(blocks, min(length, len(tokens) - max(job.fresh, 1)))  # the rest gives logits
+
+    def _start(self, job: Job, prefix: Prefix) -> None:
+        self.waiting.remove(job)
+        job.cached = self._cache.reuse(job.blocks, prefix)
+        if not job.request.output_length:
+            job.reused = job.cached
+        self._cache.resize(job.blocks, len(job.request.tokens))
+        self.running.append(job)
+        if job.caller is not None:  # its other jobs go to the back, so that callers take turns
+            self.waiting = deque(sorted(self.waiting, key=lambda other: other.caller == job.caller))
 
     def _preempt(self) -> None:
         job = self.running.pop()
         self._vacate(job)
         self.waiting.appendleft(job)
 
-    def _start(self, job: Job) -> None:
-        tokens = job.request.tokens
-        if job.request.settings.cache_prompt:
-            for other in self.running:  # their last blocks are still being written
-                self._keep(other, other.cached - other.cached % self._cache.block_size)
-            job.cached = self._cache.reuse_prefix(
-                job.blocks, tokens[: -max(job.fresh, 1)]
-            )  # the rest gives logits
-            if not job.request.output_length:
-                job.reused = job.cached
-        self._cache.resize(job.blocks, len(tokens))
-        self.running.append(job)
-
     def _vacate(self, job: Job) -> None:
-        self._keep(job, job.cached)
+        if job.request.settings.cache_prompt or _twins(job, self.waiting):
+            self._keep(job, job.cached)
         self._cache.resize(job.blocks, 0)
         job.cached = 0
 
     def _keep(self, job: Job, length: int) -> None:
-        if job.request.settings.cache_prompt:
-            self._cache.keep_prefix(job.blocks, job.request.tokens[:length])
+        # An answer that has ended is a whole message too.
+        boundaries = [*job.prompt.boundaries, job.request.prompt_length, *([length] if job.result else [])]
+        self._cache.prefixes.add(_scope(job), job.blocks, job.request.tokens[:length], boundaries)
+
+
+def _twins(job: Job, others: Iterable[Job]) -> list[Job]:
+    """The other answers to the very same prompt, as with `n`."""
+    return [other for other in others if other.prompt is job.prompt]
+
+
+def _scope(job: Job) -> Hashable:
+    """Without cache_prompt, only a job's twins can find its text, and only until the last of them leaves."""
+    return job.request.scope if job.request.settings.cache_prompt else id(job.prompt)

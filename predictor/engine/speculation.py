@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from predictor.arguments import GenerationSettings, fills_blocks
+from predictor.arguments import LONGEST_DRAFT, GenerationSettings, fills_blocks
 from predictor.drafters._mask_blocks import MaskBlocks
 from predictor.drafters.base import Drafter, Order, Step
 from predictor.engine.job import Failing, Job
@@ -18,8 +18,6 @@ from predictor.policies.base import DraftPolicy, Pass
 from predictor.runtime.row import Row
 from predictor.state.draft import NO_DRAFT, ROOT, Block, Draft, first_chain, surer_than
 from predictor.verifiers.base import Verdict, Verifier
-
-LONGEST_DRAFT = 256
 
 
 class Speculation:

@@ -1,22 +1,30 @@
 """Turns the speculation flags into a drafter, a policy and a verifier."""
 
+import copy
 import functools
 import importlib
 import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from predictor.arguments import DRAFT_SETTINGS, GenerationSettings, PredictorArgument, fills_blocks
+from predictor.arguments import (
+    DRAFT_SETTINGS,
+    LONGEST_DRAFT,
+    GenerationSettings,
+    PredictorArgument,
+    fills_blocks,
+)
 from predictor.drafters._entry import UNCUT_LENGTH, DrafterEntry, Setup
 from predictor.drafters._mask_blocks import MaskBlocks
 from predictor.drafters.base import Drafter
 from predictor.engine.plugins import blame, load_plugin
-from predictor.engine.speculation import LONGEST_DRAFT, Speculation
+from predictor.engine.speculation import Speculation
 from predictor.errors import PredictorError
 from predictor.options.built_in import built_in_names
 from predictor.policies.base import DraftPolicy, PolicyEntry
 from predictor.runtime.runner import ModelRunner
 from predictor.text.tokenizer import Tokenizer
+from predictor.verifiers import topp_window
 from predictor.verifiers._block_confidence import BlockConfidence
 from predictor.verifiers.base import Verifier, VerifierEntry
 
@@ -33,7 +41,6 @@ class Strategies:
         self._drafter_entry = _drafter_entry(self._method)
         self._policy_choice = arguments.speculate_draft_policy or self._drafter_entry.policy
         self._policy_entry = _policy_entry(self._policy_choice)
-        self._usual_verifiers = self._drafter_entry.verifiers()
         self._verifier_choice = self._choose_verifier(arguments)
         self._verifier_entry = _verifier_entry(self._verifier_choice, arguments.speculate_verify_options)
         self._refuse_misfits()
@@ -61,6 +68,14 @@ class Strategies:
         return Speculation(
             drafter, blocks, self._policy, self._verifier_for, vocabulary, runner.model.takes_trees
         )
+
+    def settled(self, settings: GenerationSettings) -> GenerationSettings:
+        """With what the request's verifier fills in."""
+        if self._choose_verifier(settings) != "topp_window":
+            return settings
+        settings = copy.copy(settings)
+        vars(settings).update(topp_window._fill_in(settings, self._usual_length()))
+        return settings
 
     @property
     def changes_text(self) -> bool:
@@ -107,7 +122,7 @@ class Strategies:
             "speculate_verify_options": json.dumps(
                 arguments.speculate_verify_options, sort_keys=True, default=repr
             ),
-            **{name: getattr(arguments, name) for name in names},
+            **{name: getattr(self.settled(arguments), name) for name in names},
         }
 
     def _effect(self) -> str:
@@ -116,8 +131,10 @@ class Strategies:
         return "lossless: the text of plain decoding" if self._is_bit_exact else "lossless up to rounding"
 
     def _longest_draft(self) -> int:
-        if (given := self._arguments.speculate_max_draft_token_num) is not None:
-            return given
+        given = self.settled(self._arguments).speculate_max_draft_token_num
+        return self._usual_length() if given is None else given
+
+    def _usual_length(self) -> int:
         return self._drafter_entry.usual_length or (
             LONGEST_DRAFT if self._policy_entry.cuts else UNCUT_LENGTH
         )
@@ -125,7 +142,7 @@ class Strategies:
     def _choose_verifier(self, settings: GenerationSettings) -> Any:
         if settings.speculate_verify_strategy is not None:
             return settings.speculate_verify_strategy
-        return BlockConfidence if fills_blocks(settings) else self._usual_verifiers[settings.greedy]
+        return BlockConfidence if fills_blocks(settings) else self._drafter_entry.verifier(settings)
 
     def _verifier_for(self, settings: GenerationSettings) -> Verifier:
         """A request that names no built-in strategy has the predictor's own plug-in."""

@@ -3,6 +3,7 @@
 import codecs
 import itertools
 import json
+import logging
 import math
 import os
 import secrets
@@ -52,8 +53,9 @@ class Tracer:
             try:
                 while line:
                     line = line[self._file.write(line) :]
-            except OSError as error:
-                raise PredictorError(f"cannot write the trace: {error.strerror}; free some space") from error
+            except OSError as error:  # the answers matter more than their trace
+                logging.getLogger("predictor").warning("the trace ends here: %s", error.strerror)
+                self._file = None
         if self._is_verbose:
             tqdm.write(for_people(record), file=sys.stderr)  # above any progress bar
 

@@ -2,10 +2,10 @@
 
 import heapq
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from predictor.ops.interface import CacheShape, Ops
-from predictor.state.prefix_index import PrefixIndex
+from predictor.state.prefix_index import Prefix, PrefixIndex
 
 
 class KVCache:
@@ -18,10 +18,15 @@ class KVCache:
         self.storage = ops.new_cache(shape, blocks)
         self.block_size = shape.block_size
         self.total_blocks = blocks
-        # A block takes memory from its first use, so released ones are reused before any new one.
-        self._released: list[int] = []
         self.touched_blocks = 0
-        self._prefixes = PrefixIndex(shape.block_size)
+        self.reset()
+
+    def reset(self) -> None:
+        """Frees every block, whoever holds it."""
+        # A block takes memory from its first use, so released ones are reused before any new one.
+        self._released = list(range(self.touched_blocks))
+        self.prefixes = PrefixIndex(self.block_size)
+        """The blocks that are offered to other sequences. They must not be written again."""
         self._sharers: Counter[int] = Counter()  # a block's users beyond the first
         self._kept: OrderedDict[int, None] = OrderedDict()  # unused but indexed; the oldest goes first
 
@@ -57,16 +62,23 @@ class KVCache:
         if moves:
             self._ops.move_slots(self.storage, moves)
 
-    def keep_prefix(self, blocks: Sequence[int], tokens: Sequence[int]) -> None:
-        """Offers these stored tokens to other sequences. Their blocks must not be written again."""
-        self._prefixes.add(blocks, tokens)
+    def forget(self, scope: Hashable) -> None:
+        for block in self.prefixes.blocks_of(scope):
+            self.prefixes.forget(block)
+            if self._kept.pop(block, True) is None:
+                heapq.heappush(self._released, block)
 
-    def reuse_prefix(self, blocks: list[int], tokens: Sequence[int]) -> int:
-        """Starts an empty sequence with as many of `tokens` as are stored, and returns how many that is.
+    def room_with(self, prefix: Prefix) -> int:
+        """The most tokens that a new sequence could hold, if it began with this."""
+        shared = prefix.blocks[: prefix.length // self.block_size]
+        return self.room([block for block in shared if block not in self._kept])
 
-        Full blocks are shared, and the part of one is copied. There must be room for all of `tokens`.
+    def reuse(self, blocks: list[int], prefix: Prefix) -> int:
+        """Starts an empty sequence with the prefix, and returns how many tokens that gave it.
+
+        Full blocks are shared, and the part of one is copied. There must be room for all of it.
         """
-        found, length = self._prefixes.find(tokens)
+        found, length = prefix
         whole, rest = divmod(length, self.block_size)
         for block in found[:whole]:
             if self._kept.pop(block, True):
@@ -75,7 +87,7 @@ class KVCache:
         if not (rest and self._moves_slots):
             return length - rest
         blocks.append(self._take())  # perhaps the very block that is copied
-        source, target = found[-1] * self.block_size, blocks[-1] * self.block_size
+        source, target = found[whole] * self.block_size, blocks[-1] * self.block_size
         self._ops.move_slots(self.storage, [(source + slot, target + slot) for slot in range(rest)])
         return length
 
@@ -86,13 +98,13 @@ class KVCache:
             self.touched_blocks += 1
             return self.touched_blocks - 1
         block, _ = self._kept.popitem(last=False)
-        self._prefixes.forget(block)
+        self.prefixes.forget(block)
         return block
 
     def _release(self, block: int) -> None:
         if self._sharers[block]:
             self._sharers[block] -= 1
-        elif block in self._prefixes:
+        elif block in self.prefixes:
             self._kept[block] = None
         else:
             heapq.heappush(self._released, block)

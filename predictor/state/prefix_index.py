@@ -1,10 +1,19 @@
-"""Which text each kept block of the KV cache holds."""
+"""Which text each kept block of the KV cache holds, and who may find it."""
 
 import itertools
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 SIBLINGS_SEARCHED = 64  # the newest, for a block that holds just the start of what is wanted
+
+
+class Prefix(NamedTuple):
+    """Blocks that begin with this many tokens of a text. The last may go on with others."""
+
+    blocks: Sequence[int] = ()
+    length: int = 0
 
 
 @dataclass(eq=False)
@@ -12,53 +21,81 @@ class _Node:
     block: int
     tokens: tuple[int, ...]  # a block's worth, or fewer at the end of a text
     parent: "_Node | None"
+    scope: Hashable
     children: dict[tuple[int, ...], "_Node"] = field(default_factory=dict)
+    boundaries: set[int] = field(default_factory=set)  # of its texts, as counts of this block's tokens
 
 
 class PrefixIndex:
-    """A trie of blocks. Texts are compared, not hashed, so a match is never wrong."""
+    """A trie of blocks for each scope. Texts are compared, not hashed, so a match is never wrong.
+
+    In the scope None, whose users can't be told apart, a match ends only at a boundary of a stored text. So
+    a nearly right guess at a message finds no more than a wrong one.
+    """
 
     def __init__(self, block_size: int) -> None:
         self._block_size = block_size
-        self._root = _Node(-1, (), None)
+        self._roots: dict[Hashable, _Node] = {}
         self._nodes: dict[int, _Node] = {}
 
     def __contains__(self, block: int) -> bool:
         return block in self._nodes
 
-    def add(self, blocks: Sequence[int], tokens: Sequence[int]) -> None:
-        """`blocks` hold `tokens`, and won't be written again. Text that is here already keeps its block."""
-        node = self._root
+    def add(
+        self, scope: Hashable, blocks: Sequence[int], tokens: Sequence[int], boundaries: Sequence[int]
+    ) -> None:
+        """`blocks` hold `tokens`, and won't be written again. Text that is here already keeps its block.
+
+        `boundaries` are rising counts of tokens.
+        """
+        node = self._roots.get(scope) or _Node(-1, (), None, scope)
         for block, start in zip(blocks, range(0, len(tokens), self._block_size), strict=False):
             text = tuple(tokens[start : start + self._block_size])
             if text not in node.children:
                 self.forget(block)  # it may still hang under a parent that has gone
-                node.children[text] = self._nodes[block] = _Node(block, text, node)
+                node.children[text] = self._nodes[block] = _Node(block, text, node, scope)
+            if not start:
+                self._roots[scope] = node
             node = node.children[text]
+            if scope is None:
+                within = slice(bisect_right(boundaries, start), bisect_right(boundaries, start + len(text)))
+                node.boundaries.update(end - start for end in boundaries[within])
 
     def forget(self, block: int) -> None:
-        if (node := self._nodes.pop(block, None)) and node.parent:
-            del node.parent.children[node.tokens]
+        if (node := self._nodes.pop(block, None)) and (parent := node.parent):
+            del parent.children[node.tokens]
             node.parent = None
+            if not parent.children and self._roots.get(node.scope) is parent:
+                del self._roots[node.scope]
 
-    def find(self, tokens: Sequence[int]) -> tuple[list[int], int]:
-        """The blocks that hold the longest known start of `tokens`, and its length.
+    def blocks_of(self, scope: Hashable) -> list[int]:
+        if scope not in self._roots:
+            return []
+        return [block for block, node in self._nodes.items() if node.scope == scope]
 
-        The last of them may go on with other text.
-        """
-        node, size = self._root, self._block_size
-        blocks: list[int] = []
-        while True:
-            text = tuple(tokens[len(blocks) * size : (len(blocks) + 1) * size])
-            if len(text) < size or text not in node.children:
+    def find(self, scope: Hashable, tokens: Sequence[int]) -> Prefix:
+        """The longest start of `tokens` that the scope may reuse."""
+        if scope not in self._roots:
+            return Prefix()
+        path, size = [self._roots[scope]], self._block_size
+        while len(text := tuple(tokens[(len(path) - 1) * size : len(path) * size])) == size:
+            if text not in path[-1].children:
                 break
-            node = node.children[text]
-            blocks.append(node.block)
-        newest = itertools.islice(reversed(node.children.values()), SIBLINGS_SEARCHED)
-        shared, block = max(((_shared(text, n.tokens), n.block) for n in newest), default=(0, -1))
-        return blocks + [block] * (shared > 0), len(blocks) * size + shared
+            path.append(path[-1].children[text])
+        # The last boundary may lie some blocks back, and in a sibling of the block that matched.
+        for depth in reversed(range(len(path))):
+            start = depth * size
+            newest = itertools.islice(reversed(path[depth].children.values()), SIBLINGS_SEARCHED)
+            candidates = [*path[depth + 1 : depth + 2], *newest]
+            text = tuple(tokens[start : start + size])
+            count, block = max(((_usable(node, text), node.block) for node in candidates), default=(0, -1))
+            if count:
+                return Prefix([*(node.block for node in path[1 : depth + 1]), block], start + count)
+        return Prefix()
 
 
-def _shared(first: Sequence[int], second: Sequence[int]) -> int:
-    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
+def _usable(node: _Node, text: tuple[int, ...]) -> int:
+    if node.scope is None:
+        return max((end for end in node.boundaries if node.tokens[:end] == text[:end]), default=0)
+    differing = (i for i, (a, b) in enumerate(zip(text, node.tokens, strict=False)) if a != b)
+    return next(differing, min(len(text), len(node.tokens)))

@@ -1,6 +1,7 @@
 """An answer's text as its tokens arrive, ended by stop strings."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 from predictor.errors import PredictorError
 from predictor.text.tokenizer import Tokenizer
@@ -13,8 +14,10 @@ class TextStream:
         self._stops = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(string, str) and string for string in self._stops):
             raise PredictorError("a stop string is empty or is not text; give at least one character")
+        self._tokenizer = tokenizer
         self._decoder = tokenizer.incremental_decoder(continues)
-        self._held = ""  # decoded, but the beginning of a stop string: shorter than the longest of them
+        self._held = ""  # decoded, but the beginning of a stop string: no longer than the longest
+        self._is_shown: list[bool] = []  # for each of its characters
         self._released: list[str] = []
         self.stop_string: str | None = None
 
@@ -27,26 +30,34 @@ class TextStream:
         """Everything released so far."""
         return "".join(self._released)
 
-    def push(self, token: int) -> str:
-        """The text that this token makes safe to show. Nothing follows a stop string."""
+    def push(self, token: int, may_stop: bool = True) -> str:
+        """The text that this token makes safe to show. Nothing follows a stop string.
+
+        Unless `may_stop`, one that this token completes is ordinary text.
+        """
         if self.stopped:
             return ""
         text = self._decoder.push(token)
-        return self._release(text, is_last=False) if text else ""
+        # A special token has no text, and counts only where a stop string spells it out.
+        spelt = self._tokenizer.special_text(token) if self._stops else None
+        hidden = spelt if spelt and any(spelt in stop for stop in self._stops) else ""
+        return self._release(text, hidden, may_stop) if text or hidden else ""
 
     def finish(self) -> str:
         """What was held back, now that no token can follow."""
         return "" if self.stopped else self._release(self._decoder.finish(), is_last=True)
 
-    def _release(self, text: str, is_last: bool) -> str:
+    def _release(self, text: str, hidden: str = "", may_stop: bool = True, is_last: bool = False) -> str:
         if self._stops:
-            text = self._held + text
-            found = [(text.index(stop), stop) for stop in self._stops if stop in text]
-            if found:
+            is_shown = [*self._is_shown, *[True] * len(text), *[False] * len(hidden)]
+            old, text = len(self._held), self._held + text + hidden
+            starts = [(text.find(stop, max(old - len(stop) + 1, 0)), stop) for stop in self._stops]
+            if found := [start for start in starts if may_stop and start[0] >= 0]:
                 end, self.stop_string = min(found)
             else:
                 end = len(text) if is_last else self._safe_length(text)
-            text, self._held = text[:end], text[end:]
+            self._held, self._is_shown = text[end:], is_shown[end:]
+            text = "".join(compress(text[:end], is_shown))
         self._released.append(text)
         return text
 

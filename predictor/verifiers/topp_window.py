@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from predictor.arguments import GenerationSettings
+from predictor.arguments import LONGEST_DRAFT, GenerationSettings
 from predictor.runtime.row import Row
 from predictor.state.draft import Draft
 from predictor.state.request import Request
@@ -38,14 +38,27 @@ class TopPWindow(Verifier):
 
 
 def _caveat(settings: GenerationSettings, longest_draft: int) -> str:
-    window = settings.speculate_verify_window
+    window = _create(settings).window
     if longest_draft > window:
         return ""
     return f"the window can't fire: it needs speculate_max_draft_token_num > {window}"
 
 
+def _create(settings: GenerationSettings) -> TopPWindow:
+    return TopPWindow(settings.speculate_verify_window or 2, settings.speculate_max_candidate_len or 5)
+
+
+def _fill_in(settings: GenerationSettings, usual_length: int) -> dict[str, int]:
+    own = _create(settings)
+    filled = {"speculate_verify_window": own.window, "speculate_max_candidate_len": own.top_count}
+    if settings.speculate_max_draft_token_num is None and usual_length <= own.window:
+        # Drafts shrink after a miss, so one token more than the window would seldom be there.
+        filled["speculate_max_draft_token_num"] = min(own.window + 3, LONGEST_DRAFT)
+    return filled
+
+
 ENTRY = VerifierEntry(
-    lambda settings: TopPWindow(settings.speculate_verify_window, settings.speculate_max_candidate_len),
+    _create,
     options=("speculate_verify_window", "speculate_max_candidate_len"),
     caveat=_caveat,
 )

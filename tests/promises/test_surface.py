@@ -27,7 +27,7 @@ from predictor.drafters.base import Drafter
 class Stutter(Drafter):
     def propose(self, request, limit):
         return request.tokens[-1:] * limit
-ENTRY = DrafterEntry(lambda _: Stutter(), policy="single", verifiers=lambda: ("never", "never"))
+ENTRY = DrafterEntry(lambda _: Stutter(), policy="single", verifier=lambda _: "never")
 """,
     "policies/single.py": """
 from predictor.policies.base import DraftPolicy, PolicyEntry
