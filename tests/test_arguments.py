@@ -12,6 +12,7 @@ from predictor.arguments import GenerationSettings, ModelArgument, PredictorArgu
 from predictor.errors import PredictorError
 from predictor.options.config_file import MAX_CONFIG_DEPTH, MAX_CONFIG_MIB
 from predictor.options.declaration import given_names, options_of
+from predictor.verifiers import topp_window
 
 
 def refusal(**values):
@@ -21,12 +22,13 @@ def refusal(**values):
     return str(caught.value)
 
 
-def test_defaults_are_paddlenlps():
+def test_the_defaults():
     arguments = PredictorArgument()
-    assert (arguments.max_length, arguments.min_length, arguments.decode_strategy) == (1024, 1, "sampling")
+    assert (arguments.max_length, arguments.min_length, arguments.decode_strategy) == (8192, 1, "sampling")
     assert (arguments.top_k, arguments.top_p, arguments.temperature) == (0, 0.7, 0.95)
     assert (arguments.batch_size, arguments.block_size, arguments.quant_type) == (1, 64, "")
-    assert (arguments.speculate_verify_window, arguments.speculate_max_candidate_len) == (2, 5)
+    verifier = topp_window.ENTRY.create(arguments)
+    assert (verifier.window, verifier.top_count) == (2, 5)
     assert ModelArgument().output_file == "output.json"
 
 
@@ -35,7 +37,7 @@ def test_defaults_are_paddlenlps():
     [
         ("max_length", "12", 12),
         ("max_length", np.int64(12), 12),
-        ("max_length", None, 1024),
+        ("max_length", None, 8192),
         ("temperature", np.float32(0.5), 0.5),
         ("top_p", "1e-1", 0.1),
         ("seed", 2**63 - 1, 2**63 - 1),

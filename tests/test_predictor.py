@@ -140,10 +140,25 @@ def test_threads_may_share_a_predictor(tiny_model):
     ("method", "strategy", "options", "ending"),
     [
         ("none", None, {}, "1 thread); no speculation"),
-        (NGRAM, None, {"temperature": 0}, "top1 (lossless: the text of plain decoding)"),
+        (NGRAM, None, {}, "exact (lossless: the text of plain decoding)"),
+        (NGRAM, "top1", {"temperature": 0}, "top1 (lossless: the text of plain decoding)"),
+        (NGRAM, "top1", {"top_k": 1}, "top1 (lossless: the text of plain decoding)"),
+        (
+            NGRAM,
+            None,
+            {"speculate_verify_window": 2, "top_p": 0},
+            "top1 (lossless: the text of plain decoding)",
+        ),
         (NGRAM, "top1", {}, "top1 (lossy: it may change the text)"),
-        (NGRAM, None, {"speculate_max_draft_token_num": 3}, "topp_window (lossy: it may change the text)"),
-        (NGRAM, None, {}, "can't fire: it needs speculate_max_draft_token_num > 2"),
+        (NGRAM, None, {"speculate_verify_window": 2}, "topp_window (lossy: it may change the text)"),
+        (NGRAM, None, {"speculate_max_candidate_len": 5}, "topp_window (lossy: it may change the text)"),
+        ("auto", None, {"speculate_verify_window": 2}, "exact (lossless: the text of plain decoding)"),
+        (
+            NGRAM,
+            "topp_window",
+            {"speculate_max_draft_token_num": 2},
+            "can't fire: it needs speculate_max_draft_token_num > 2",
+        ),
         (Once, None, {}, "Once verified by exact (lossless: the text of plain decoding)"),
     ],
 )

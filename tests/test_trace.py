@@ -65,6 +65,7 @@ def test_a_path_that_cannot_take_a_trace_is_refused(tiny_model, tmp_path):
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a full device")
-def test_a_full_disk_gets_one_line(tiny_model):
-    with pytest.raises(PredictorError, match="free some space"):
-        load(tiny_model, trace="/dev/full").generate(["x"])
+def test_a_full_disk_costs_the_trace_and_not_the_answers(tiny_model, caplog):
+    expected = load(tiny_model, seed=0).predict(["x", "y"])
+    assert load(tiny_model, seed=0, trace="/dev/full").predict(["x", "y"]) == expected
+    assert caplog.text.count("the trace ends here: No space left") == 1

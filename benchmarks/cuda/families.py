@@ -1,18 +1,21 @@
 """Each family in the product's table against transformers in float32, on a tiny random model."""
 
+import copy
 from functools import cache, partial
 
 import numpy as np
 import torch
 import transformers
 
+from benchmarks.cuda.check_products import packed, stored
 from benchmarks.cuda.models import STORAGES, TINY, random_tokens, text_of, write_tokenizer
 from predictor.checkpoints.families import FAMILIES
 from predictor.evaluation.internals import engine_of
 from predictor.evaluation.passes import forced_logits
+from predictor.models.storage import QUANTIZED_FORMATS
 
-# Of a row of logits, over its length. That of int4 is mostly the rounding of its weights.
-TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2, "int8": 8e-2, "int4": 0.6}
+# Of a row of logits, over its length.
+TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2, "int8": 6e-2, "int4": 6e-2}
 # A family takes those of these that its config has.
 VARIED = {"sliding_window": 40, "use_sliding_window": True, "max_window_layers": 1, "head_dim": 40}
 
@@ -36,9 +39,22 @@ def saved(folder, model_type):
     return model
 
 
+def as_stored(ops, model, quant_type):
+    """With its matrices rounded as ours are, so that only the arithmetic differs."""
+    if not quant_type:
+        return model
+    model, (in_layers, in_tables) = copy.deepcopy(model), QUANTIZED_FORMATS[quant_type]
+    for name, weight in model.named_parameters():
+        if weight.ndim == 2:
+            matrix = packed(ops, weight.detach().numpy(), in_layers if ".layers." in name else in_tables)
+            weight.data = torch.from_numpy(stored(ops, matrix))
+    return model
+
+
 def compare(rig, family, storage):
     folder = rig.folder / family.model_type
     reference, prompt = saved(folder, family.model_type), random_tokens(0, 66 if rig.is_emulated else 700)
+    reference = as_stored(rig.ops, reference, STORAGES[storage].get("quant_type"))
     predictor = rig.predictor(folder, **STORAGES[storage], speculate_method="none", total_max_length=1024)
     count = 3 if rig.is_emulated else 32
     (result,) = predictor.generate([text_of(prompt)], max_length=count, seed=0, temperature=1.5, top_p=1)
@@ -60,5 +76,5 @@ def checks(rig):
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
     for family in FAMILIES:
-        for storage in ("float32", "bfloat16") if rig.is_emulated else STORAGES:
+        for storage in ("float32", "int4") if rig.is_emulated else STORAGES:
             yield f"{family.name} in {storage}", partial(compare, rig, family, storage)

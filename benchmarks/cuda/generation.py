@@ -49,12 +49,17 @@ def checks(rig):
         return {"tokens_per_step": per_step(results)}
 
     def window():
-        """Greedy search leaves it one candidate. Sampling is lossy, so that text is held to itself."""
-        options = NGRAMS | {"speculate_verify_strategy": "topp_window", "speculate_max_draft_token_num": 7}
-        options["speculate_max_ngram_size"] = 3
-        alone, together = (drafted(False, **options, batch_size=size) for size in (1, count))
-        assert answers(alone) == answers(together), "a batch changed the sampled answers"
-        return lossless(True, **options) | {"when_sampling": per_step(alone)}
+        """It is lossy, even when greedy, so its text is held to itself."""
+        options, figures = (
+            NGRAMS | {"speculate_verify_strategy": "topp_window", "speculate_max_ngram_size": 3},
+            {},
+        )
+        for name, is_greedy in (("tokens_per_step", True), ("when_sampling", False)):
+            alone = drafted(is_greedy, **options)
+            together = drafted(is_greedy, **options, batch_size=count, prefill_chunk_size=7)
+            assert answers(alone) == answers(together), "a batch and other chunks changed the answers"
+            figures[name] = per_step(alone)
+        return figures
 
     yield "n-grams verified by top1", partial(lossless, True, **NGRAMS, speculate_verify_strategy="top1")
     yield "n-grams verified by topp_window", window

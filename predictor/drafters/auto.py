@@ -93,7 +93,9 @@ class Auto(BatchDrafter):
             return Memory(**OWN_MEMORY)
         if not scope:
             return self._memory
-        self._scopes[scope] = self._scopes.pop(scope, None) or Memory(**SCOPE_MEMORY)
+        if scope not in self._scopes:
+            self._scopes[scope] = Memory(**SCOPE_MEMORY)
+        self._scopes.move_to_end(scope)
         if len(self._scopes) > MOST_SCOPES:
             self._scopes.popitem(last=False)
         return self._scopes[scope]
