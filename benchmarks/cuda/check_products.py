@@ -121,8 +121,8 @@ def check_every_tile_of_rows(ops):
             )
 
 
-def check_parts_and_a_full_ring(ops):
-    """Eight parts of unequal length; then one with more stages than the ring, and a ragged last block."""
+def check_parts(ops):
+    """Eight parts of unequal length."""
     for format in FORMAT_BITS:
         matrix = random_matrix(ops, 4, format, 37, fitted(4700, format))
         x, norm = 3 * normal(5, 35, matrix.inputs), 1 + normal(6, matrix.inputs) / 8
@@ -133,8 +133,25 @@ def check_parts_and_a_full_ring(ops):
         assert_close(linear(ops, x[:2], matrix, norm=norm), product(ops, rms_norm(x[:2], norm), matrix), 5e-3)
         x[1, 40] = np.nan
         assert np.isnan(linear(ops, x[:3], matrix)).mean(-1).tolist() == [0, 1, 0], format
-    matrix, x = random_matrix(ops, 7, "bfloat16", 64 * 131, 1200), normal(8, 2, 1200)
-    assert_close(linear(ops, x, matrix), product(ops, x, matrix), 5e-5)
+
+
+def check_wide_matrices(ops):
+    """Blocks of four and of three tiles, the last one ragged, with more stages than the ring holds."""
+    formats, inputs, tile_counts, row_counts = FORMAT_BITS, 4096, (401, 301), (1, 16, 32, 64)
+    if ops.name == "emulated":  # it has four multiprocessors
+        formats, inputs, tile_counts, row_counts = ("bfloat16", "int6"), 896, (13, 11), (1, 17)
+    for format in formats:
+        weights = normal(7, 5 * 64, inputs) / 64  # five tiles, repeated, so that the reference is quick
+        x = normal(8, max(row_counts), inputs)
+        expected = product(ops, x, packed(ops, weights, format))
+        for tiles in tile_counts:
+            (matrix,) = ops.new_matrices([MatrixShape(format, 64 * tiles, inputs)])
+            for first in range(0, matrix.outputs, len(weights)):
+                ops.pack(matrix, weights[: matrix.outputs - first], first)
+            whole = linear(ops, x, matrix)
+            assert_close(whole, np.tile(expected, tiles // 5 + 1)[:, : matrix.outputs], 2e-4, format)
+            for count in row_counts[:-1]:
+                assert_same(linear(ops, x[:count], matrix), whole[:count], format)
 
 
 def check_gates_and_adapters(ops):

@@ -8,11 +8,14 @@ import threading
 
 from benchmarks.cuda.libraries import ROOT
 
-PART_SECONDS, SLOW_PART_SECONDS = 150, 900  # a hung kernel ends its part; emulation and sanitizers are slow
+PART_SECONDS, SLOW_PART_SECONDS = 100, 900  # a hung kernel ends its part; emulation and sanitizers are slow
 
 
 def run_part(part, setup, add, wrapper=(), environment=None, seconds=SLOW_PART_SECONDS):
-    """In a process of its own, as a failed kernel spoils all later CUDA calls of its process."""
+    """In a process of its own, as a failed kernel spoils all later CUDA calls of its process.
+
+    Returns whether it hung.
+    """
     command = [*wrapper, sys.executable, "-m", "benchmarks.cuda.worker", part, json.dumps(setup)]
     labels = {"part": part, "path": " under ".join([setup["path"], *wrapper[-1:]])}
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "OPENBLAS_NUM_THREADS": "1"} | (environment or {})
@@ -30,3 +33,4 @@ def run_part(part, setup, add, wrapper=(), environment=None, seconds=SLOW_PART_S
     if status:
         cause = f"took over {seconds} s" if is_late else f"ended with status {status}"
         add(labels | {"name": "the process", "error": f"{cause}: {''.join(other_lines)[-8000:]}"})
+    return is_late

@@ -93,9 +93,19 @@ def prove(options, folder):
             continue
         for wrapper in wrappers if is_sanitized and not is_emulated else [()]:
             runs += [(part, setup, report.add, wrapper, environment, seconds) for part in own_parts]
+    hung = set()
+
+    def run(part, setup, *others):
+        if setup["path"] in hung:  # so would this one, and the other path's time would go too
+            report.add(
+                {"part": part, "path": setup["path"], "name": "the process", "error": "skipped after a hang"}
+            )
+        elif run_part(part, setup, *others):
+            hung.add(setup["path"])
+
     # A GPU runs one part at a time, so that nothing disturbs a measurement.
     with ThreadPoolExecutor(os.cpu_count() if is_emulated else 1) as pool:
-        list(pool.map(lambda run: run_part(*run), runs))
+        list(pool.map(lambda own: run(*own), runs))
     report.record["finished"] = True
     report.save()
     return report.record

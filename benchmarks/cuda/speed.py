@@ -1,4 +1,7 @@
-"""Passes and whole answers of Llama-3-8B's shape, on random weights. A pass is timed without sampling."""
+"""Passes and whole answers of Llama-3-8B's shape, on random weights. A pass is timed without sampling.
+
+It includes the engine's work on the host. In int4 the output layer has 6 bits, as in every such model.
+"""
 
 import gc
 from functools import partial
@@ -17,8 +20,9 @@ PROMPTS = [(512, 0), (2048, 0), (512, 7680)]
 def time_passes(rig, load):
     drafts, prompts = ([(1, 8), (16, 8)], [(20, 0)]) if rig.is_emulated else (DRAFTS, PROMPTS)
     longest, chunk = max(context for _, context in drafts), rig.ops.prefill_chunk_size
-    runner = engine_of(load(speculate_method="none", total_max_length=longest + 64)).runner
-    assert runner.context > longest, f"the card's free memory holds {runner.context} tokens of cache"
+    runner = engine_of(
+        load(speculate_method="none", total_max_length=longest + 64, kv_cache_memory=5 << 30)
+    ).runner
     blocks, tokens = list(range(runner.cache.total_blocks)), random_tokens(0, longest + 64)
     for start in range(0, longest, chunk):
         runner.logits([Feed(tokens[start : start + chunk], start, blocks, scored=0)])

@@ -8,6 +8,7 @@ import weakref
 from array import array
 from collections import defaultdict
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
+from operator import attrgetter
 
 import numpy as np
 
@@ -64,7 +65,10 @@ class Tensor:
 
 def _words(value):
     if isinstance(value, list):
-        return [len(value), *(getattr(item, "word", item) for item in value)]
+        return [
+            len(value),
+            *(map(attrgetter("word"), value) if value and isinstance(value[0], Tensor) else value),
+        ]
     if isinstance(value, float):
         return struct.unpack("q", struct.pack("d", value))
     return [getattr(value, "word", value) or 0]

@@ -1,5 +1,7 @@
 // Attention on the tensor cores, for a float16 cache. A block reads each key once for all its pairs of a row
 // and a query head.
+#include <type_traits>
+
 #include "cuda/attention.h"
 #include "cuda/kernels.h"
 
@@ -35,31 +37,37 @@ struct Stages {
     return Shared(DynamicShared()) + stage * kBytes + kKeyBytes + key * kValues * 2 + (piece ^ key % 8) * 16;
   }
 
+  // The cache slot of the tile's first key if the others follow it, and otherwise -1.
+  static ON_DEVICE int RunAt(const ItemJob& job, const Item& item, int start) {
+    const bool is_run =
+        min(start + kTileKeys, item.end) <= item.prefix && job.cache.block_tokens % kTileKeys == 0;
+    return is_run ? job.InTable(item.table, start) : -1;
+  }
+
   // What lies past the item's end or the head's is zeros, and is not read.
-  static ON_DEVICE void Fetch(const ItemJob& job, const Item& item, int start) {
+  static ON_DEVICE void Fetch(const ItemJob& job, const Item& item, int start, int run) {
     constexpr int kPieces = kHead / 8;
-    const int stage = Of(start);
+    const int stage = Of(start), keys_left = item.end - start;
     const int thread = FreshThread(), piece = thread % kPieces,
               dim = piece * 8 < job.cache.dims ? piece * 8 : 0;
     const uint16_t* keys = job.cache.Key<uint16_t>(blockIdx.x, 0) + dim;
     auto copy = [&](int key, int cache_slot) {
       const uint16_t* from = keys + static_cast<size_t>(cache_slot) * job.cache.dims;
-      const int bytes = start + key < item.end && dim == piece * 8 ? 16 : 0;
+      const int bytes = key < keys_left && dim == piece * 8 ? 16 : 0;
       CopySixteen(Key(stage, key, piece), from, bytes);
       if (kSlices == 1 || piece / (kValues / 8) == Slice())
         CopySixteen(Value(stage, key, piece % (kValues / 8)), from + job.cache.value_offset, bytes);
     };
     const int first_key = thread / kPieces;
-    if (min(start + kTileKeys, item.end) <= item.prefix && job.cache.block_tokens % kTileKeys == 0) {
-      const int first_slot = job.CacheSlot(item, start);  // the tile is one run
+    if (run >= 0) {
 #pragma unroll
       for (int key = 0; key < kTileKeys; key += kThreads / kPieces)
-        copy(first_key + key, first_slot + first_key + key);
+        copy(first_key + key, run + first_key + key);
     } else {
       // A lane finds two keys for its warp, so that all the look-ups are in flight at once.
       const int lane = thread % kLanes;
-      const int low = job.CacheSlot(item, min(start + lane, item.end - 1));
-      const int high = job.CacheSlot(item, min(start + kLanes + lane, item.end - 1));
+      const int low = job.CacheSlot(item, start + min(lane, keys_left - 1));
+      const int high = job.CacheSlot(item, start + min(kLanes + lane, keys_left - 1));
 #pragma unroll 1
       for (int key = first_key; key < kTileKeys; key += kThreads / kPieces)
         copy(key, __shfl_sync(kAllLanes, key < kLanes ? low : high, key % kLanes));
@@ -80,7 +88,8 @@ __global__ void __launch_bounds__(kThreads, kIsWhole || kHead > 128 ? 1 : kSplit
   using Own = Stages<kHead>;
   constexpr int kValues = Own::kValues;
   LetNextKernelStart();
-  const Item& item = job.items[blockIdx.y];
+  // Where registers are short, the item is read again from the cache.
+  std::conditional_t<kIsWhole && kHead <= 128, const Item, const Item&> item = job.items[blockIdx.y];
   const int kv_head = blockIdx.x, lane = threadIdx.x % kLanes;
   auto pair_of = [](int thread, int half) {
     return blockIdx.z / Own::kSlices * kItemPairs + thread / kLanes * 16 + half * 8 + thread % kLanes / 4;
@@ -97,8 +106,9 @@ __global__ void __launch_bounds__(kThreads, kIsWhole || kHead > 128 ? 1 : kSplit
     queries[half] =
         static_cast<const uint32_t*>(job.queries) + (row * job.heads + head) * (kHead / 2) + threadIdx.x % 4;
   }
+  const int begin = item.begin, first_run = Own::RunAt(job, item, begin);
   AwaitEarlierKernels();  // keys and queries are written
-  if constexpr (Own::kCount == 2) Own::Fetch(job, item, item.begin), CommitCopies();
+  if constexpr (Own::kCount == 2) Own::Fetch(job, item, begin, first_run), CommitCopies();
   // A large head's queries are read again for each tile.
   constexpr int kHeld = kHead > 128 ? 8 : kHead / 4;
   uint32_t query[kHeld];
@@ -118,7 +128,8 @@ __global__ void __launch_bounds__(kThreads, kIsWhole || kHead > 128 ? 1 : kSplit
   Merge merge[2];
   for (int start = item.begin; start < item.end; start += kTileKeys) {
     __syncthreads();  // the stage to be filled has been read
-    if (const int next = start + (Own::kCount - 1) * kTileKeys; next < item.end) Own::Fetch(job, item, next);
+    if (const int next = start + (Own::kCount - 1) * kTileKeys; next < item.end)
+      Own::Fetch(job, item, next, Own::RunAt(job, item, next));
     CommitCopies();
     AwaitCopies<Own::kCount - 1>();
     __syncthreads();  // every thread's copies have landed

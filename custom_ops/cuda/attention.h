@@ -37,11 +37,14 @@ struct ItemJob {
   float2* weights;  // [partial][heads]: the largest score and the total weight
   Activations out;
 
-  ON_DEVICE int CacheSlot(const Item& item, unsigned position) const {
-    if (position >= static_cast<unsigned>(item.prefix))
-      return extras[item.extra_start + position - item.prefix];
+  ON_DEVICE int InTable(int table, unsigned position) const {
     const unsigned size = cache.block_tokens;
-    return tables[item.table + position / size] * size + position % size;
+    return tables[table + position / size] * size + position % size;
+  }
+
+  ON_DEVICE int CacheSlot(const Item& item, int position) const {
+    return position < item.prefix ? InTable(item.table, position)
+                                  : extras[item.extra_start + position - item.prefix];
   }
 
   ON_DEVICE bool Hides(int length, int position) const {

@@ -6,6 +6,7 @@ check them and then stage them through pinned memory.
 
 import ctypes
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,6 +33,11 @@ from predictor.ops.native import FLOAT_STORAGE, HOST_IS_FULL, USE_LESS_MEMORY, N
 SCALE_BYTES = {"int8": 64, "int6": 64, "int4": 64, "int1": 32}
 
 
+def summary_of(error: Exception) -> str:
+    """One short line. Paddle's message may start with a C++ traceback."""
+    return " ".join(str(error).rpartition("Error Message Summary:")[2].split()).strip("- ")[:200]
+
+
 def _on_gpu(call: Callable[..., Any], *arguments: Any) -> Any:
     """Turns the GPU's failures, which Paddle reports at length and under several types, into one line."""
     try:
@@ -41,9 +47,8 @@ def _on_gpu(call: Callable[..., Any], *arguments: Any) -> Any:
         if isinstance(error, MemoryError) or "out of memory" in text.lower():
             cause = HOST_IS_FULL if HOST_IS_FULL in text else "the GPU is out of memory"
             raise PredictorError(f"{cause}; {USE_LESS_MEMORY}") from error
-        if "CUDA failed" in text:
-            cause = text[text.index("CUDA failed") :].splitlines()[0]
-            raise PredictorError(f"{cause}; check the GPU with nvidia-smi, or use device cpu") from error
+        if cause := re.search("CUDA (failed|error).*", text):  # ours, or Paddle's
+            raise PredictorError(f"{cause[0]}; check the GPU with nvidia-smi, or use device cpu") from error
         raise
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.errors import PredictorError
+from predictor.ops.cuda import summary_of
 from predictor.ops.framework import copy_to, paddle, silenced
 from predictor.ops.interface import Tensor
 
@@ -49,6 +50,4 @@ def _start_failure(error: Exception, card_name: str) -> str:
             f"this paddlepaddle-gpu has no code for {card_name}; install the wheel of a later CUDA, as "
             "docs/gpu.md says (cu129 or cu130 for RTX 50 cards)"
         )
-    # Paddle's message may start with a C++ traceback.
-    cause = text.rpartition("Error Message Summary:")[2].strip("- ")
-    return f"Paddle could not start {card_name} ({cause:.200}); check nvidia-smi"
+    return f"Paddle could not start {card_name} ({summary_of(error)}); check nvidia-smi"

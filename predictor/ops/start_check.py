@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.errors import PredictorError
+from predictor.ops.cuda import summary_of
 from predictor.ops.interface import (
     CacheShape,
     Layer,
@@ -24,7 +25,7 @@ from predictor.ops.interface import (
 )
 from predictor.ops.row_settings import RowSettings
 
-HIDDEN, INNER, VOCABULARY, HEADS, RANK = 128, 1024, 192, 2, 8
+HIDDEN, HEADS, RANK = 128, 2, 8
 BLOCK_SIZE, TABLE = 64, (2, 0, 1)
 CHUNKS = (69, 35, 18, 9, 4, 1)  # one for each tile; all at once they take the widest
 DISPLACED = 4  # the chunk of this size is stored one slot further on, as a path of a tree is
@@ -36,21 +37,35 @@ class Case(NamedTuple):
     head_dim: int
     tolerance: float  # of a row's error, over its length. The CPU rounds the inputs of integers to 8 bits
     is_varied: bool = False  # with a bias, head norms, a window and an adapter
+    inner: int = 1024
+    vocabulary: int = 192
 
 
 CASES = (
-    Case("bfloat16", 128, 0.03),
     Case("float16", 64, 0.005, is_varied=True),
     Case("int8", 256, 0.06),
     Case("int6", 512, 0.06),
     Case("int4", 128, 0.06, is_varied=True),
     Case("int1", 64, 0.06),
     Case("float32", 34, 1e-4, is_varied=True),
+    # Long enough for the product's ring of stages to wrap, and wide enough for its largest blocks.
+    Case("bfloat16", 128, 0.03, inner=9216, vocabulary=401 * 64),
 )
 
 
 def check_against(gpu: Ops, cpu: Ops) -> None:
-    noise = np.random.default_rng(0).standard_normal(2 * INNER * HIDDEN + 4096, np.float32)
+    try:
+        _compare(gpu, cpu)
+    except (
+        OSError,
+        RuntimeError,
+    ) as error:  # a kernel's fault shows in whichever call of Paddle's comes next
+        raise _failure(gpu, summary_of(error)) from error
+
+
+def _compare(gpu: Ops, cpu: Ops) -> None:
+    most = max(max(2 * case.inner, case.vocabulary, 4 * case.head_dim) for case in CASES) * HIDDEN
+    noise = np.random.default_rng(0).standard_normal(most + 4096, np.float32)
     for case in CASES:
         model = _TinyModel(gpu, case, noise)
         whole, expected = model.logits([ROWS]), _TinyModel(cpu, case, noise).logits([ROWS])
@@ -78,19 +93,19 @@ class _TinyModel:
         format, head_dim = case.format, case.head_dim
         working_type = "float32" if format == "float32" else "float16"
         self._cache_shape = CacheShape(1, 1, head_dim, BLOCK_SIZE, working_type)
-        self._table = self._matrix(format, VOCABULARY, HIDDEN)
+        self._table = self._matrix(format, case.vocabulary, HIDDEN)
         self._norm = self._vector(HIDDEN)
         layer = Layer(
             self._norm,
             self._matrix(format, (HEADS + 2) * head_dim, HIDDEN),
             self._matrix(format, HIDDEN, HEADS * head_dim),
             self._norm,
-            self._matrix(format, 2 * INNER, HIDDEN),
-            self._matrix(format, HIDDEN, INNER),
+            self._matrix(format, 2 * case.inner, HIDDEN),
+            self._matrix(format, HIDDEN, case.inner),
         )
         if case.is_varied:
             adapter = LowRank(
-                self._matrix(working_type, RANK, HIDDEN), self._matrix(working_type, 2 * INNER, RANK)
+                self._matrix(working_type, RANK, HIDDEN), self._matrix(working_type, 2 * case.inner, RANK)
             )
             layer = layer._replace(
                 qkv_bias=self._vector(layer.qkv.outputs),

@@ -68,7 +68,7 @@ def errors_with(build_dir, tmp_path):
         assert text.count(good) == 1
         (tmp_path / name).write_text(text.replace(good, bad))
         library, results = Libraries(build_dir).emulated(is_sanitized, tmp_path / name), []
-        setup = {"card": "", "path": path, "is_emulated": True, "is_reversed": False, "only": checks}
+        setup = {"card": "emulated", "path": path, "is_emulated": True, "is_reversed": False, "only": checks}
         environment = sanitizer_environment() if is_sanitized else None
         run_part("kernels", setup | {"library": str(library)}, results.append, environment=environment)
         return [result.get("error") for result in results]
@@ -88,14 +88,14 @@ TILES, SHAPES, WRONG = "every_tile_of_rows", "attention_of_every_shape", "Assert
             "product.cu",
             "if (step == Own::kSteps - 1) release(stage);",
             "",
-            "parts_and_a_full_ring",
+            "wide_matrices",
             "deadlock",
         ),
         (
             "product.cu",
             "Await(ring.Empty(stage), parity), ",
             "(void)parity, ",
-            "parts_and_a_full_ring",
+            "wide_matrices",
             "emulation: ",
         ),
         ("kv_cache.cu", "AwaitEarlierKernels();", "", "layers", WRONG),

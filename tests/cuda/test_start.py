@@ -47,6 +47,10 @@ def one_bit_off_in_a_small_pass(out):
     return np.nextafter(out, 0) if len(out) == 9 else out
 
 
+def faulting(out):
+    raise OSError("(External) CUDA error(700), an illegal memory access was encountered.\n  [Hint: ...]")
+
+
 def another_draw(out):
     out[1, 0, 0] += 1
     return out
@@ -55,9 +59,10 @@ def another_draw(out):
 @pytest.mark.parametrize(
     ("op", "spoil", "symptom"),
     [
-        ("linear", scaled, r"bfloat16 logits are \d\.\d% off the CPU's"),
-        ("layers", lambda out: out * np.nan, "bfloat16 logits are nan% off"),
-        ("linear", one_bit_off_in_a_small_pass, "bfloat16 logits change with the row count"),
+        ("linear", scaled, r"float16 logits are \d\.\d% off the CPU's"),
+        ("layers", lambda out: out * np.nan, "float16 logits are nan% off"),
+        ("linear", one_bit_off_in_a_small_pass, "float16 logits change with the row count"),
+        ("linear", faulting, r"CUDA error\(700\)"),
         ("sample", another_draw, "samples other tokens"),
     ],
 )
