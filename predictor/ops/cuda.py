@@ -47,8 +47,8 @@ def _on_gpu(call: Callable[..., Any], *arguments: Any) -> Any:
         if isinstance(error, MemoryError) or "out of memory" in text.lower():
             cause = HOST_IS_FULL if HOST_IS_FULL in text else "the GPU is out of memory"
             raise PredictorError(f"{cause}; {USE_LESS_MEMORY}") from error
-        if cause := re.search("CUDA (failed|error).*", text):  # ours, or Paddle's
-            raise PredictorError(f"{cause[0]}; check the GPU with nvidia-smi, or use device cpu") from error
+        if found := re.search("CUDA (failed|error).*", text):  # ours, or Paddle's
+            raise PredictorError(f"{found[0]}; check the GPU with nvidia-smi, or use device cpu") from error
         raise
 
 

@@ -138,7 +138,8 @@ def test_a_gpu_takes_longer_chunks_unless_told(load, monkeypatch):
     [
         ("gpu", GREEDY, 15),
         ("cpu", GREEDY, 1),
-        ("gpu", SAMPLED, 1),
+        ("gpu", SAMPLED, 15),
+        ("gpu", SAMPLED | {"speculate_verify_strategy": "top1"}, 1),
         ("gpu", GREEDY | {"speculate_max_draft_token_num": 2}, 2),
     ],
 )
