@@ -1,9 +1,10 @@
 """LLM inference on PaddlePaddle, with speculative decoding and pluggable verify strategies."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
+# Not typing's, which takes a while to import: the command can't catch Ctrl-C until this file has run.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from predictor.arguments import GenerationSettings as GenerationSettings
     from predictor.arguments import ModelArgument as ModelArgument
     from predictor.arguments import PredictorArgument as PredictorArgument
@@ -53,7 +54,9 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
+    import importlib
+
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -12,15 +12,19 @@ from typing import Any
 
 from predictor.arguments import SEEDS
 from predictor.errors import PredictorError
-from predictor.files.reading import read_text
-from predictor.options.kinds import is_unicode
+from predictor.files.json_values import decoder, is_spelt_alike, json_pieces
+from predictor.files.reading import STANDARD_INPUT, read_standard_input, read_text
+from predictor.options.kinds import Integer, is_unicode
+from predictor.text.prompt import as_messages
 from predictor.text.references import reference_texts
 
 MAX_DATA_MIB = 1024
 MAX_RECORD_DEPTH = 100
+PROMPT_KEYS = frozenset({"src", "tgt", "seed", "reference"})  # all that an answer may depend on
 
 # Joining files leaves byte order marks inside the result, and Windows' `copy` ends it with Ctrl-Z.
 _GAP = re.compile(r"[\s\ufeff\x1a]*")
+_WRITTEN_SEEDS = Integer(-(2**63), 2**64 - 1)
 _TOO_DEEP = f"nested over {MAX_RECORD_DEPTH} levels deep; flatten it"
 _SHAPE = 'write an object such as {"src": "Hello"}'
 
@@ -33,7 +37,7 @@ class Example:
 
     line: int
     record: dict[str, Any]
-    prompt: str | list[dict[str, str]]
+    prompt: str | list[dict[str, Any]]
     seed: int | None = None
     references: tuple[str, ...] = ()
 
@@ -45,16 +49,19 @@ class Example:
 
 
 def read_data_file(path: str) -> list[Example]:
-    """Every record of the file, or an error that names the first bad line."""
-    reader = _RecordReader(read_text(path, "data file", MAX_DATA_MIB))
+    """Every record of the file, or an error that names the first bad line. "-" is standard input."""
+    if path == "-":
+        path, reader = STANDARD_INPUT, _RecordReader(read_standard_input(MAX_DATA_MIB))
+    else:
+        reader = _RecordReader(read_text(path, "data file", MAX_DATA_MIB))
     try:
-        examples = [_example(reader.line, record) for record in reader]
+        examples = [example_of(reader.line, record) for record in reader]
     except PredictorError as error:
         raise PredictorError(f"{path}, line {reader.line}: {error}") from None
     if not examples:
         raise PredictorError(f"{path} holds no prompts; on each line, {_SHAPE}")
     for example in examples:
-        if example.seed is None and example.record.get("seed") not in (None, ""):
+        if (seed := example.record.get("seed")) not in (None, "") and not _is_integer(seed):
             logger.warning("%s, line %d: seed is not an integer, so it seeds nothing", path, example.line)
             break
     return examples
@@ -68,11 +75,7 @@ class _RecordReader:
         self._text = text
         self._offset = 0
         self._counted = 0  # `line` counts the line ends before this offset
-        self._decoder = json.JSONDecoder(
-            object_pairs_hook=_object_without_repeats,
-            parse_float=_finite_or_none,
-            parse_constant=_finite_or_none,
-        )
+        self._decoder = decoder(object_pairs_hook=_object_without_repeats)
 
     def __iter__(self) -> Iterator[object]:
         if self._take("["):
@@ -115,35 +118,26 @@ class _RecordReader:
             raise PredictorError(f"not valid JSON ({cause}, {place}); {_SHAPE}") from None
         except RecursionError:
             raise PredictorError(_TOO_DEEP) from None
-        except PredictorError:
-            raise
-        except ValueError:  # Python's limit on the digits of an integer
-            raise PredictorError("a number is too long; put it in quotes") from None
         return value
 
 
 def _object_without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     result: dict[str, object] = {}
     for key, value in pairs:
-        if result.setdefault(key, value) != value:
+        if key in result and not is_spelt_alike(result[key], value):
             raise PredictorError(f"the key {key!r:.80} has two values; remove one")
+        result[key] = value
     return result
 
 
-def _finite_or_none(spelling: str) -> float | None:
-    """Python and pandas write NaN for a missing value. Copied to the output, it would not be JSON."""
-    number = float(spelling)
-    return number if math.isfinite(number) else None
-
-
-def _example(line: int, record: object) -> Example:
+def example_of(line: int, record: object) -> Example:
     if not isinstance(record, dict):
         raise PredictorError(f"not a JSON object; {_SHAPE}")
     _refuse_deep_nesting(record)
     if "src" not in record:
         raise PredictorError(f'no "src" among the keys {list(record)!r:.120}; put the prompt under "src"')
     prompt = _prompt(record["src"], record.get("tgt"))
-    if not is_unicode(json.dumps(prompt, ensure_ascii=False)):
+    if not all(map(is_unicode, json_pieces(prompt))):
         raise PredictorError("the prompt holds half of a surrogate pair, such as a cut emoji; remove it")
     return Example(line, record, prompt, _seed(record.get("seed")), reference_texts(record.get("reference")))
 
@@ -158,19 +152,15 @@ def _refuse_deep_nesting(record: dict[str, Any]) -> None:
     raise PredictorError(_TOO_DEEP)
 
 
-def _prompt(src: object, tgt: object) -> str | list[dict[str, str]]:
+def _prompt(src: object, tgt: object) -> str | list[dict[str, Any]]:
     if isinstance(src, str):
         return src
     if isinstance(src, list) and src:
         if all(isinstance(turn, str) for turn in src):
             return src[0] if len(src) == 1 else _conversation(src, tgt)
-        if all(_is_message(message) for message in src):
-            return src
-    raise PredictorError('"src" must be a string, a list of turns, or a list of role and content strings')
-
-
-def _is_message(value: object) -> bool:
-    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))
+        if all(isinstance(message, dict) for message in src):
+            return as_messages(src)
+    raise PredictorError('"src" must be a string, a list of turns, or a list of role/content messages')
 
 
 def _conversation(questions: list[str], answers: object) -> list[dict[str, str]]:
@@ -191,13 +181,19 @@ def _conversation(questions: list[str], answers: object) -> list[dict[str, str]]
     return messages[:-1]
 
 
-def _seed(value: object) -> int | None:
-    """Spreadsheets and data frames turn 7 into 7.0 or "7". Any other value is the user's own data."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if type(value) is not int and not (isinstance(value, str) and re.fullmatch(r"\s*-?\d+\s*", value)):
+def _is_integer(value: object) -> bool:
+    """Spreadsheets and data frames turn 7 into 7.0 or "7"."""
+    if isinstance(value, str):
+        return re.fullmatch(r"\s*-?\d+\s*", value) is not None
+    return type(value) is int or (isinstance(value, float) and (value.is_integer() or math.isinf(value)))
+
+
+def _seed(value: Any) -> int | None:
+    """As on the server, -1 asks for no seed and other 64-bit values wrap. Anything else is users' data."""
+    if not _is_integer(value):
         return None
     try:
-        return SEEDS.normalise(value)
-    except ValueError:
-        raise PredictorError(f'"seed" must be {SEEDS.accepts}; change or remove it') from None
+        seed = _WRITTEN_SEEDS.normalise(int(value))
+    except (ValueError, OverflowError):
+        raise PredictorError('"seed" must be an integer of at most 64 bits; change or remove it') from None
+    return None if seed == -1 else seed % (SEEDS.most + 1)

@@ -5,14 +5,47 @@ Users' resume records hold them, so what is hashed, and in which order, must nev
 
 import hashlib
 import json
-from collections.abc import Mapping
+import os
+import zlib
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from predictor.checkpoints import files
 from predictor.checkpoints.stored_array import StoredArray
+from predictor.errors import PredictorError
 
 _WHOLE_BELOW = 8 * 2**20
 _SAMPLE_BYTES = 4096
+_SPAN_BYTES, _READ_BYTES = 16 * 2**20, 2**18  # a thread's share, and what stays in its core's cache
+_MOST_THREADS = 8
+
+
+def content_fingerprint(paths: Iterable[Path]) -> str:
+    """Covers every byte, at about the speed of reading: a CRC for each span, on several threads.
+
+    That finds any accident, such as further training, and is no defence against a forger.
+    """
+    try:
+        spans = [(path, start) for path in paths for start in range(0, path.stat().st_size, _SPAN_BYTES)]
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+        try:
+            checksums = list(pool.map(_checksum, spans))
+        finally:
+            pool.shutdown(cancel_futures=True)  # or Ctrl-C would wait for them all
+    except OSError as error:
+        raise PredictorError(f"cannot read {error.filename}: {error.strerror}; check its disk") from None
+    return hashlib.sha256(json.dumps(checksums).encode()).hexdigest()
+
+
+def _checksum(span: tuple[Path, int]) -> int:
+    path, start = span
+    checksum = 0
+    with path.open("rb") as file:
+        file.seek(start)
+        for _ in range(_SPAN_BYTES // _READ_BYTES):
+            checksum = zlib.crc32(file.read(_READ_BYTES), checksum)
+    return checksum
 
 
 def weights_fingerprint(arrays: Mapping[str, StoredArray]) -> str:

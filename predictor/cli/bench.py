@@ -21,6 +21,7 @@ from predictor.installation import extra_command
 from predictor.options.config_file import read_config
 from predictor.options.declaration import CheckedOptions, Group, options_of
 from predictor.options.kinds import Location, Strings
+from predictor.options.layering import layered
 
 ABOUT = "Measures speculative against plain decoding on the prompts in --data_file."
 FORMAT, VERSION = "predictor-bench", 1
@@ -60,7 +61,7 @@ def run(words: Sequence[str]) -> int:
         )
     sides = plan_sides(configs, noise_floor=bool(own.compare))
     references = [path for side in sides for path in reference_files(side.arguments).values()]
-    inputs = [data_file, *own.compare, *filter(None, [given.config_path, *references])]
+    inputs = [data_file, *own.compare, *given.config_paths, *references]
     output = OutputFile(own.output_file, inputs, resume=False)
     plot = None if output.is_stream else OutputFile(_plot_path(own.output_file), inputs, resume=False)
     examples = read_data_file(data_file)
@@ -107,7 +108,9 @@ def _compared_configs(given: Given, own: BenchArgument) -> dict[str, dict[str, A
     if own.methods:
         raise PredictorError("both --methods and --compare are given; set speculate_method in each config")
     options = options_of(PredictorArgument, ModelArgument)
-    configs = {path: given.config | read_config(path, options) | given.flags for path in own.compare}
+    configs = {
+        path: layered(layered(given.config, read_config(path, options)), given.flags) for path in own.compare
+    }
     for path, values in configs.items():
         for name in ("data_file", "output_file"):
             if values.get(name) != given.values.get(name):

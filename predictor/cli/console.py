@@ -24,6 +24,16 @@ class Terminated(KeyboardInterrupt):
     """SIGTERM, which unwinds a command just as Ctrl-C does."""
 
 
+def interrupt_behind(error: BaseException) -> KeyboardInterrupt | None:
+    """A library that is interrupted as it loads may raise an error of its own, such as ImportError."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, KeyboardInterrupt):
+        if isinstance(error, PredictorError) and not cause.__cause__:
+            return None
+        cause = cause.__cause__ or cause.__context__
+    return cause
+
+
 def say(line: str) -> None:
     """Prints one line to standard error, above the progress bar if there is one."""
     tqdm.write(_inert(line).replace("\n", "\\n"), file=sys.stderr)

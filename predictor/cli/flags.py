@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import functools
+import logging
 import re
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -13,11 +15,18 @@ from predictor.cli.console import show
 from predictor.errors import PredictorError
 from predictor.options.config_file import read_config
 from predictor.options.declaration import CheckedOptions, Option, did_you_mean, options_of
-from predictor.options.kinds import Several, Strings
+from predictor.options.escapes import as_meant
+from predictor.options.foreign_names import SHORT_FLAGS
+from predictor.options.kinds import Keywords, Several, Strings, TokenBiases
+from predictor.options.layering import layered
 
 Arguments = TypeVar("Arguments", bound=CheckedOptions)
 
 _FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
+# Whoever gives two of these wants both, so the later can't be taken to override the earlier.
+_ONE_ONLY = ("prompt", "data_file", "lora_path")
+
+logger = logging.getLogger("predictor")
 
 
 @dataclass(frozen=True)
@@ -26,11 +35,11 @@ class Given:
 
     flags: dict[str, Any]
     config: dict[str, Any]
-    config_path: str | None
+    config_paths: tuple[str, ...]
 
     @property
     def values(self) -> dict[str, Any]:
-        return self.config | self.flags
+        return layered(self.config, self.flags)
 
     def build(self, cls: type[Arguments], **defaults: object) -> Arguments:
         """The arguments from flags, then the config, then `defaults`, then the class's own defaults."""
@@ -44,17 +53,34 @@ def parse_flags(words: Sequence[str], command: str, about: str, *classes: type[C
     if "--help" in words or "-h" in words:
         show(_help(command, about, options))
         raise SystemExit(0)
-    flags: dict[str, Any] = {
-        name: options[name].checked(f"--{name}", value)
-        for name, value in _typed_values(words, command, options).items()
-    }
-    path = flags.pop("config", None)
-    return Given(flags, read_config(path, options) if path else {}, path)
+    typed = _typed_values(words, command, options)
+    paths = tuple(str(options["config"].checked("--config", path)) for path in typed.pop("config", ()))
+    flags = {name: _one_value(name, options[name], values) for name, values in typed.items()}
+    config: dict[str, Any] = functools.reduce(layered, (read_config(path, options) for path in paths), {})
+    return Given(flags, config, paths)
 
 
-def _typed_values(words: Sequence[str], command: str, options: Mapping[str, Option]) -> dict[str, Any]:
+def _one_value(name: str, option: Option, typed: list[Any]) -> Any:
+    """What all uses of one flag come to."""
+    flag = f"--{name}"
+    if isinstance(option.kind, Several | Strings):
+        return option.checked(flag, [as_meant(name, value) for value in typed])
+    values: list[Any] = [option.checked(flag, value) for value in typed]
+    if isinstance(option.kind, Keywords | TokenBiases):
+        merged = {key: value for mapping in values for key, value in mapping.items()}
+        if any(merged[key] != value for mapping in values[:-1] for key, value in mapping.items()):
+            logger.warning("%s gives one key several values, and the last counts", flag)
+        return option.checked(flag, merged)
+    if any(value != values[-1] for value in values[:-1]):
+        if name in _ONE_ONLY:
+            raise PredictorError(f"{flag} is given {len(values)} times, and a run takes one; give it once")
+        logger.warning("%s is given %d times, and the last counts", flag, len(values))
+    return values[-1]
+
+
+def _typed_values(words: Sequence[str], command: str, options: Mapping[str, Option]) -> dict[str, list[Any]]:
     """Not argparse's parser, which takes values such as `---` and `-1e-3` for flags and drops `--`."""
-    values: dict[str, Any] = {}
+    values: dict[str, list[Any]] = {}
     waiting = deque(words)
     while waiting:
         word = waiting.popleft()
@@ -66,10 +92,7 @@ def _typed_values(words: Sequence[str], command: str, options: Mapping[str, Opti
             value = waiting.popleft()
         if value is None and not option.is_switch:
             raise PredictorError(f"--{name} needs a value: {option.kind.accepts}")
-        if isinstance(option.kind, Several | Strings):
-            values.setdefault(name, []).append(value)
-        else:
-            values[name] = True if value is None else value
+        values.setdefault(name, []).append(True if value is None else value)
     return values
 
 
@@ -77,7 +100,8 @@ def _complaint(word: str, command: str, options: Mapping[str, Option]) -> str:
     if not word.startswith("-"):
         return f"{word!r:.80} belongs to no flag; put quotes around a value that has spaces"
     flag = word.partition("=")[0]
-    hint = did_you_mean(flag.lstrip("-"), options, prefix="--") or f"; see `{command} --help`"
+    hint = did_you_mean(SHORT_FLAGS.get(flag, flag.lstrip("-")), options, prefix="--")
+    hint = hint or f"; see `{command} --help`"
     return f"unknown flag {flag:.80}{hint}"
 
 

@@ -1,25 +1,31 @@
-"""Picks the command, and turns each way that it can end into an exit code."""
+"""Picks the command, and turns each way that it can end into an exit code.
+
+Nothing is imported before `main` is running, since Ctrl-C would end in a traceback there.
+"""
 
 from __future__ import annotations
 
-import importlib.metadata
 import os
 import sys
-from collections.abc import Callable, Sequence
 
-from predictor.cli import bench, check, predict, serve, trace, train_head
-from predictor.cli.console import Terminated, console_session, say, show
-from predictor.errors import PredictorError
-from predictor.options.declaration import did_you_mean
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+
+def _command(module: str) -> Callable[[Sequence[str]], int]:
+    def run(flags: Sequence[str]) -> int:
+        import importlib
+
+        return int(importlib.import_module(f"predictor.cli.{module}").run(flags))
+
+    return run
+
 
 # A command takes its flags and returns the exit code. Its module must import nothing heavy at the top.
-COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
-    "predict": predict.run,
-    "serve": serve.run,
-    "bench": bench.run,
-    "check": check.run,
-    "trace": trace.run,
-    "train-head": train_head.run,
+COMMANDS = {
+    name: _command(name.replace("-", "_"))
+    for name in ("predict", "serve", "bench", "check", "trace", "train-head")
 }
 DEFAULT_COMMAND = "predict"
 
@@ -28,23 +34,42 @@ EXIT_INTERRUPTED, EXIT_BROKEN_PIPE, EXIT_TERMINATED = 130, 141, 143
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _run_in_console(sys.argv[1:] if argv is None else argv)
+    except KeyboardInterrupt:  # while the console was being set up or handed back
+        print("predictor: stopped", file=sys.stderr)
+        return EXIT_INTERRUPTED
+
+
+def _run_in_console(words: Sequence[str]) -> int:
+    from predictor.cli.console import Terminated, console_session, interrupt_behind, say
+    from predictor.errors import PredictorError
+
     with console_session():
         try:
-            return _run_command(sys.argv[1:] if argv is None else argv)
-        except PredictorError as error:
+            return _run_command(words)
+        except (Exception, KeyboardInterrupt) as error:
+            if isinstance(error, BrokenPipeError):
+                # The reader has all that it wants. Python's last flush must not run into the pipe again.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+                return EXIT_BROKEN_PIPE
+            if interrupt := interrupt_behind(error):
+                say("predictor: stopped")
+                return EXIT_TERMINATED if isinstance(interrupt, Terminated) else EXIT_INTERRUPTED
+            if not isinstance(error, PredictorError):
+                raise
             say(f"predictor: error: {error}")
             return 1
-        except KeyboardInterrupt as interrupt:
-            say("predictor: stopped")
-            return EXIT_TERMINATED if isinstance(interrupt, Terminated) else EXIT_INTERRUPTED
-        except BrokenPipeError:
-            # The reader has all that it wants. Python's last flush must not run into the pipe again.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return EXIT_BROKEN_PIPE
 
 
 def _run_command(words: Sequence[str]) -> int:
+    from predictor.cli.console import show
+    from predictor.errors import PredictorError
+    from predictor.options.declaration import did_you_mean
+
     if list(words) == ["--version"]:
+        import importlib.metadata
+
         show(f"predictor {importlib.metadata.version('predictor')}\n")
         return 0
     name, flags = DEFAULT_COMMAND, words

@@ -3,44 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import io
 import itertools
-import json
-import math
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from predictor.cli.console import say
-from predictor.cli.resume import Finished, read_finished, record_path, refuse_changed_run, write_record
+from predictor.cli.finished import Finished, read_finished
+from predictor.cli.pending import InOrder, pending_path, write_pending
+from predictor.cli.resume import Record, record_path, refuse_changed_run, write_record
 from predictor.data_file import Example
 from predictor.errors import PredictorError
-from predictor.files.writing import is_one_file
-
-if TYPE_CHECKING:
-    from predictor import Generation
-
-DETAIL_KEYS = ("token_ids", "logprobs", "finish_reason", "stats")
-
-# JSON allows these in a string, but many readers end a line at them.
-_ESCAPED_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+from predictor.files.writing import is_one_file, open_like, replace_file, write_all
 
 
-def output_line(example: Example, generation: Generation, details: bool) -> bytes:
-    line = example.record | {"output": generation.text}
-    if generation.error is not None:
-        line["error"] = generation.error
-    if details:
-        line["token_ids"] = generation.token_ids
-        line["logprobs"] = [value if math.isfinite(value) else None for value in generation.logprobs]
-        line["finish_reason"] = generation.finish_reason
-        line["stats"] = dataclasses.asdict(generation.stats)
-    text = json.dumps(line, ensure_ascii=False).translate(_ESCAPED_LINE_BREAKS)
-    # Half of a surrogate pair in the user's keys has no UTF-8 form, and becomes its JSON escape again.
-    return text.encode("utf-8", "backslashreplace") + b"\n"
+def companions(path: str) -> tuple[str, str]:
+    """The files beside an output that let it be resumed."""
+    return record_path(path), pending_path(path)
 
 
 class OutputFile:
@@ -50,10 +32,11 @@ class OutputFile:
     """
 
     _file: io.FileIO
+    _in_order: InOrder
 
     def __init__(self, path: str, inputs: Sequence[str], resume: bool) -> None:
         for source in inputs:
-            if is_one_file(source, path) or is_one_file(source, record_path(path)):
+            if path != "-" and any(_is_input(source, written) for written in (path, *companions(path))):
                 raise PredictorError(f"the output would overwrite the input {source}; change --output_file")
         if os.path.isdir(path) or not os.path.basename(path):
             raise PredictorError(f"--output_file {path} is a folder; name a file in it")
@@ -68,33 +51,41 @@ class OutputFile:
                 _check_writable(self.path)
         self._resume = resume
 
-    def refuse_changed_run(self, identity: Mapping[str, object]) -> None:
-        if self._resume and self._has_content():
-            refuse_changed_run(self.path, identity)
+    @property
+    def resumes(self) -> bool:
+        """Whether there is an earlier run to go on with."""
+        return self._resume and self._has_content()
 
-    def finished_lines(self, examples: Sequence[Example]) -> int:
-        """How many lines `opened` will keep, unless the file changes first."""
+    def finished(self, examples: Sequence[Example], details: bool) -> Finished:
+        """What `opened` will keep, unless the file changes first."""
         with self._reporting_failure():
-            return read_finished(self.path, examples).lines if self._resume and self._has_content() else 0
+            return read_finished(self.path, examples, details) if self.resumes else Finished()
 
     @contextlib.contextmanager
-    def opened(
-        self, identity: Mapping[str, object] | None, examples: Sequence[Example]
-    ) -> Iterator[Finished]:
-        """Readies the file for `write`, and gives what is in it. Without an identity it can't be resumed."""
+    def opened(self, record: Record | None, examples: Sequence[Example]) -> Iterator[Finished]:
+        """Readies the file for writing, and gives what is in it. Without a record it can't be resumed."""
         with contextlib.ExitStack() as stack:
             with self._reporting_failure():
-                finished = self._open(stack, identity, examples)
-            yield finished
+                finished = self._open(stack, record, examples)
+                path = None if self.is_stream else self.path
+                self._in_order = InOrder(self._file, path, finished.lines, finished.waiting)
+            try:
+                yield finished
+            finally:
+                with self._reporting_failure():
+                    self._in_order.close()
 
-    def write(self, line: bytes) -> None:
-        """Unbuffered, so that a line outlives a kill as soon as this returns."""
+    def write(self, content: bytes) -> None:
         with self._reporting_failure():
-            while line:
-                line = line[self._file.write(line) :]
+            write_all(self._file, content)
+
+    def put(self, index: int, line: bytes) -> None:
+        """Writes the line once all earlier ones are written. It outlives a kill as soon as this returns."""
+        with self._reporting_failure():
+            self._in_order.put(index, line)
 
     def _open(
-        self, stack: contextlib.ExitStack, identity: Mapping[str, object] | None, examples: Sequence[Example]
+        self, stack: contextlib.ExitStack, record: Record | None, examples: Sequence[Example]
     ) -> Finished:
         if self.is_stream:
             target = os.dup(sys.stdout.fileno()) if self._is_stdout else self.path
@@ -102,21 +93,34 @@ class OutputFile:
             return Finished()
         os.makedirs(os.path.dirname(self.path) or ".", exist_ok=True)
         self._file = stack.enter_context(_locked(self.path))
-        if self._has_content():
-            if self._resume and identity is not None:
-                refuse_changed_run(self.path, identity)
-                finished = read_finished(self.path, examples)
-                self._file.truncate(finished.size)
-                say(f"Resuming {self.path}: {finished.lines} of {len(examples)} lines are finished")
-                return finished
-            say(f"Moved the existing {self.path} to {_move_to_backup(self.path)}")
-            self._file = stack.enter_context(_locked(self.path))
-        if identity is not None:
-            write_record(self.path, identity)
-        return Finished()
+        finished = Finished()
+        if self.resumes and record is not None:
+            refuse_changed_run(self.path, record.identity)
+            finished = self.finished(examples, record.identity["output_details"])
+            self._keep(finished)
+            say(f"Resuming {self.path}: {finished.count} of {len(examples)} lines are finished")
+        elif self._has_content():
+            backup = _move_to_backup(self.path)
+            say(f"Moved the existing {self.path} to {backup}")
+            self._file = stack.enter_context(_locked(self.path, like=backup))
+        if record is not None:
+            write_record(self.path, record)
+        return finished
+
+    def _keep(self, finished: Finished) -> None:
+        """Leaves the lines that stand, and makes the later ones pending. A kill at any point loses none."""
+        if finished.unwanted:
+            backup = _free_backup_name(self.path)
+            replace_file(Path(backup), b"".join(finished.unwanted), like=self.path)
+            say(f"Moved {len(finished.unwanted)} answer(s) whose prompts are gone to {backup}")
+        write_pending(self.path, finished.others)
+        self._file.truncate(finished.size)
+        write_pending(self.path, list(finished.waiting.items()))
 
     def _has_content(self) -> bool:
-        return os.path.isfile(self.path) and os.path.getsize(self.path) > 0
+        """Behind a slow first line, all that is finished is pending."""
+        paths = (self.path, pending_path(self.path))
+        return any(os.path.isfile(path) and os.path.getsize(path) for path in paths)
 
     @contextlib.contextmanager
     def _reporting_failure(self) -> Iterator[None]:
@@ -131,6 +135,10 @@ class OutputFile:
             ) from None
 
 
+def _is_input(source: str, written: str) -> bool:
+    return is_one_file("/dev/stdin" if source == "-" else source, written)
+
+
 def _check_writable(path: str) -> None:
     """Tries the folder, or its nearest ancestor that exists, and a file that is already there."""
     folder = os.path.dirname(os.path.abspath(path))
@@ -140,15 +148,15 @@ def _check_writable(path: str) -> None:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
-    for existing in (path, record_path(path)):
+    for existing in (path, *companions(path)):
         with contextlib.suppress(FileNotFoundError):
             os.close(os.open(existing, os.O_WRONLY))
 
 
 @contextlib.contextmanager
-def _locked(path: str) -> Iterator[io.FileIO]:
+def _locked(path: str, like: str | None = None) -> Iterator[io.FileIO]:
     """Opens for appending. Two runs on one file would double or drop lines, so the second is refused."""
-    with io.FileIO(path, "a") as file:
+    with open_like(path, like) as file:
         if sys.platform != "win32":
             import fcntl
 
@@ -161,11 +169,16 @@ def _locked(path: str) -> Iterator[io.FileIO]:
         yield file
 
 
-def _move_to_backup(path: str) -> str:
-    """Never replaces an earlier backup. The record moves along, so that the backup can be resumed."""
+def _free_backup_name(path: str) -> str:
     names = (f"{path}.bak{number if number > 1 else ''}" for number in itertools.count(1))
-    backup = next(name for name in names if not os.path.lexists(name))
+    return next(name for name in names if not any(map(os.path.lexists, (name, pending_path(name)))))
+
+
+def _move_to_backup(path: str) -> str:
+    """Never replaces an earlier backup. Its companions move along, so that the backup can be resumed."""
+    backup = _free_backup_name(path)
     os.rename(path, backup)
-    if os.path.exists(record_path(path)):
-        os.replace(record_path(path), record_path(backup))
+    for old, new in zip(companions(path), companions(backup), strict=True):
+        if os.path.exists(old):
+            os.replace(old, new)
     return backup

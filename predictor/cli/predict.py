@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +13,15 @@ from predictor.cli.console import GREEN, UNCOLORED, progress_bar, say, show
 from predictor.cli.example import EXAMPLE_PROMPT, example_defaults
 from predictor.cli.flags import Given, parse_flags
 from predictor.cli.loading import load_predictor
-from predictor.cli.output_file import DETAIL_KEYS, OutputFile, output_line
-from predictor.cli.resume import record_path, run_identity
+from predictor.cli.output_file import OutputFile
+from predictor.cli.output_lines import output_line
+from predictor.cli.pending import pending_path
+from predictor.cli.piped import piped_text
+from predictor.cli.resume import Record, record_path, refuse_changed_run, resumed_arguments
 from predictor.cli.summary import Summary, unasked_cut
 from predictor.cluster.arguments import RayDataArgument, refuse_single_process_options
 from predictor.data_file import Example, read_data_file
+from predictor.engine.identity import answer_identity, settings_identity
 from predictor.errors import PredictorError
 from predictor.files.writing import refuse_shared_files
 from predictor.options.declaration import given_names
@@ -24,12 +29,14 @@ from predictor.options.declaration import given_names
 if TYPE_CHECKING:
     from predictor import Generation, Predictor
 
-    # What decides the answers, and a function that gives them in order from an index on.
-    Answerer = tuple[dict[str, Any], Callable[[int], Generator[Generation, None, None]]]
+    Answers = Generator[tuple[int, Generation], None, None]  # each with its index, as they finish
+    # What decides the answers, and a function that gives those of some indices.
+    Answerer = tuple[dict[str, Any], Callable[[list[int]], Answers]]
 
 ABOUT = (
-    "Answers the prompts in --data_file, or streams the answer to --prompt. With neither, it runs a "
-    "built-in example that shows speculative decoding at work. Other commands, each with its own --help: "
+    "Answers the prompts in --data_file, or streams the answer to --prompt and any piped text. With none of "
+    "them, it runs a built-in example that shows speculative decoding at work. "
+    "Other commands, each with its own --help: "
     "`predictor serve` answers over HTTP, `predictor bench` measures speed and compares strategies, "
     "`predictor check` tests the installation, `predictor trace` turns a trace into a web page, and "
     "`predictor train-head` trains a draft head. `predictor --version` prints the version."
@@ -53,35 +60,37 @@ def _answer_data_file(given: Given) -> int:
     assert files.data_file is not None
     if arguments.color:
         raise PredictorError("color is for the streamed answer to --prompt; leave it out, or use --trace")
+    output = _output_file(given, arguments, files)
+    if output.resumes:
+        arguments = resumed_arguments(output.path, given)
+        # What can be told at once, before the wait for the model.
+        refuse_changed_run(output.path, Record.of_run(settings_identity(arguments), arguments).identity)
     cluster = given.build(RayDataArgument)
     if cluster.ray_workers is not None:
         refuse_single_process_options(arguments, "ray_workers")
-    output = _output_file(given, arguments, files)
     _refuse_shared_files(given, arguments, files.data_file, files.output_file)
     examples = read_data_file(files.data_file)
-    _warn_of_replaced_keys(examples, arguments.output_details)
-    identity = run_identity(arguments, examples)
-    output.refuse_changed_run(identity)  # what can be told at once, before the wait for the model
 
     if cluster.ray_workers is None:
         answerer = _in_this_process(examples, arguments, files)
     else:
         answerer = _on_workers(examples, arguments, cluster, output)
     with (
-        answerer as (own_identity, answers_from),
-        output.opened(identity | own_identity, examples) as finished,
+        answerer as (identity, answers_to),
+        output.opened(Record.of_run(identity, arguments), examples) as finished,
     ):
-        summary = Summary()
         try:
-            generations = answers_from(finished.lines)
-            _write_answers(generations, examples, finished.lines, output, arguments, summary)
+            answers = answers_to(finished.missing(len(examples)))
+            summary = _write_answers(answers, examples, finished.count, output, arguments)
         except KeyboardInterrupt:
             if not output.is_stream:
-                say(f"Every finished line is in {output.path}; add --resume to go on from there")
+                say(f"Every finished answer is kept; add --resume to go on with {output.path}")
             raise
     _report(summary, arguments)
-    if failed := finished.failed + summary.failed:
-        raise PredictorError(f'{failed} of {len(examples)} prompts failed; see "error" in {output.path}')
+    if summary.failed:
+        raise PredictorError(
+            f'{summary.failed} of {len(examples)} prompts failed; see "error" in {output.path}'
+        )
     return 0
 
 
@@ -89,20 +98,16 @@ def _answer_data_file(given: Given) -> int:
 def _in_this_process(
     examples: Sequence[Example], arguments: PredictorArgument, files: ModelArgument
 ) -> Iterator[Answerer]:
-    # Not before now: these load numpy.
-    from predictor.engine.identity import answer_identity
-    from predictor.predictor import pipeline_of
+    from predictor.predictor import answers, pipeline_of  # not before now: this loads numpy
 
-    predictor = load_predictor(arguments, files)
+    pipeline = pipeline_of(load_predictor(arguments, files))
 
-    def answers_from(first: int) -> Generator[Generation, None, None]:
-        return predictor.generate_each(
-            [example.prompt for example in examples[first:]],
-            [example.settings for example in examples[first:]],
-            first_index=first,
+    def answers_to(indices: list[int]) -> Answers:
+        return answers(
+            pipeline, ((i, examples[i].prompt, pipeline.resolve(examples[i].settings)) for i in indices)
         )
 
-    yield answer_identity(pipeline_of(predictor)), answers_from
+    yield answer_identity(pipeline), answers_to
 
 
 @contextlib.contextmanager
@@ -113,29 +118,25 @@ def _on_workers(
     from predictor.cluster.workers import answering
 
     assert cluster.ray_workers is not None
-    planned = output.finished_lines(examples)
+    planned = output.finished(examples, arguments.output_details).missing(len(examples))
     with answering(examples, planned, arguments, cluster.ray_workers, cluster.ray_address, say) as pool:
 
-        def answers_from(first: int) -> Generator[Generation, None, None]:
-            if first != planned:
+        def answers_to(indices: list[int]) -> Answers:
+            if indices != planned:
                 raise PredictorError(f"{output.path} changed while the workers were starting; run this again")
-            return pool.generations()
+            return pool.answers()
 
-        yield pool.identity, answers_from
+        yield pool.identity, answers_to
 
 
 def _write_answers(
-    generations: Generator[Generation, None, None],
-    examples: Sequence[Example],
-    first: int,
-    output: OutputFile,
-    arguments: PredictorArgument,
-    summary: Summary,
-) -> None:
-    warned_of_cut = False
-    with contextlib.closing(generations), progress_bar(len(examples), first) as bar:
-        for example, generation in zip(examples[first:], generations, strict=True):
-            output.write(output_line(example, generation, arguments.output_details))
+    answers: Answers, examples: Sequence[Example], done: int, output: OutputFile, arguments: PredictorArgument
+) -> Summary:
+    summary, warned_of_cut = Summary(), False
+    with contextlib.closing(answers), progress_bar(len(examples), done) as bar:
+        for index, generation in answers:
+            example = examples[index]
+            output.put(index, output_line(example.record, generation, arguments.output_details))
             summary.add(generation)
             bar.update()
             if generation.error is not None:
@@ -145,13 +146,12 @@ def _write_answers(
             if not warned_of_cut and (cut := unasked_cut(generation, arguments)):
                 logger.warning("line %d: %s; the summary counts any others", example.line, cut)
                 warned_of_cut = True
+    return summary
 
 
 def _answer_prompt(given: Given) -> int:
-    # A benchmark measures the flags as they stand, so it takes the example's prompt but not its settings.
-    shows_example = "prompt" not in given.values and not given.values.get("benchmark")
-    arguments = given.build(PredictorArgument, **(example_defaults(given.values) if shows_example else {}))
-    files = given.build(ModelArgument)
+    started = time.monotonic()
+    arguments, files = given.build(PredictorArgument), given.build(ModelArgument)
     if given.build(RayDataArgument).ray_workers is not None:
         raise PredictorError("ray_workers spreads a data file; give --data_file, or leave it out")
     if arguments.resume:
@@ -159,9 +159,22 @@ def _answer_prompt(given: Given) -> int:
     wants_file = "output_file" in given_names(files) or arguments.output_details
     output = _output_file(given, arguments, files) if wants_file else None
     _refuse_shared_files(given, arguments, None, files.output_file if wants_file else None)
-    prompt = EXAMPLE_PROMPT if arguments.prompt is None else arguments.prompt
+    read = [
+        *given.config_paths,
+        *reference_files(arguments).values(),
+        *filter(None, [arguments.chat_template]),
+    ]
+    piped = piped_text(started, read) if arguments.prompt is None else ""
+    # A benchmark measures the flags as they stand, so it takes the example's prompt but not its settings.
+    shows_example = arguments.prompt is None and not piped and not arguments.benchmark
+    if shows_example:
+        arguments = given.build(PredictorArgument, **example_defaults(given.values))
 
     predictor = load_predictor(arguments, files)
+    if arguments.prompt is None:
+        prompt = piped or EXAMPLE_PROMPT
+    else:  # only now, so that the wait for a silent input is spent on loading
+        prompt = "\n\n".join(filter(None, [arguments.prompt, piped_text(started, read)]))
     if shows_example:
         say("Running the built-in example, a code edit; give your own with --prompt or --data_file")
     summary = Summary()
@@ -178,10 +191,9 @@ def _answer_prompt(given: Given) -> int:
     if summary.prompts_cut:
         logger.warning(_WAS_CUT)
     if output is not None:
-        example = Example(1, {"src": prompt}, prompt)
-        with output.opened(None, [example]):
+        with output.opened(None, []):
             for generation in generations:
-                output.write(output_line(example, generation, arguments.output_details))
+                output.write(output_line({"src": prompt}, generation, arguments.output_details))
     _report(summary, arguments)
     return 0
 
@@ -200,26 +212,22 @@ def _stream(predictor: Predictor, prompt: str, arguments: PredictorArgument) -> 
 def _refuse_shared_files(
     given: Given, arguments: PredictorArgument, data_file: str | None, output_file: str | None
 ) -> None:
-    read = {"data_file": data_file, "config": given.config_path, **reference_files(arguments)}
+    read = {"data_file": "/dev/stdin" if data_file == "-" else data_file, **reference_files(arguments)}
+    read |= {f"config {n}" if n > 1 else "config": path for n, path in enumerate(given.config_paths, 1)}
+    output_file = None if output_file == "-" else output_file
     written = {
         "trace": arguments.trace,
         "draft_memory": None if arguments.draft_memory == "none" else arguments.draft_memory,
         "output_file": output_file,
         "output_file's resume record": output_file and record_path(output_file),
+        "output_file's pending lines": output_file and pending_path(output_file),
     }
     refuse_shared_files(written, read)
 
 
 def _output_file(given: Given, arguments: PredictorArgument, files: ModelArgument) -> OutputFile:
-    inputs = [*filter(None, (files.data_file, given.config_path)), *reference_files(arguments).values()]
+    inputs = [*filter(None, [files.data_file]), *given.config_paths, *reference_files(arguments).values()]
     return OutputFile(files.output_file, inputs, arguments.resume)
-
-
-def _warn_of_replaced_keys(examples: Sequence[Example], details: bool) -> None:
-    written = ("output", *DETAIL_KEYS) if details else ("output",)
-    replaced = [key for key in written if any(key in example.record for example in examples)]
-    if replaced:
-        logger.warning("the output lines replace the input's own %s; rename to keep", ", ".join(replaced))
 
 
 def _report(summary: Summary, arguments: PredictorArgument) -> None:

@@ -1,134 +1,135 @@
-"""What lets `--resume` go on with an output file: a record of the run, and a reading of its lines."""
+"""The record of a run, from which `--resume` takes its settings, and against which it checks them."""
 
 from __future__ import annotations
 
-import hashlib
 import json
-import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from predictor.arguments import (
-    DRAFT_SETTINGS,
-    VERIFY_SETTINGS,
-    GenerationSettings,
-    PredictorArgument,
-    request_settings,
-)
-from predictor.data_file import Example
+from predictor.arguments import PredictorArgument
+from predictor.cli.flags import Given
+from predictor.engine.identity import SETTING_NAMES
 from predictor.errors import PredictorError
+from predictor.files.writing import replace_file
 from predictor.options.declaration import options_of
+from predictor.options.kinds import ChoiceOrPlugin
 
-FORMAT, VERSION = "predictor-resume", 1
+FORMAT, VERSION = "predictor-resume", 2
+START_OVER = "leave out --resume to start over"
 _MOST_RECORD_BYTES = 16 << 20  # the most stop strings, all escaped, take 12 MiB
-_START_OVER = "leave out --resume to start over"
+_OPTIONS = options_of(PredictorArgument)
+# The identity holds what these led to, such as a digest, and not their values.
+_SOURCES = ("model_name_or_path", "lora_path", "chat_template", "dtype", "reference")
+_DIGESTS = {
+    "model": "the model",
+    "weights": "the model's weights",
+    "vocabulary": "the model's vocabulary",
+    "lora_path": "the adapter (lora_path)",
+    "chat_template": "the chat_template",
+    "reference": "the reference",
+    "draft_model": "the draft model",
+}
+
+
+@dataclass(frozen=True)
+class Record:
+    identity: dict[str, Any]
+    sources: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of_run(cls, identity: Mapping[str, Any], arguments: PredictorArgument) -> Record:
+        names = [name for name in _SOURCES if name != "reference" or name in identity]
+        identity = {**identity, "output_details": arguments.output_details}
+        return cls(identity, {name: getattr(arguments, name) for name in names})
 
 
 def record_path(output_path: str) -> str:
     return f"{output_path}.resume"
 
 
-def run_identity(arguments: PredictorArgument, examples: Sequence[Example]) -> dict[str, object]:
-    """What decides the output lines, as far as that is known before the model loads.
-
-    The input counts by its records, so saving it again in another encoding or layout changes nothing.
-    Users' records hold this digest, so the way it is made must never change.
-    """
-    settings = request_settings(arguments, {})
-    # The predictor's own identity has the speculation settings, where they matter.
-    names = options_of(GenerationSettings).keys() - {*DRAFT_SETTINGS, *VERIFY_SETTINGS, "cache_prompt"}
-    digest = hashlib.sha256()
-    for example in examples:
-        digest.update(json.dumps(example.record, sort_keys=True).encode())
-    return {
-        "input": digest.hexdigest(),
-        **{name: getattr(settings, name) for name in sorted(names)},
-        "seed": arguments.seed,
-        "output_details": arguments.output_details,
-    }
+def write_record(output_path: str, record: Record) -> None:
+    content = {"format": FORMAT, "version": VERSION, "sources": record.sources, "identity": record.identity}
+    replace_file(Path(record_path(output_path)), json.dumps(content, indent=1).encode(), like=output_path)
 
 
-def write_record(output_path: str, identity: Mapping[str, object]) -> None:
-    with open(record_path(output_path), "w", encoding="utf-8") as file:
-        json.dump({"format": FORMAT, "version": VERSION, "identity": identity}, file, indent=1)
-        file.flush()
-        os.fsync(file.fileno())  # no line may reach the disk before the record does
+def resumed_arguments(output_path: str, given: Given) -> PredictorArgument:
+    """What is not given comes from the record, so that no default can change a run that has begun."""
+    record = _read_record(output_path)
+    typed = given.config | given.flags
+    recorded = {name: value for name, value in record.identity.items() if name not in _SOURCES}
+    values = {name: value for name, value in given.values.items() if name in _OPTIONS}
+    for name, value in (recorded | record.sources).items():
+        if name not in _OPTIONS or value is None:
+            continue
+        if name in typed and typed[name] == values.get(name):
+            continue
+        if _OPTIONS[name].effect != "answer" and name != "output_details":
+            continue
+        kind = _OPTIONS[name].kind
+        if isinstance(kind, ChoiceOrPlugin) and value not in kind.names:
+            if value == "BlockConfidence":  # which decode_strategy picks
+                continue
+            raise PredictorError(  # a file must not choose code to run
+                f"cannot resume {output_path}: it began with the plug-in {value!r:.200}; give it as --{name}"
+            )
+        try:
+            values[name] = _OPTIONS[name].checked(name, value)
+        except PredictorError:
+            raise _unusable(output_path, "is damaged") from None
+    return PredictorArgument(**values)
 
 
 def refuse_changed_run(output_path: str, identity: Mapping[str, object]) -> None:
-    """Compares the entries of `identity`, which may be only some of those recorded.
-
-    A setting that is newer than the record had its default then, so a new one's default must keep the
-    answers as they were.
-    """
-    defaults = {name: option.default for name, option in options_of(PredictorArgument).items()}
-    recorded = _as_json(defaults) | _read_record(output_path)
+    """Compares the entries of `identity`, which may be only some of those recorded."""
+    recorded = _read_record(output_path).identity
     for name, value in _as_json(identity).items():
-        if recorded.get(name) == value:
+        if recorded.get(name, value) == value:
             continue
-        change = f"{name} was {recorded.get(name)!r:.200} and is now {value!r:.200}"
-        if name == "input":
-            change = "the input in the data file has changed"
-        raise PredictorError(f"cannot resume {output_path}: {change}; change it back, or {_START_OVER}")
+        change = f"{name} was {recorded[name]!r:.200} and is now {value!r:.200}"
+        if name in _DIGESTS:
+            change = f"{_DIGESTS[name]} changed since it began"
+        raise PredictorError(f"cannot resume {output_path}: {change}; change it back, or {START_OVER}")
 
 
 def _as_json(values: Mapping[str, object]) -> dict[str, Any]:
     return dict(json.loads(json.dumps(values)))
 
 
-def _read_record(output_path: str) -> dict[str, Any]:
-    path = record_path(output_path)
+def _read_record(output_path: str) -> Record:
+    """A setting that is newer than the record counts as having had its default."""
     try:
-        with open(path, "rb") as file:
-            record = json.loads(file.read(_MOST_RECORD_BYTES))
-        if record["format"] != FORMAT:
+        with open(record_path(output_path), "rb") as file:
+            content = json.loads(file.read(_MOST_RECORD_BYTES))
+        if content["format"] != FORMAT:
             fault = "is not one that predictor wrote"
-        elif record["version"] != VERSION:
+        elif content["version"] not in (1, VERSION):
             fault = "is from another version of predictor"
         else:
-            return dict(record["identity"])
+            content = _from_version_1(content) if content["version"] == 1 else content
+            defaults = {name: _OPTIONS[name].default for name in (*SETTING_NAMES, "pre_tokenizer")}
+            if "model" in content["identity"]:
+                return Record(_as_json(defaults) | content["identity"], dict(content["sources"]))
+            fault = "is damaged"
     except OSError as error:
         fault = f"cannot be read ({error.strerror})"
     except (ValueError, KeyError, TypeError, RecursionError):
         fault = "is damaged"
-    raise PredictorError(f"cannot resume {output_path}: its record {path} {fault}; {_START_OVER}")
+    raise _unusable(output_path, fault)
 
 
-@dataclass
-class Finished:
-    """The whole lines at the start of an output file."""
-
-    lines: int = 0
-    failed: int = 0
-    size: int = 0  # in bytes; what follows is a torn line
-
-
-def read_finished(output_path: str, examples: Sequence[Example]) -> Finished:
-    finished = Finished()
-    with open(output_path, "rb") as file:
-        for number, line in enumerate(file, start=1):
-            if not line.endswith(b"\n"):
-                break
-            if line.strip():
-                answer = _parsed(line)
-                if answer is None and not file.read(1):
-                    break  # torn too, though an editor or a power cut has given it a line end
-                record = examples[finished.lines].record if finished.lines < len(examples) else None
-                if answer is None or record is None or answer.get("src") != record["src"]:
-                    raise PredictorError(
-                        f"cannot resume {output_path}: line {number} does not answer the next prompt; "
-                        f"delete the lines from there on, or {_START_OVER}"
-                    )
-                finished.lines += 1
-                finished.failed += answer.get("error") != record.get("error")
-            finished.size += len(line)
-    return finished
+def _from_version_1(content: Mapping[str, Any]) -> dict[str, Any]:
+    """It names no sources, and knows the weights by samples only. The window's drafts were one token long."""
+    identity = dict(content["identity"])
+    strategy = identity.get("speculate_method"), identity.get("speculate_verify_strategy")
+    if strategy == ("inference_with_reference", "topp_window"):
+        length = identity.get("speculate_max_draft_token_num")
+        identity["speculate_max_draft_token_num"] = 1 if length is None else length
+    return {"identity": identity, "sources": {}}
 
 
-def _parsed(line: bytes) -> dict[str, Any] | None:
-    try:
-        answer = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return answer if isinstance(answer, dict) and "output" in answer else None
+def _unusable(output_path: str, fault: str) -> PredictorError:
+    return PredictorError(
+        f"cannot resume {output_path}: its record {record_path(output_path)} {fault}; {START_OVER}"
+    )

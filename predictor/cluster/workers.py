@@ -1,4 +1,4 @@
-"""Answers prompts on a pool of Ray Data workers. Order, retries and placement are Ray Data's.
+"""Answers prompts on a pool of Ray Data workers. Retries and placement are Ray Data's.
 
 Only prompts and their settings travel, pickled, so a record's other keys never pass through Arrow.
 """
@@ -6,13 +6,14 @@ Only prompts and their settings travel, pickled, so a record's other keys never 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import logging.handlers
 import math
 import pickle
 import queue
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from predictor.arguments import PredictorArgument
@@ -20,6 +21,7 @@ from predictor.cluster.connection import connected
 from predictor.cluster.placement import Placement, place
 from predictor.data_file import Example
 from predictor.engine.generation import Generation
+from predictor.engine.identity import answer_identity
 from predictor.errors import PredictorError
 
 MOST_SHARES = 4096  # each is an object that the driver makes before the run begins
@@ -31,11 +33,11 @@ logger = logging.getLogger("predictor")
 
 @dataclass
 class Reply:
-    """A worker's answers to one share. After a `fault`, the rest of them are missing."""
+    """Some answers of a worker, by index. A `fault` is why it could not load the model, or go on."""
 
     description: str = ""
     identity: dict[str, Any] = field(default_factory=dict)
-    generations: list[Generation] = field(default_factory=list)
+    answers: dict[int, Generation] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     fault: str | None = None
 
@@ -44,47 +46,58 @@ class Worker:
     """Returns its errors: raised, they would be wrapped in tracebacks, and a failed load tried again."""
 
     def __init__(self, placement: Placement) -> None:
-        from predictor.engine.identity import answer_identity
-        from predictor.predictor import Predictor, pipeline_of
+        from predictor.engine.pipeline import Pipeline
 
         self._warnings: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
         logger.addHandler(logging.handlers.QueueHandler(self._warnings))
-        self._load_error = None
         try:
-            self._predictor = Predictor(placement.settle())
-            self._identity = answer_identity(pipeline_of(self._predictor))
+            self._pipeline = Pipeline(placement.settle())
+            self._blank = Reply(self._pipeline.describe(), answer_identity(self._pipeline))
         except PredictorError as error:
-            self._load_error = str(error)
+            self._blank = Reply(fault=str(error))
 
-    def __call__(self, row: Mapping[str, bytes]) -> dict[str, bytes]:
-        reply = Reply(fault=self._load_error)
-        if reply.fault is None:
-            reply.description, reply.identity = self._predictor.describe(), self._identity
-            first, prompts, settings = pickle.loads(row["share"])
-            try:
-                for generation in self._predictor.generate_each(prompts, settings, first_index=first):
-                    reply.generations.append(generation)
-            except PredictorError as error:
-                reply.fault = str(error)
-        while not self._warnings.empty():
-            reply.warnings.append(self._warnings.get().getMessage())
-        return {"reply": pickle.dumps(reply)}
+    def __call__(self, batch: Mapping[str, Sequence[bytes]]) -> Iterator[dict[str, list[bytes]]]:
+        for share in batch["share"]:
+            for reply in self._answer(pickle.loads(share)) if self._blank.fault is None else [self._blank]:
+                warnings = [self._warnings.get().getMessage() for _ in range(self._warnings.qsize())]
+                yield {"reply": [pickle.dumps(replace(reply, warnings=warnings))]}
+
+    def _answer(self, share: Sequence[tuple[int, Any, Mapping[str, Any]]]) -> Iterator[Reply]:
+        """A reply as each answer ends, of which the last holds them all.
+
+        When Ray tries a share again it skips as many replies as it has had, though the order may now differ.
+        """
+        from predictor.predictor import answers
+
+        pipeline, finished = self._pipeline, {}
+        try:
+            requests = ((index, prompt, pipeline.resolve(settings)) for index, prompt, settings in share)
+            for index, generation in answers(pipeline, requests):
+                finished[index] = generation
+                if len(finished) < len(share):
+                    yield replace(self._blank, answers={index: generation})
+        except PredictorError as error:
+            yield replace(self._blank, answers=finished, fault=str(error))
+        else:
+            yield replace(self._blank, answers=finished)
 
 
 class Pool:
-    """The replies of running workers, in order. The first is to an empty share, and tells of the model."""
+    """The replies of running workers. An empty share goes first, so that one soon tells of the model."""
 
     def __init__(self, replies: Iterator[Reply], announce: Callable[[str], None]) -> None:
-        self._replies = replies
         self._announce = announce
         self._told: set[str] = set()
         first = next(replies)
+        self._replies = itertools.chain([first], replies)
         self._tell(first)
-        if first.fault is not None:
+        if first.fault is not None and not first.identity:
             raise PredictorError(first.fault)
         self.identity = first.identity
 
-    def generations(self) -> Generator[Generation, None, None]:
+    def answers(self) -> Generator[tuple[int, Generation], None, None]:
+        """Each once, as they finish."""
+        seen: set[int] = set()
         for reply in self._replies:
             self._tell(reply)
             for name, value in reply.identity.items():
@@ -93,7 +106,8 @@ class Pool:
                         f"the workers differ: {name} is {self.identity.get(name)!r:.200} on one and "
                         f"{value!r:.200} on another; give every node the same files and environment"
                     )
-            yield from reply.generations
+            yield from (answer for answer in reply.answers.items() if answer[0] not in seen)
+            seen.update(reply.answers)
             if reply.fault is not None:
                 raise PredictorError(reply.fault)
 
@@ -105,25 +119,25 @@ class Pool:
                 (self._announce if line == reply.description else logger.warning)(line)
 
 
-def shares(first: int, end: int, workers: int, batch_size: int) -> list[range]:
-    """Runs of indices that go to a worker together. Small ones are written sooner, and cost less to redo."""
-    count = end - first
+def shares(indices: Sequence[int], workers: int, batch_size: int) -> list[Sequence[int]]:
+    """The indices that go to a worker together. Small shares cost less to redo, and keep all workers busy."""
+    count = len(indices)
     size = 1 if batch_size == 1 else min(_BATCHES_IN_A_SHARE * batch_size, math.ceil(count / workers))
     size = max(size, math.ceil(count / MOST_SHARES), 1)
-    return [range(start, min(start + size, end)) for start in range(first, end, size)]
+    return [indices[start : start + size] for start in range(0, count, size)]
 
 
 @contextlib.contextmanager
 def answering(
     examples: Sequence[Example],
-    first: int,
+    indices: Sequence[int],
     arguments: PredictorArgument,
     workers: int,
     address: str | None,
     announce: Callable[[str], None],
 ) -> Iterator[Pool]:
-    """Sets workers to answer the examples from index `first` on. `announce` gets their start-up line."""
-    parts = shares(first, len(examples), workers, arguments.batch_size)
+    """Sets workers to answer the examples at `indices`. `announce` gets their start-up line."""
+    parts = shares(indices, workers, arguments.batch_size)
     workers = min(workers, len(parts)) or 1
     rows = [{"share": _packed(examples, part)} for part in (range(0), *parts)]
     with connected(address, workers, "ray.data"):
@@ -132,9 +146,8 @@ def answering(
             yield Pool(replies, announce)
 
 
-def _packed(examples: Sequence[Example], part: range) -> bytes:
-    own = examples[part.start : part.stop]
-    return pickle.dumps((part.start, [each.prompt for each in own], [each.settings for each in own]))
+def _packed(examples: Sequence[Example], part: Sequence[int]) -> bytes:
+    return pickle.dumps([(index, examples[index].prompt, examples[index].settings) for index in part])
 
 
 def _replies(
@@ -143,12 +156,14 @@ def _replies(
     import ray.data
 
     context = ray.data.DataContext.get_current()
-    context.execution_options.preserve_order = True
+    context.execution_options.preserve_order = False
+    context.target_max_block_size = 1  # so that no reply waits in a worker for others to fill its block
     context.enable_progress_bars = context.print_on_execution_start = False
     context.execution_no_progress_timeout_s = -1  # a download or a long answer is not a stall
     context.max_consecutive_actor_init_deaths = MOST_RESTARTS
-    answered = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
+    answered = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
         Worker,
+        batch_size=None,
         fn_constructor_args=(placement,),
         compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=1),
         max_restarts=MOST_RESTARTS,

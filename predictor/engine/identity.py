@@ -1,18 +1,48 @@
 """What decides a loaded pipeline's answers, for a run that is resumed."""
 
+from __future__ import annotations
+
 import hashlib
 import json
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from predictor.engine.pipeline import Pipeline
+from predictor.arguments import (
+    DRAFT_SETTINGS,
+    VERIFY_SETTINGS,
+    GenerationSettings,
+    PredictorArgument,
+    request_settings,
+)
+from predictor.options.declaration import options_of
+
+if TYPE_CHECKING:  # the settings are compared before numpy and the model load
+    from predictor.checkpoints.base import Checkpoint
+    from predictor.engine.pipeline import Pipeline
+
+# Those of speculation are left to the strategies, which know where they matter.
+SETTING_NAMES = sorted(
+    options_of(GenerationSettings).keys() - {*DRAFT_SETTINGS, *VERIFY_SETTINGS, "cache_prompt"}
+)
+
+
+def settings_identity(arguments: PredictorArgument) -> dict[str, Any]:
+    settings = request_settings(arguments, {})
+    return {**{name: getattr(settings, name) for name in SETTING_NAMES}, "seed": arguments.seed}
 
 
 def answer_identity(pipeline: Pipeline) -> dict[str, Any]:
+    """An entry that is named after an option holds its value, unless it is the digest of a file."""
     arguments, runner = pipeline.arguments, pipeline.engine.runner
     identity: dict[str, Any] = {
+        **settings_identity(arguments),
         "model": pipeline.checkpoint.fingerprint(),
+        "weights": _weights_digest(pipeline.checkpoint),
+        "vocabulary": pipeline.tokenizer.fingerprint(),
+        "end_tokens": sorted(pipeline.tokenizer.end_token_ids),
+        "pre_tokenizer": arguments.pre_tokenizer,
         "lora_path": runner.model.adapter_fingerprint,
-        "lora_scale": arguments.lora_scale if arguments.lora_path else None,
+        "lora_scale": arguments.lora_scale if runner.model.adapter_fingerprint else None,
         "chat_template": pipeline.tokenizer.template_fingerprint(),
         "quant_type": arguments.quant_type,
         "dtype": None if arguments.quant_type else runner.model.dtype,
@@ -22,4 +52,32 @@ def answer_identity(pipeline: Pipeline) -> dict[str, Any]:
     }
     if pipeline.strategies.changes_text:
         identity["reference"] = hashlib.sha256(json.dumps(pipeline.references).encode()).hexdigest()
+        if arguments.draft_model_name_or_path and arguments.speculate_method != "none":
+            identity["draft_model"] = _draft_model_digest(arguments.draft_model_name_or_path)
     return identity
+
+
+def _weights_digest(checkpoint: Checkpoint) -> str:
+    """`Checkpoint.fingerprint` only samples large files, so it misses a change to some rows."""
+    from predictor.checkpoints import files
+    from predictor.checkpoints.fingerprint import content_fingerprint
+    from predictor.checkpoints.gguf.checkpoint import GgufCheckpoint
+
+    if isinstance(checkpoint, GgufCheckpoint):
+        from predictor.checkpoints.gguf.file import part_names
+
+        path = checkpoint.vocabulary.path
+        return content_fingerprint(filter(Path.exists, map(path.with_name, part_names(path.name))))
+    first = files.first_present(checkpoint.folder, files.WEIGHT_FILES)
+    return content_fingerprint(files.weight_files(first) if first else ())
+
+
+def _draft_model_digest(name: str) -> str:
+    from predictor.checkpoints.checkpoint import open_checkpoint
+    from predictor.checkpoints.fingerprint import content_fingerprint
+    from predictor.drafters.head import file as head
+
+    if head.is_head(name):
+        return content_fingerprint(Path(name, file) for file in (head.CONFIG, head.WEIGHTS))
+    checkpoint = open_checkpoint(name)
+    return hashlib.sha256(f"{checkpoint.fingerprint()}{_weights_digest(checkpoint)}".encode()).hexdigest()

@@ -3,24 +3,40 @@
 from __future__ import annotations
 
 import json
+import sys
+from typing import BinaryIO
 
 from predictor.errors import PredictorError
 
+STANDARD_INPUT = "standard input"
 _CHUNK_BYTES = 1 << 20
 
 
 def read_text(path: str, noun: str, most_mib: int) -> str:
     """`noun` says what the file is, in errors. See `decode_text`."""
-    content = bytearray()
     try:
-        with open(path, "rb") as file:  # in pieces, since a pipe has no size to ask for
-            while chunk := file.read(_CHUNK_BYTES):
-                content += chunk
-                if len(content) > most_mib << 20:
-                    raise PredictorError(f"{noun} {path} is over the limit of {most_mib} MiB; split it")
+        with open(path, "rb") as file:
+            return _read(file, f"{noun} {path}", path, most_mib)
     except OSError as error:
         raise PredictorError(f"cannot read {noun} {path}: {error.strerror}; check the path") from None
-    return decode_text(content, path)
+
+
+def read_standard_input(most_mib: int) -> str:
+    if sys.stdin is None:
+        raise PredictorError(f"{STANDARD_INPUT} is closed; pipe the text in, or name a file")
+    try:
+        return _read(sys.stdin.buffer, STANDARD_INPUT, STANDARD_INPUT, most_mib)
+    except OSError as error:
+        raise PredictorError(f"cannot read {STANDARD_INPUT}: {error.strerror}; name a file") from None
+
+
+def _read(file: BinaryIO, what: str, place: str, most_mib: int) -> str:
+    content = bytearray()
+    while chunk := file.read(_CHUNK_BYTES):  # in pieces, since a pipe has no size to ask for
+        content += chunk
+        if len(content) > most_mib << 20:
+            raise PredictorError(f"{what} is over the limit of {most_mib} MiB; split it")
+    return decode_text(content, place)
 
 
 def decode_text(content: bytes | bytearray, path: str) -> str:

@@ -2,22 +2,47 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import itertools
 import os
 import secrets
+import stat
 from collections.abc import Mapping
 from pathlib import Path
 
 from predictor.errors import PredictorError
 
 
-def replace_file(path: Path, content: bytes, mode: int = 0o666) -> None:
-    """A kill leaves either the old file or the new one, and of two writers at once, one wins whole."""
+def open_like(path: str | Path, like: str | Path | None, mode: int = 0o666) -> io.FileIO:
+    """Opens for appending, with the mode and group of the file `like`. Without one, a new file has `mode`."""
+    model = os.stat(like) if like is not None and os.path.isfile(like) else None
+    first_mode = mode if model is None else 0o600  # whoever opens it early could read it for good
+    file = io.FileIO(path, "a", opener=lambda name, flags: os.open(name, flags, first_mode))
+    if model is not None:
+        with contextlib.suppress(OSError):  # not ours to change, or the file system has no owners
+            os.fchown(file.fileno(), -1, model.st_gid)
+        with contextlib.suppress(OSError):
+            os.fchmod(file.fileno(), stat.S_IMODE(model.st_mode))
+    return file
+
+
+def write_all(file: io.FileIO, content: bytes) -> None:
+    """Unbuffered, so that it outlives a kill as soon as this returns."""
+    rest = memoryview(content)
+    while rest:
+        rest = rest[file.write(rest) :]
+
+
+def replace_file(path: Path, content: bytes, mode: int = 0o666, like: str | None = None) -> None:
+    """A kill leaves either the old file or the new one, and of two writers at once, one wins whole.
+
+    It takes the permissions of the file `like`, or else keeps its own. A new one has `mode`.
+    """
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
-        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(content)
-            file.flush()
+        with open_like(partial, like or path, mode) as file:
+            write_all(file, content)
             os.fsync(file.fileno())
         partial.replace(path)
     finally:

@@ -11,6 +11,7 @@ import yaml
 from predictor.errors import PredictorError
 from predictor.files.reading import read_text
 from predictor.options.declaration import Option, did_you_mean
+from predictor.options.escapes import as_meant
 
 MAX_CONFIG_MIB = 1
 MAX_CONFIG_DEPTH = 32
@@ -18,6 +19,12 @@ MAX_CONFIG_DEPTH = 32
 
 class _Loader(yaml.SafeLoader):
     """Reads 1e-5 as the number that JSON takes it for; YAML 1.1 would make it a string."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep)
+        if len(mapping) < len(node.value):
+            raise ValueError("a key of this mapping is set twice; remove one")
+        return mapping
 
 
 _Loader.add_implicit_resolver(
@@ -62,6 +69,7 @@ def _refuse_unbounded_structure(path: str, text: str) -> None:
 
 def _checked_values(path: str, root: yaml.MappingNode, options: Mapping[str, Option]) -> dict[str, object]:
     values: dict[str, object] = {}
+    seen: set[str] = set()
     for key, node in root.value:
         where = _place(path, key.start_mark)
         name = key.value.lstrip("-").replace("-", "_") if isinstance(key, yaml.ScalarNode) else ""
@@ -70,13 +78,14 @@ def _checked_values(path: str, root: yaml.MappingNode, options: Mapping[str, Opt
         if name not in options:
             hint = did_you_mean(name, options) or "; `predictor --help` lists the names"
             raise PredictorError(f"{where}: unknown key {name!r:.80}{hint}")
-        if name in values:
+        if name in seen:
             raise PredictorError(f"{where}: {name} is set twice; remove one")
+        seen.add(name)
         if _is_null(node) and not node.value:
             raise PredictorError(f"{where}: {name} has no value; give one, or remove the line")
         try:
             if not _is_null(node):
-                values[name] = options[name].checked(name, _value_of(node))
+                values[name] = options[name].checked(name, _value_of(name, node))
         except ValueError as error:  # also PyYAML's, for a date or number that only looks like one
             raise PredictorError(f"{where}: {error}") from None
     return values
@@ -86,12 +95,12 @@ def _is_null(node: yaml.Node) -> bool:
     return bool(node.tag == "tag:yaml.org,2002:null")
 
 
-def _value_of(node: yaml.Node) -> object:
+def _value_of(name: str, node: yaml.Node) -> object:
     """Scalars stay as typed, like a flag's value: YAML would turn `stop: no` into False and 010 into 8."""
     if isinstance(node, yaml.ScalarNode):
-        return node.value
+        return node.value if node.style == '"' else as_meant(name, node.value)  # YAML has read the escapes
     if isinstance(node, yaml.SequenceNode):
-        return [_value_of(item) for item in node.value]
+        return [_value_of(name, item) for item in node.value]
     try:
         return _Loader("").construct_document(node)
     except (LookupError, AttributeError, OverflowError):  # PyYAML trusts a tag, as in `!!bool maybe`

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from predictor.errors import PredictorError
-from predictor.options.kinds import Choice, Kind, Location, Text, Unsupported
+from predictor.options.foreign_names import OUR_NAMES
+from predictor.options.kinds import Choice, Kind, Location, RepeatedKey, Text, Unsupported
 
 # What changing an option can change. "none" marks flags that are accepted for PaddleNLP's sake.
 Effect = Literal["answer", "speed", "files", "none"]
@@ -19,6 +20,8 @@ Effect = Literal["answer", "speed", "files", "none"]
 def did_you_mean(word: object, known: Collection[str], prefix: str = "") -> str:
     """The closest known name as "; did you mean X?", or nothing if none is close."""
     typed = str(word)[:100].lower().replace("-", "_")
+    if typed in OUR_NAMES and OUR_NAMES[typed] in known:
+        return f"; did you mean {prefix}{OUR_NAMES[typed]}?"
     close = [name for name in known if len(typed) >= 3 and name.startswith(typed)]
     close = close or difflib.get_close_matches(typed, known, n=1, cutoff=0.7)
     close = close or [name for name in known if len(typed) >= 3 and typed in name]
@@ -66,6 +69,8 @@ class Option:
             raise PredictorError(f"{name} {value} is not supported; {self.refused[value.lower()]}")
         try:
             return self.kind.normalise(value)
+        except RepeatedKey as error:
+            raise PredictorError(f"{name} has two values for {_brief(error.args[0])}; remove one") from None
         except (ValueError, OverflowError, RecursionError):
             pass
         if isinstance(self.kind, Unsupported):
@@ -111,10 +116,20 @@ def options_of(*classes: Any) -> Mapping[str, Option]:
     return {field.name: field.metadata["option"] for cls in classes for field in dataclasses.fields(cls)}
 
 
-def refuse_unknown(names: Collection[Any], known: Collection[str], noun: str) -> None:
+def refuse_unknown(
+    names: Collection[Any], known: Collection[str], noun: str, at_load: Collection[str] = ()
+) -> None:
+    """`at_load` has the options of loading a model, where `names` come too late for those."""
     for name in names:
-        if name not in known:
-            raise PredictorError(f"unknown {noun} {name!r:.80}{did_you_mean(name, known)}")
+        if name in known:
+            continue
+        ours = OUR_NAMES.get(name, name)
+        if ours in at_load and ours not in known:
+            raise PredictorError(
+                f"{name} is not a {noun}, since it is fixed when the model loads; "
+                f"give {ours} to PredictorArgument"
+            )
+        raise PredictorError(f"unknown {noun} {name!r:.80}{did_you_mean(name, known)}")
 
 
 class CheckedOptions:

@@ -10,7 +10,7 @@ import json
 import numbers
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -192,12 +192,24 @@ class Strings:
         return strings
 
 
+def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    result: dict[Any, Any] = {}
+    for key, value in pairs:
+        if result.setdefault(key, value) != value:
+            raise RepeatedKey(key)
+    return result
+
+
+class RepeatedKey(ValueError):
+    """A mapping gives one key two values."""
+
+
 class Keywords:
     accepts = 'a mapping, or a JSON object such as {"name": 1}'
 
     def normalise(self, value: object) -> dict[str, Any]:
         if isinstance(value, str):
-            value = json.loads(value)
+            value = json.loads(value, object_pairs_hook=_without_repeats)
         if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
             raise ValueError
         return dict(value)
@@ -218,10 +230,12 @@ class TokenBiases:
 
     def normalise(self, value: object) -> dict[int, float]:
         if isinstance(value, str):
-            value = json.loads(value)
+            value = json.loads(value, object_pairs_hook=_without_repeats)
         if not isinstance(value, Mapping) or len(value) > self.most:
             raise ValueError
-        return {self.tokens.normalise(token): self.biases.normalise(bias) for token, bias in value.items()}
+        return _without_repeats(
+            (self.tokens.normalise(token), self.biases.normalise(bias)) for token, bias in value.items()
+        )
 
 
 @dataclass(frozen=True)

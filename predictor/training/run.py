@@ -53,11 +53,9 @@ class Run:
         pipeline.engine.runner.tap(self._depths)
         self._record = record_type(len(self._depths), target.config.hidden_size)
         self._answers = Answers(pipeline, recorder, list(distinct.values()))
-        settings = ("max_length", "src_length", "temperature", "top_p", "seed")
         self._identity = {
             **answer_identity(pipeline),
             "data_file": hashlib.sha256("".join(distinct).encode()).hexdigest(),
-            **{name: getattr(arguments, name) for name in settings},
             **{name: value for name, value in asdict(own).items() if name.startswith("head_")},
             "answers": own.answers,
             "steps": own.steps,

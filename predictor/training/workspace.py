@@ -53,7 +53,7 @@ class Workspace:
     @contextlib.contextmanager
     def opened(self, identity: dict[str, Any]) -> Iterator[tuple[Progress, dict[str, NDArray[Any]] | None]]:
         """Locks the folder. Gives how far its run has come, and the trainer's state if training has begun."""
-        self._identity = identity
+        self._identity = json.loads(json.dumps(identity))
         self.folder.mkdir(parents=True, exist_ok=True)
         lock = os.open(self.head, os.O_RDONLY)
         try:
@@ -100,7 +100,7 @@ class Workspace:
             if run["version"] != VERSION:
                 raise PredictorError(f"the run in {self.head} is from another release; {START_OVER}")
             for name, value in self._identity.items():
-                if run["identity"][name] != value:
+                if run["identity"].get(name, value) != value:  # an older run recorded fewer
                     raise PredictorError(
                         f"the run in {self.head} began with another {name}; use the same, {START_OVER}"
                     )

@@ -1,0 +1,16 @@
+"""Backslash escapes in a stop string that was typed, where a line end is awkward to write."""
+
+import re
+
+_ESCAPE = re.compile(r"""\\(x[0-7][0-9a-fA-F]|[nrt\\'"])""")
+_CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
+
+
+def as_meant(name: str, typed: str) -> str:
+    """The option's value. The escapes are llama.cpp's, and as there, any other backslash stands."""
+    return _ESCAPE.sub(_character, typed) if name == "stop" else typed
+
+
+def _character(escape: re.Match[str]) -> str:
+    code = escape[1]
+    return chr(int(code[1:], 16)) if code[0] == "x" else _CONTROLS.get(code, code)
