@@ -70,6 +70,15 @@ def test_a_seed_is_a_setting(read, spelling):
     assert read(f'{{"src": "a", "seed": {spelling}}}')[0].settings == {"seed": 7}
 
 
+def test_messages_and_seeds_are_read_as_on_the_server(read, caplog):
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    src = [{"role": "assistant", "content": None}, {"role": "user", "content": parts}]
+    (example,) = read(json.dumps({"src": src, "seed": -1}))
+    assert [message["content"] for message in example.prompt] == ["", "a\nb"]
+    assert (example.record["src"], example.settings, caplog.messages) == (src, {}, [])
+    assert read('{"src": "a", "seed": -2}')[0].seed == 2**63 - 2
+
+
 def test_a_seed_that_is_no_integer_is_data_and_warns_once(read, caplog):
     examples = read('{"src": "a", "seed": null}\n{"src": "a", "seed": "oak"}\n{"src": "a", "seed": true}')
     assert [example.settings for example in examples] == [{}, {}, {}]
@@ -78,7 +87,7 @@ def test_a_seed_that_is_no_integer_is_data_and_warns_once(read, caplog):
 
 
 def test_numbers_that_json_lacks_become_null(read):
-    assert read('{"src": "a", "x": [NaN, -Infinity, 1e999, 0.5]}')[0].record["x"] == [None, None, None, 0.5]
+    assert read('{"src": "a", "x": [NaN, -Infinity, 0.5]}')[0].record["x"] == [None, None, 0.5]
 
 
 @pytest.mark.parametrize(
@@ -93,14 +102,15 @@ def test_numbers_that_json_lacks_become_null(read):
         ('{"prompt": "a"}', "no \"src\" among the keys ['prompt']"),
         ('{"src": 3}', '"src" must be'),
         ('{"src": []}', '"src" must be'),
-        ('{"src": [{"role": "user"}]}', '"src" must be'),
+        ('{"src": [{"role": "user"}]}', "message 1 has no text"),
         ('{"src": ["a", "b"]}', '"tgt" must be a list of 2'),
         ('{"src": ["a", "b"], "tgt": ["whose?"]}', '"tgt" must be a list of 2'),
         ('{"src": "a", "src": "b"}', "has two values"),
         ('{"src": "\\ud83d"}', "surrogate"),
         ('{"src": "a", "reference": [1]}', "reference must be"),
-        ('{"src": "a", "seed": -1}', '"seed" must be'),
-        pytest.param('{"src": "a", "x": ' + "9" * 5000 + "}", "too long", id="long number"),
+        ('{"src": "a", "seed": 1e30}', '"seed" must be'),
+        ('{"src": "a", "x": 1, "x": true}', "has two values"),
+        pytest.param('{"src": "a", "seed": ' + "9" * 5000 + "}", '"seed" must be', id="long number"),
         pytest.param("[" * 100_000, "levels deep", id="deep"),
     ],
 )

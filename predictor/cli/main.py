@@ -1,32 +1,37 @@
 """Picks the command, and turns each way that it can end into an exit code.
 
-Nothing is imported before `main` is running, since Ctrl-C would end in a traceback there.
+Next to nothing is imported before `main` is running, since Ctrl-C would end in a traceback there.
 """
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
-
-def _command(module: str) -> Callable[[Sequence[str]], int]:
-    def run(flags: Sequence[str]) -> int:
-        import importlib
-
-        return int(importlib.import_module(f"predictor.cli.{module}").run(flags))
-
-    return run
+Command = Callable[[Sequence[str]], int]
 
 
-# A command takes its flags and returns the exit code. Its module must import nothing heavy at the top.
-COMMANDS = {
-    name: _command(name.replace("-", "_"))
-    for name in ("predict", "serve", "bench", "check", "trace", "train-head")
-}
+class _Commands(Mapping[str, Command]):
+    """Each takes its flags and returns the exit code. Its module must import nothing heavy at the top."""
+
+    _NAMES = ("predict", "serve", "bench", "check", "trace", "train-head")
+
+    def __getitem__(self, name: str) -> Command:
+        if name not in self._NAMES:
+            raise KeyError(name)
+        run: Command = importlib.import_module(f"predictor.cli.{name.replace('-', '_')}").run
+        return run
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._NAMES)
+
+    def __len__(self) -> int:
+        return len(self._NAMES)
+
+
+COMMANDS = _Commands()
 DEFAULT_COMMAND = "predict"
 
 # A shell reports 128 plus the number of the signal that ended a process.
@@ -68,9 +73,9 @@ def _run_command(words: Sequence[str]) -> int:
     from predictor.options.declaration import did_you_mean
 
     if list(words) == ["--version"]:
-        import importlib.metadata
+        from importlib.metadata import version
 
-        show(f"predictor {importlib.metadata.version('predictor')}\n")
+        show(f"predictor {version('predictor')}\n")
         return 0
     name, flags = DEFAULT_COMMAND, words
     if words and not words[0].startswith("-"):

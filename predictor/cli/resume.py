@@ -120,12 +120,14 @@ def _read_record(output_path: str) -> Record:
 
 
 def _from_version_1(content: Mapping[str, Any]) -> dict[str, Any]:
-    """It names no sources, and knows the weights by samples only. The window's drafts were one token long."""
+    """It names no sources, and knows the weights by samples only."""
     identity = dict(content["identity"])
     strategy = identity.get("speculate_method"), identity.get("speculate_verify_strategy")
-    if strategy == ("inference_with_reference", "topp_window"):
+    if strategy == ("inference_with_reference", "topp_window"):  # its drafts were 1 long unless given
         length = identity.get("speculate_max_draft_token_num")
         identity["speculate_max_draft_token_num"] = 1 if length is None else length
+    if strategy[1] in ("top1", "rejection") and (identity.get("top_k") == 1 or identity.get("top_p") == 0):
+        identity["speculate_verify_strategy"] = "exact"  # that is greedy, where these keep the text
     return {"identity": identity, "sources": {}}
 
 

@@ -24,6 +24,13 @@ def read_records(path="out.jsonl"):
     return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
 
 
+def with_defaults(flags, **defaults):
+    """The flags as words, after each default that they don't give."""
+    words = [str(flag) for flag in flags]
+    missing = {f"--{name}": str(value) for name, value in defaults.items() if f"--{name}" not in words}
+    return [word for pair in missing.items() for word in pair] + words
+
+
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """The working folder, which holds an in.jsonl."""
@@ -34,10 +41,10 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def command(tiny_model, folder, capfd):
-    """Runs `predictor` in this process, on the tiny model. A later flag overrides an earlier one."""
+    """Runs `predictor` in this process, on the tiny model."""
 
     def run(*flags):
-        code = main(["--model_name_or_path", str(tiny_model), "--max_length", "12", *map(str, flags)])
+        code = main(with_defaults(flags, model_name_or_path=tiny_model, max_length=12))
         return Outcome(code, *capfd.readouterr())
 
     return run
@@ -46,5 +53,5 @@ def command(tiny_model, folder, capfd):
 @pytest.fixture
 def answer_file(command):
     return lambda *flags: command(
-        "--data_file", "in.jsonl", "--output_file", "out.jsonl", "--seed", 1, *flags
+        *with_defaults(flags, data_file="in.jsonl", output_file="out.jsonl", seed=1)
     )

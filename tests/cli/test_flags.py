@@ -3,11 +3,14 @@ import sys
 
 import pytest
 
-from predictor.arguments import ModelArgument, PredictorArgument
+from predictor.arguments import REQUEST_OPTIONS, ModelArgument, PredictorArgument
 from predictor.cli.example import example_defaults
 from predictor.cli.flags import parse_flags
 from predictor.cli.main import main
-from predictor.options.declaration import options_of
+from predictor.cluster.arguments import RayDataArgument
+from predictor.errors import PredictorError
+from predictor.options.declaration import options_of, refuse_unknown
+from predictor.options.foreign_names import OUR_NAMES, SHORT_FLAGS
 
 
 def parse(*words):
@@ -59,6 +62,15 @@ def test_flags_override_the_config_which_overrides_a_commands_defaults(tmp_path)
         ("--temprature 1", "unknown flag --temprature; did you mean --temperature?"),
         ("--model=M", "unknown flag --model; did you mean --model_name_or_path?"),
         ("--max_len 3", "unknown flag --max_len; did you mean --max_length?"),
+        ("--max_tokens 3", "unknown flag --max_tokens; did you mean --max_length?"),
+        ("--max-model-len 3", "unknown flag --max-model-len; did you mean --total_max_length?"),
+        ("--repeat-last-n 3", "unknown flag --repeat-last-n; did you mean --penalty_window?"),
+        ("-n 3", "unknown flag -n; did you mean --max_length?"),
+        ("--prompt a --prompt b", "--prompt is given 2 times"),
+        ("--data_file a --data_file b", "--data_file is given 2 times"),
+        ("--lora_path a --lora_path b", "--lora_path is given 2 times"),
+        ('--logit_bias {"5":1,"5":2}', "--logit_bias has two values for '5'"),
+        ('--logit_bias {"5":1,"05":2}', "--logit_bias has two values for 5"),
         ("-z", "unknown flag -z; see `predictor --help`"),
         ("--top_p 2", "--top_p must be a number from 0 to 1, not '2'"),
         ("--top_k --seed 1", "--top_k needs a value"),
@@ -77,6 +89,76 @@ def test_a_bad_command_line_gets_one_line(capsys, words, complaint):
     assert out == ""
     assert err.startswith(f"predictor: error: {complaint}")
     assert err.count("\n") == 1
+
+
+def test_no_repeated_flag_is_dropped_in_silence(tmp_path, caplog):
+    (tmp_path / "a.yaml").write_text("top_k: 1\nseed: 1")
+    (tmp_path / "b.yaml").write_text("seed: 2")
+    words = '--reference a --reference b --logit_bias {"1":1} --logit_bias {"2":2} --min_p 0 --min_p 0.0'
+    given = parse(*words.split(), "--config", f"{tmp_path}/a.yaml", "--config", f"{tmp_path}/b.yaml")
+    assert given.values == {
+        "reference": ("a", "b"),
+        "logit_bias": {1: 1, 2: 2},
+        "min_p": 0,
+        "top_k": 1,
+        "seed": 2,
+    }
+    assert caplog.messages == []
+    assert parse("--seed", "1", "--seed", "2").values == {"seed": 2}
+    assert caplog.messages == ["--seed is given 2 times, and the last counts"]
+
+
+@pytest.mark.parametrize(
+    "text", ["logit_bias: {5: 1, 5: 2}", "speculate_verify_options: {a: {b: 1, b: 2}}", "seed: null\nseed: 1"]
+)
+def test_a_repeated_yaml_key_is_refused_at_any_depth(tmp_path, text):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(PredictorError, match="is set twice"):
+        parse("--config", str(tmp_path / "c.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "greedy"),
+    [
+        ("decode_strategy: greedy_search", "--temperature 2", False),
+        ("decode_strategy: greedy_search", "--top_k 40", False),
+        ("decode_strategy: greedy_search", "--top_p 1", True),
+        ("decode_strategy: greedy_search", "--temperature 2 --decode_strategy greedy_search", True),
+        ("decode_strategy: greedy_search\ntemperature: 2", "--seed 1", True),
+        ("temperature: 0", "--decode_strategy sampling", False),
+        ("min_length: 50", "--max_length 5", False),
+    ],
+)
+def test_a_config_makes_no_flag_void(tmp_path, config, flags, greedy):
+    (tmp_path / "c.yaml").write_text(config)
+    given = parse("--config", str(tmp_path / "c.yaml"), *flags.split())
+    assert given.build(PredictorArgument).greedy == greedy
+
+
+def test_a_typed_stop_has_llama_cpps_escapes(tmp_path):
+    given = parse("--stop", r"\n", "--stop", r"a\tb\x41\\n\end", "--prompt", r"\n")
+    assert given.values == {"stop": ("\n", "a\tbA\\n\\end"), "prompt": r"\n"}
+    (tmp_path / "c.yaml").write_text(r"""stop: [\n, '\n\n', "\\n"]""")
+    assert parse("--config", str(tmp_path / "c.yaml")).values == {"stop": ("\n", "\n\n", r"\n")}
+
+
+def test_other_engines_names_point_to_options_that_exist():
+    options = options_of(PredictorArgument, ModelArgument, RayDataArgument).keys()
+    assert {*OUR_NAMES.values(), *SHORT_FLAGS.values()} <= options
+    assert not OUR_NAMES.keys() & options
+
+
+@pytest.mark.parametrize(
+    ("name", "complaint"),
+    [
+        ("speculate_method", "fixed when the model loads; give speculate_method to PredictorArgument"),
+        ("max_model_len", "fixed when the model loads; give total_max_length to"),
+        ("max_new_tokens", "did you mean max_length"),
+    ],
+)
+def test_a_request_is_told_what_is_fixed_at_load(name, complaint):
+    with pytest.raises(PredictorError, match=complaint):
+        refuse_unknown([name], REQUEST_OPTIONS, "request setting", options_of(PredictorArgument))
 
 
 def test_help_lists_every_option(capsys):

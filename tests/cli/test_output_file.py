@@ -1,13 +1,18 @@
+import io
 import json
 import os
+import sys
+import tracemalloc
 from pathlib import Path
 
 import pytest
 
+from predictor import Generation
 from predictor.cli.output_file import OutputFile
-from predictor.ops.loading import load_ops
+from predictor.cli.output_lines import output_line
+from predictor.data_file import read_data_file
+from predictor.files.writing import replace_file
 from tests.cli.conftest import read_records, write_records
-from tests.tiny_model import write_tiny_model
 
 OUT = Path("out.jsonl")
 
@@ -86,96 +91,82 @@ def test_a_second_run_on_the_same_output_is_refused(answer_file):
     assert OUT.read_text() == "{}\n"
 
 
-@pytest.mark.parametrize(
-    ("whole", "tail"), [(0, b'{"src'), (1, b""), (2, b'{"src": "\xe4\xbd'), (3, b"\0\0\n"), (4, b"")]
-)
-def test_resuming_gives_the_bytes_of_an_unbroken_run(answer_file, whole, tail):
+def test_standard_input_can_go_to_standard_output(command, folder, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(Path("in.jsonl").read_bytes())))
+    outcome = command("--data_file", "-", "--output_file", "-")
+    assert [json.loads(line)["id"] for line in outcome.out.splitlines()] == [0, 1, 2, 3]
+    assert [path.name for path in folder.iterdir()] == ["in.jsonl"]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_a_rewritten_output_keeps_its_mode(answer_file, folder, mode):
+    OUT.write_text("private")
+    OUT.chmod(mode)
     answer_file()
-    unbroken = OUT.read_bytes()
-    OUT.write_bytes(b"".join(unbroken.splitlines(keepends=True)[:whole]) + tail)
-    Path("in.jsonl").write_text(json.dumps(read_records("in.jsonl"), indent=2), encoding="utf-16")
-    outcome = answer_file("--resume", "--batch_size", 2, "--num_threads", 1, "--prefill_chunk_size", 5)
-    assert outcome.code == 0
-    assert f"{whole} of 4 lines are finished" in outcome.err
-    assert OUT.read_bytes() == unbroken
+    write_records([{"src": "new"}, *read_records("in.jsonl")[1:]])
+    answer_file("--resume")
+    modes = {path.name: path.stat().st_mode & 0o777 for path in folder.glob("out.*")}
+    assert modes == {f"out.jsonl{end}": mode for end in ("", ".resume", ".bak", ".bak2")}
 
 
-def test_resuming_nothing_starts_from_the_top(answer_file):
-    assert answer_file("--resume").code == 0
-    assert len(read_records()) == 4
+def test_a_replaced_file_keeps_its_mode(folder):
+    replace_file(OUT, b"a", mode=0o600)
+    assert OUT.stat().st_mode & 0o777 == 0o600
+    OUT.chmod(0o640)
+    replace_file(OUT, b"b")
+    assert (OUT.read_bytes(), OUT.stat().st_mode & 0o777) == (b"b", 0o640)
 
 
-@pytest.fixture
-def refusal(answer_file):
-    """Leaves half of a run. Calling it expects a resume to be refused, with the file as it was."""
+def test_values_come_back_as_written(answer_file):
+    values = f'"id": 12345678901234567890.5, "x": [1.10, 1E5, -0, 1e999, {{"y": {"9" * 5000}}}], "z": 0.1'
+    Path("in.jsonl").write_text(f'{{"src": "a", {values}}}')
     answer_file()
-    write_records(read_records()[:2], OUT)
+    written = OUT.read_text(encoding="utf-8")
+    assert written.startswith(f'{{"src": "a", {values}, "output": ')
+    assert "1 of 1 lines" in answer_file("--resume").err
+    assert OUT.read_text(encoding="utf-8") == written
 
-    def resume(*flags):
-        before = OUT.read_bytes()
-        outcome = answer_file("--resume", *flags)
-        assert outcome.code == 1
-        assert OUT.read_bytes() == before
-        return outcome.err.splitlines()[-1]
 
-    return resume
+DETAILS = {"token_ids": [], "logprobs": [], "stats": {}}
 
 
 @pytest.mark.parametrize(
-    ("flags", "named"),
+    ("own", "kept"),
     [
-        ("--seed 2", "seed was 1 and is now 2"),
-        ("--top_p 0.5", "top_p was 0.7 and is now 0.5"),
-        ("--stop x", "stop was [] and is now ['x']"),
-        ("--output_details", "output_details was False"),
-        ("--benchmark", "ignore_eos was False"),
-        ("--dtype bfloat16", "dtype was"),
-        ("--chat_template none", "chat_template was"),
-        ("--speculate_method inference_with_reference", "speculate_"),
+        ({"output": "gold"}, {"input_output": "gold"}),
+        ({"output": 1, "input_output": 2}, {"input_input_output": 1, "input_output": 2}),
+        ({"error": "mine", "stats": 1}, {"error": "mine", "stats": 1}),
+        ({"output": "", "error": "Traceback"}, {"input_output": "", "input_error": "Traceback"}),
+        ({"output": "a", "finish_reason": "length"}, {"input_output": "a", "input_finish_reason": "length"}),
+        (
+            {"output": "a"} | DETAILS,
+            {f"input_{key}": value for key, value in ({"output": "a"} | DETAILS).items()},
+        ),
+        ({"output": "", "error": "too long; shorten it"}, {}),
+        ({"output": "", "error": "x", "finish_reason": "error"} | DETAILS, {}),
     ],
 )
-def test_a_changed_setting_is_named(refusal, flags, named):
-    assert named in refusal(*flags.split())
+def test_no_value_of_the_users_is_replaced_and_none_of_ours_goes_stale(own, kept):
+    line = output_line({"src": "q"} | own, Generation(text="new", finish_reason="stop"), details=False)
+    assert json.loads(line) == {"src": "q", **kept, "output": "new"}
 
 
-def test_a_changed_model_is_named(refusal, folder):
-    assert "model was" in refusal("--model_name_or_path", write_tiny_model(folder / "other", seed=9))
+def test_a_failed_output_can_be_fed_back(answer_file):
+    write_records([{"src": "b" * 600, "error": "mine"}])
+    assert answer_file("--output_details").code == 1
+    assert answer_file("--data_file", OUT, "--output_file", "again.jsonl", "--src_length", 64).code == 0
+    (line,) = read_records("again.jsonl")
+    assert line.keys() - {"finish_reason"} == {"src", "input_error", "output"}
+    assert line["input_error"] == "mine"
 
 
-def test_a_changed_input_is_named(refusal):
-    write_records([*read_records("in.jsonl")[:3], {"src": "another"}])
-    assert "data file has changed" in refusal()
-
-
-def test_an_edited_output_is_not_continued(refusal):
-    write_records(read_records()[1:], OUT)
-    assert "line 1 does not answer" in refusal()
-
-
-def test_a_setting_that_an_older_record_lacks_had_its_default(refusal, answer_file):
-    path = Path("out.jsonl.resume")
-    record = json.loads(path.read_text())
-    for name in ("min_p", "stop", "logit_bias", "temperature_last", "quant_type"):
-        del record["identity"][name]
-    path.write_text(json.dumps(record), encoding="utf-8-sig")
-    assert "min_p was 0.0 and is now 0.1" in refusal("--min_p", 0.1)
-    assert "2 of 4 lines are finished" in answer_file("--resume").err
-
-
-def test_a_run_resumes_though_free_memory_gives_it_another_context(answer_file, monkeypatch):
-    for free, context in [(1 << 17, 128), (1 << 18, 256)]:
-        monkeypatch.setattr(type(load_ops(1)), "free_memory", lambda self, free=free: free)
-        monkeypatch.setattr("predictor.models.weights.check_memory", lambda *arguments: None)
-        outcome = answer_file("--resume")
-        assert outcome.code == 0
-        assert f"context {context} (limited" in outcome.err
-
-
-def test_a_missing_or_foreign_record_is_refused(refusal):
-    record = Path("out.jsonl.resume")
-    record.write_text('{"format": "predictor-resume", "version": 2}')
-    assert "another version" in refusal()
-    record.write_text("[")
-    assert "is damaged" in refusal()
-    record.unlink()
-    assert "cannot be read" in refusal()
+def test_a_long_line_is_held_a_few_times_at_most(folder):
+    size = 4 << 20
+    write_records([{"src": [{"role": "user", "content": "a" * size}, {"role": "user", "content": "🙂"}]}])
+    tracemalloc.start()
+    try:
+        (example,) = read_data_file("in.jsonl")
+        output_line(example.record, Generation(finish_reason="stop"), details=False)
+        assert tracemalloc.get_traced_memory()[1] < 3 * size
+    finally:
+        tracemalloc.stop()

@@ -25,9 +25,11 @@ def api(tiny_model):
 def test_an_output_line_is_the_input_line_plus_the_apis_answer(answer_file, api):
     outcome = answer_file("--batch_size", 3)
     assert (outcome.code, outcome.out) == (0, "")
-    answers = api.predict(PROMPTS)
     assert read_records() == [
-        record | {"output": answer} for record, answer in zip(read_records("in.jsonl"), answers, strict=True)
+        record
+        | {"output": result.text}
+        | ({"finish_reason": "length"} if result.finish_reason == "length" else {})
+        for record, result in zip(read_records("in.jsonl"), api.generate(PROMPTS), strict=True)
     ]
     assert "你好" in Path("out.jsonl").read_text(encoding="utf-8")
     assert "4/4" in outcome.err
@@ -73,11 +75,10 @@ def test_the_last_target_changes_nothing_and_an_earlier_one_does(answer_file):
 
 
 def test_awkward_values_still_give_lines_that_parse(answer_file):
-    Path("in.jsonl").write_text('{"src": "a\\u2028b", "x": NaN, "y": "\\ud83d", "output": "old"}')
-    outcome = answer_file()
+    Path("in.jsonl").write_text('{"src": "a\\u2028b", "x": NaN, "y": "\\ud83d"}')
+    answer_file()
     (line,) = read_records()
     assert (line["src"], line["x"], line["y"]) == ("a\u2028b", None, "\ud83d")
-    assert "warning: the output lines replace the input's own output" in outcome.err
 
 
 def test_a_prompt_too_long_fails_alone_also_after_a_resume(answer_file):
@@ -100,9 +101,9 @@ def test_an_answer_cut_by_the_context_gets_one_warning(answer_file, command):
 
 
 def test_only_the_default_length_limit_gets_a_warning():
-    answer = SimpleNamespace(finish_reason="length", token_ids=[0] * 1024)
-    assert "cut at 1024 tokens, the default; raise --max_length" in unasked_cut(answer, PredictorArgument())
-    assert unasked_cut(answer, PredictorArgument(max_length=1024)) is None
+    answer = SimpleNamespace(finish_reason="length", token_ids=[0] * 8192)
+    assert "cut at 8192 tokens, the default; raise --max_length" in unasked_cut(answer, PredictorArgument())
+    assert unasked_cut(answer, PredictorArgument(max_length=8192)) is None
 
 
 def test_src_length_cuts_with_a_warning(answer_file, command):
@@ -127,7 +128,7 @@ def test_a_prompt_streams_to_standard_output(command, api, folder):
 def test_a_prompt_flag_overrides_a_configs_data_file(command):
     Path("c.yaml").write_text("data_file: in.jsonl\noutput_file: out.jsonl")
     outcome = command("--config", "c.yaml", "--prompt", "hi")
-    assert read_records() == [{"src": "hi", "output": outcome.out[:-1]}]
+    assert read_records() == [{"src": "hi", "output": outcome.out[:-1], "finish_reason": "length"}]
 
 
 @pytest.mark.parametrize("flags", [[], ["--benchmark"]])

@@ -68,3 +68,28 @@ def test_an_ascii_terminal_gets_escapes_and_no_noise(start, command):
     assert not text.isascii()
     assert out.replace(b"\r", b"") == text.replace("\r", "").encode("ascii", "backslashreplace")
     assert (process.returncode, len(err.splitlines())) == (0, 2)  # the start-up line and the summary
+
+
+INTERRUPTED_IMPORT = """
+import sys
+class Finder:
+    def find_spec(self, name, *_):
+        if name == sys.argv[1]:
+            try:
+                raise KeyboardInterrupt
+            except KeyboardInterrupt:
+                if name == "yaml":  # as an extension module may
+                    raise RuntimeError("initialization failed")
+                raise
+sys.meta_path.insert(0, Finder())
+from predictor.cli.main import main
+sys.exit(main(["--help"]))
+"""
+
+
+@pytest.mark.parametrize("module", ["predictor.errors", "tqdm", "yaml"])
+def test_ctrl_c_during_the_first_imports_leaves_no_traceback(module):
+    result = subprocess.run(
+        [sys.executable, "-c", INTERRUPTED_IMPORT, module], capture_output=True, text=True
+    )
+    assert (result.returncode, result.stderr) == (130, "predictor: stopped\n")

@@ -8,7 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.cli.conftest import read_records, write_records
+from predictor.cli.pending import read_pending
+from tests.cli.conftest import read_records, with_defaults, write_records
 from tests.cluster.conftest import needs_ray, wait_for
 from tests.cluster.gate import HELD
 
@@ -21,9 +22,9 @@ EXTRAS = [None, 2**70, -0.0, "\ud83d", {"a": [1, "b", {}]}, [], {"": True}, "nul
 @pytest.fixture
 def spread(runs, tiny_model):
     def start(*flags, **environment):
-        files = ["--data_file", "in.jsonl", "--output_file", "out.jsonl"]
-        model = ["--model_name_or_path", tiny_model, "--max_length", 12, "--seed", 1, "--num_threads", 1]
-        return runs.start("-m", "predictor", *files, *model, "--ray_workers", 2, *flags, **environment)
+        defaults = {"data_file": "in.jsonl", "output_file": "out.jsonl", "model_name_or_path": tiny_model}
+        words = with_defaults(flags, **defaults, max_length=12, seed=1, num_threads=1, ray_workers=2)
+        return runs.start("-m", "predictor", *words, **environment)
 
     return start
 
@@ -36,7 +37,7 @@ def write_prompts(changes):
 def held_worker(process, lines):
     """The id of the worker at the gate, once all that comes before has been written."""
     (mark,) = wait_for(lambda: list(Path().glob("held-*")), process)
-    wait_for(lambda: Path("out.jsonl").exists() and len(read_records()) == lines, process)
+    wait_for(lambda: Path("out.jsonl").exists() and len(read_records()) >= lines, process)
     mark.unlink()
     return int(mark.name.removeprefix("held-"))
 
@@ -51,12 +52,12 @@ def messages(err):
 
 
 def test_a_private_cluster_stays_on_loopback_and_outlives_a_worker(spread, runs, answer_file):
-    write_prompts({9: {"seed": HELD}, 13: {"src": "long " * 200}, 15: {"reference": "prompt"}})
+    write_prompts({12: {"seed": HELD}, 13: {"src": "long " * 200}, 15: {"reference": "prompt"}})
     process = spread(*GATED, "--batch_size", 2, "--output_details")
-    worker = held_worker(process, 8)
+    worker = held_worker(process, 10)  # two of them from its unfinished share
     runs.assert_loopback_only()
     os.kill(worker, signal.SIGKILL)
-    assert held_worker(process, 8) != worker
+    assert held_worker(process, 10) != worker
     Path("open").touch()
     out, err = process.communicate()
     runs.assert_nothing_is_left()
@@ -84,6 +85,9 @@ def test_a_run_is_resumed_across_modes_after_a_kill_and_an_interrupt(spread, clu
     address, access = cluster
     process = spread(*GATED, "--resume", "--ray_address", address, **access)
     worker = held_worker(process, 6)
+    wait_for(
+        lambda: {index for index, _ in read_pending("out.jsonl")} >= {*range(7, 24)}, process
+    )  # the other worker goes on
     process.kill()
     wait_for(lambda: not psutil.pid_exists(worker))
 
@@ -93,8 +97,8 @@ def test_a_run_is_resumed_across_modes_after_a_kill_and_an_interrupt(spread, clu
     err = process.communicate()[1]
     assert process.returncode == 130
     assert messages(err)[1:] == [
-        "Resuming out.jsonl: 6 of 24 lines are finished",
-        "Every finished line is in out.jsonl; add --resume to go on from there",
+        "Resuming out.jsonl: 23 of 24 lines are finished",
+        "Every finished answer is kept; add --resume to go on with out.jsonl",
         "predictor: stopped",
     ]
     assert answer_file("--resume").code == 0

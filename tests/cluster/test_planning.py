@@ -64,18 +64,18 @@ def test_shares_cover_the_remaining_lines_once_and_in_order():
     draw = random.Random(0)
     for _ in range(200):
         first, count = draw.randrange(50), draw.choice([0, 1, draw.randrange(100), draw.randrange(20000)])
-        parts = shares(first, first + count, draw.randint(1, 9), draw.choice([1, 2, 16]))
+        parts = shares(range(first, first + count), draw.randint(1, 9), draw.choice([1, 2, 16]))
         assert [index for part in parts for index in part] == list(range(first, first + count))
         assert len(parts) <= MOST_SHARES
         assert all(parts)
-    assert len(shares(0, 10, 2, 64)) == 2  # a large batch leaves no worker idle
+    assert len(shares(range(10), 2, 64)) == 2  # a large batch leaves no worker idle
 
 
 def test_a_worker_with_another_model_is_refused_before_its_answers():
     answer = Generation(finish_reason="stop")
-    replies = [Reply("", {"model": name}, [answer] * count) for name, count in [("a", 0), ("a", 1), ("b", 1)]]
-    generations = Pool(iter(replies), print).generations()
-    assert next(generations) is answer
+    replies = [Reply("", {"model": name}, {index: answer}) for name, index in [("a", 1), ("a", 1), ("b", 0)]]
+    generations = Pool(iter(replies), print).answers()
+    assert next(generations) == (1, answer)
     with pytest.raises(PredictorError, match="the workers differ: model is 'a' on one and 'b' on another"):
         next(generations)
 
@@ -84,9 +84,9 @@ def test_answers_before_a_fault_are_kept_and_each_message_is_said_once(caplog):
     answer, said = Generation(finish_reason="stop"), []
     replies = [Reply("avx2", warnings=["slow"]), Reply("avx2", warnings=["slow"])]
     generations = Pool(
-        iter([*replies, Reply("neon", {}, [answer], fault="broken")]), said.append
-    ).generations()
-    assert next(generations) is answer
+        iter([*replies, Reply("neon", {}, {0: answer}, fault="broken")]), said.append
+    ).answers()
+    assert next(generations) == (0, answer)
     with pytest.raises(PredictorError, match="broken"):
         next(generations)
     assert (said, caplog.messages) == (["avx2", "neon"], ["slow"])

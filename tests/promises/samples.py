@@ -13,6 +13,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from predictor.cli.main import main
+from predictor.cli.pending import write_pending
 from predictor.drafters.head.file import read_head
 from predictor.drafters.head.network import HeadNetwork
 from predictor.evaluation.internals import engine_of
@@ -73,7 +74,9 @@ def write_samples():
         run(command)
     Path("head_guesses.json").write_text(json.dumps(head_guesses().round(3).tolist()), encoding="utf-8")
     output = Path("output.jsonl")
-    output.write_bytes(b"".join(output.read_bytes().splitlines(keepends=True)[:2]))  # as a kill leaves it
+    first, _, last = output.read_bytes().splitlines(keepends=True)
+    output.write_bytes(first)  # as a kill leaves it, behind a slow second line
+    write_pending(str(output), [(2, last)])
     with contextlib.suppress(FileNotFoundError):
         os.remove("bench.png")
 

@@ -6,12 +6,14 @@ Each is worked out here from the bytes that it covers.
 import hashlib
 import json
 import pickle
+import zlib
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 from predictor.checkpoints.checkpoint import open_checkpoint
+from predictor.checkpoints.fingerprint import content_fingerprint
 from predictor.checkpoints.gguf.file import GgufFile
 from predictor.checkpoints.paddlenlp import PaddleNLPWeights
 from predictor.checkpoints.safetensors import SafetensorsWeights
@@ -48,6 +50,14 @@ def test_large_weights_in_gguf(tmp_path):
     header = content[: content.index(b"\1" + bytes(7) + b"a") + 33]  # through the last tensor's entry
     expected = sha256(sampled('["a", [6], "uint8"]', '["b", [8388608], "uint8"]'), header)
     assert GgufFile(path).fingerprint() == expected
+
+
+def test_whole_files(tmp_path):
+    content = bytes(range(251)) * 70_000
+    (tmp_path / "a").write_bytes(content)
+    (tmp_path / "b").write_bytes(b"b")
+    checksums = [zlib.crc32(part) for part in (content[: 2**24], content[2**24 :], b"b")]
+    assert content_fingerprint([tmp_path / "a", tmp_path / "b"]) == sha256(str(checksums))
 
 
 def test_a_folder_counts_by_the_files_that_are_read(tmp_path):

@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from predictor import PredictorArgument
+from predictor.cli.pending import read_pending
 from predictor.drafters.auto import SHARED_MEMORY
 from predictor.drafters.guessing.guesser import Memory
 from predictor.drafters.guessing.memory_file import MemoryFile
@@ -46,12 +47,26 @@ def test_a_config():
 
 
 def test_an_interrupted_output_resumes():
-    before = Path("output.jsonl").read_bytes()
+    before, pending = Path("output.jsonl").read_bytes(), [line for _, line in read_pending("output.jsonl")]
     run(f"{ANSWER} --resume")
     assert Path("output.jsonl").read_bytes().startswith(before)
+    assert Path("output.jsonl").read_bytes().endswith(b"".join(pending))
     first, _, last = lines("output.jsonl")
     assert last["src"] == "one two one two"
     assert keys(first) - keys(last) == {"/tgt", "/id"}
+    run(f"{ANSWER} --resume")
+
+
+def test_a_resumed_run_keeps_the_defaults_of_its_release(capfd):
+    Path("output.jsonl").write_bytes(Path("output.jsonl").read_bytes().splitlines(keepends=True)[0])
+    record = json.loads(Path("output.jsonl.resume").read_bytes())
+    model = "--model_name_or_path model --chat_template none --num_threads 1"
+    run(f"{model} --data_file data.jsonl --output_file output.jsonl --resume")
+    resumed = [line["token_ids"] for line in lines("output.jsonl")]
+    window = "--speculate_verify_strategy topp_window --speculate_max_draft_token_num 1"
+    assert ("verified by topp_window" in capfd.readouterr().err) == (record["version"] == 1)
+    run(f"{ANSWER} {window if record['version'] == 1 else ''}")
+    assert resumed[1] == lines("output.jsonl")[1]["token_ids"]
 
 
 def test_a_trace_is_shown_and_added_to():
