@@ -7,6 +7,7 @@ import numpy as np
 from predictor.cli.main import main
 from predictor.drafters.head.file import HeadFile, write_head
 from predictor.evaluation.internals import engine_of
+from tests.cli.conftest import with_defaults
 from tests.scripted import load
 
 SMALL = ["--head_width", "64", "--head_layers", "1", "--head_vocabulary", "192", "--max_length", "32"]
@@ -18,11 +19,12 @@ def write_prompts(path, count=60):
 
 
 def train(model, folder, *flags):
-    """The exit code. The prompts go beside the head's folder. A later flag overrides an earlier one."""
+    """The exit code. The prompts go beside the head's folder."""
     prompts = write_prompts(folder.with_name("prompts.jsonl"))
-    files = ["--model_name_or_path", model, "--data_file", prompts, "--output_dir", folder]
-    words = [*files, *SMALL, "--chat_template", "none", "--num_threads", 1, *flags]
-    return main(["train-head", *map(str, words)])
+    files = {"model_name_or_path": model, "data_file": prompts, "output_dir": folder}
+    return main(
+        ["train-head", *with_defaults([*SMALL, *flags], **files, chat_template="none", num_threads=1)]
+    )
 
 
 def summary(folder):

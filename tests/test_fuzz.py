@@ -14,9 +14,11 @@ from safetensors.numpy import save_file
 from predictor import ModelArgument, PredictorArgument
 from predictor.checkpoints.checkpoint import open_checkpoint
 from predictor.checkpoints.gguf.header import read_header
+from predictor.cli.finished import read_finished
 from predictor.cli.flags import parse_flags
 from predictor.cli.main import COMMANDS
-from predictor.cli.resume import read_finished, refuse_changed_run, run_identity
+from predictor.cli.output_lines import encode_line
+from predictor.cli.resume import refuse_changed_run, resumed_arguments
 from predictor.data_file import read_data_file
 from predictor.models.config import parse_config
 from predictor.options.declaration import options_of
@@ -57,11 +59,10 @@ def test_a_data_file():
     with open("data.jsonl", "a") as file:
         file.write(json.dumps({"src": CONVERSATION, "reference": ["a", "b"], "seed": "7"}) + "\n")
         file.write(json.dumps({"src": ["a", "b"], "tgt": ["c", "d"]}) + "\n")
-    arguments = PredictorArgument()
     fuzz(
         Path("data.jsonl"),
         damage_json_lines,
-        lambda: run_identity(arguments, read_data_file("data.jsonl")),
+        lambda: [encode_line(example.record) for example in read_data_file("data.jsonl")],
         400,
     )
 
@@ -98,7 +99,11 @@ def test_a_resume_record_and_its_output():
     examples, record = read_data_file("data.jsonl"), Path("output.jsonl.resume")
     identity = json.loads(record.read_text())["identity"]
     fuzz(record, damage_json, lambda: refuse_changed_run("output.jsonl", identity), 200)
-    fuzz(Path("output.jsonl"), damage_json_lines, lambda: read_finished("output.jsonl", examples), 200)
+    given = parse_flags([], "predictor", "", PredictorArgument)
+    fuzz(record, damage_json, lambda: resumed_arguments("output.jsonl", given), 200)
+    read = partial(read_finished, "output.jsonl", examples)
+    fuzz(Path("output.jsonl"), damage_json_lines, read, 200)
+    fuzz(Path("output.jsonl.pending"), damage_bytes, read, 100)
 
 
 def test_a_trace():

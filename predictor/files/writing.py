@@ -14,11 +14,11 @@ from pathlib import Path
 from predictor.errors import PredictorError
 
 
-def open_like(path: str | Path, like: str | Path | None, mode: int = 0o666) -> io.FileIO:
-    """Opens for appending, with the mode and group of the file `like`. Without one, a new file has `mode`."""
+def open_like(path: str | Path, like: str | Path | None, mode: int = 0o666, how: str = "a") -> io.FileIO:
+    """Opens for writing, with the mode and group of the file `like`. Without one, a new file has `mode`."""
     model = os.stat(like) if like is not None and os.path.isfile(like) else None
     first_mode = mode if model is None else 0o600  # whoever opens it early could read it for good
-    file = io.FileIO(path, "a", opener=lambda name, flags: os.open(name, flags, first_mode))
+    file = io.FileIO(path, how, opener=lambda name, flags: os.open(name, flags, first_mode))
     if model is not None:
         with contextlib.suppress(OSError):  # not ours to change, or the file system has no owners
             os.fchown(file.fileno(), -1, model.st_gid)
@@ -41,7 +41,7 @@ def replace_file(path: Path, content: bytes, mode: int = 0o666, like: str | None
     """
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
-        with open_like(partial, like or path, mode) as file:
+        with open_like(partial, like or path, mode, "x") as file:
             write_all(file, content)
             os.fsync(file.fileno())
         partial.replace(path)

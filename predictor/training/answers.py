@@ -1,5 +1,6 @@
 """Writes the target's answers with the engine, as one record for each token."""
 
+import logging
 from collections import defaultdict, deque
 from collections.abc import Generator, Sequence
 from typing import Any
@@ -19,6 +20,9 @@ from predictor.text.tokenizer import Prompt
 
 TOP_COUNT = 8
 MOST_HELD_OUT = 32
+MOST_FAILURES = 32  # in a row, which shows that the fault is not the prompts'
+
+logger = logging.getLogger("predictor")
 
 
 def record_type(depths: int, hidden_size: int) -> np.dtype[Any]:
@@ -67,8 +71,9 @@ class Answers:
             self._job(index)
 
     def write(self, first: int, end: int, record: np.dtype[Any]) -> Generator[NDArray[Any], None, None]:
-        """The records of each answer from `first` to `end`, in order."""
+        """The records of each answer from `first` to `end`, in order. One that fails has none."""
         engine, started, upcoming = self._pipeline.engine, deque[Job](), first
+        failures = 0
         try:
             while started or upcoming < end:
                 while upcoming < end and len(engine.scheduler.waiting) < self._pipeline.arguments.batch_size:
@@ -79,9 +84,13 @@ class Answers:
                     engine.step()
                     continue
                 job = started.popleft()
-                if job.fault:
+                seen = self._recorder.seen.pop(job.request, [])
+                failures = failures + 1 if job.fault else 0
+                if job.fault and failures == MOST_FAILURES:
                     raise job.fault
-                yield np.array([(job.index, *seen) for seen in self._recorder.seen.pop(job.request)], record)
+                if job.fault:
+                    logger.warning("answer %d is left out: %s", job.index, job.fault)
+                yield np.array([] if job.fault else [(job.index, *step) for step in seen], record)
         finally:
             for job in started:
                 engine.cancel(job)

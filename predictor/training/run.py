@@ -125,6 +125,8 @@ class Run:
     def _train(self, progress: Progress, state: Weights | None) -> Weights:
         own, first = self._own, progress.held_out_tokens
         records = self._workspace.records(self._record, progress.tokens)
+        if len(records) == first:
+            raise PredictorError("every answer to train on has failed; mend what the warnings name")
         state = state or starting_weights(records[first:], self._target, own, self._seed)
         trainer = Trainer(records, first, self._target, state, self._seed)
         progress.total_steps = progress.total_steps or own.steps

@@ -66,6 +66,8 @@ class Trainer:
 
     def acceptance(self) -> list[float]:
         """On held-out answers, how often each position's top guess is right when those before it were."""
+        if not self._first:  # they have all failed
+            return [0.0] * self._block
         starts = np.arange(0, self._first, -(-self._first // JUDGED_ROWS))
         hits, tries = np.zeros(self._block), np.zeros(self._block)
         for some in np.array_split(starts, -(-len(starts) // 256)):

@@ -2,16 +2,16 @@ import fcntl
 import itertools
 import json
 import os
+import shutil
 from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from predictor import PredictorError
 from predictor.cli import train_head
-from predictor.cli.main import COMMANDS
 from predictor.drafters.head.file import WEIGHTS, read_head
 from predictor.drafters.head.network import HeadNetwork, output_rows
 from predictor.evaluation.internals import engine_of
@@ -23,6 +23,7 @@ from predictor.training.answers import Answers
 from predictor.training.network import Network
 from predictor.training.products import Products
 from predictor.training.trainer import Trainer
+from tests.cli.conftest import write_records
 from tests.heads import summary, train, write_prompts
 from tests.scripted import load
 
@@ -112,9 +113,20 @@ def test_a_run_keeps_to_its_minutes_and_its_counts_repeat_it(head_target, tmp_pa
 def test_the_records_stay_within_max_disk(head_target, tmp_path, capfd, monkeypatch):
     assert train(head_target, tmp_path / "head", "--max_disk", 20_000, "--steps", 1) == 1
     assert "raise it" in capfd.readouterr().err
-    monkeypatch.setitem(COMMANDS, "train-head", partial(train_head.run, keep_data=True))
+    monkeypatch.setattr(train_head, "run", partial(train_head.run, keep_data=True))
     assert train(head_target, tmp_path / "head", "--max_disk", 200_000, "--steps", 1) == 0
     assert 180_000 < (tmp_path / "head/training/records.bin").stat().st_size <= 200_000
+
+
+def test_a_prompt_whose_answer_fails_is_left_out(head_target, tmp_path, capfd):
+    path = shutil.copytree(head_target, tmp_path / "model") / "model.safetensors"
+    weights = load_file(path)
+    weights["model.embed_tokens.weight"][ord("!")] = np.nan
+    save_file(weights, path, metadata={"format": "pt"})
+    write_records([{"src": src} for src in ("a", "b", "c", "!", "!!")], tmp_path / "few.jsonl")
+    flags = ["--data_file", tmp_path / "few.jsonl", "--answers", 4, "--steps", 1]
+    assert train(path.parent, tmp_path / "head", *flags) == 0
+    assert "is left out" in capfd.readouterr().err
 
 
 def test_refusals_leave_files_alone(head_target, brief, tmp_path, capfd):
