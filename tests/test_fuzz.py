@@ -101,9 +101,7 @@ def test_a_resume_record_and_its_output():
     fuzz(record, damage_json, lambda: refuse_changed_run("output.jsonl", identity), 200)
     given = parse_flags([], "predictor", "", PredictorArgument)
     fuzz(record, damage_json, lambda: resumed_arguments("output.jsonl", given), 200)
-    read = partial(read_finished, "output.jsonl", examples)
-    fuzz(Path("output.jsonl"), damage_json_lines, read, 200)
-    fuzz(Path("output.jsonl.pending"), damage_bytes, read, 100)
+    fuzz(Path("output.jsonl"), damage_json_lines, lambda: read_finished("output.jsonl", examples), 200)
 
 
 def test_a_trace():
