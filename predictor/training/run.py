@@ -53,11 +53,9 @@ class Run:
         pipeline.engine.runner.tap(self._depths)
         self._record = record_type(len(self._depths), target.config.hidden_size)
         self._answers = Answers(pipeline, recorder, list(distinct.values()))
-        settings = ("max_length", "src_length", "temperature", "top_p", "seed")
         self._identity = {
             **answer_identity(pipeline),
             "data_file": hashlib.sha256("".join(distinct).encode()).hexdigest(),
-            **{name: getattr(arguments, name) for name in settings},
             **{name: value for name, value in asdict(own).items() if name.startswith("head_")},
             "answers": own.answers,
             "steps": own.steps,
@@ -127,6 +125,8 @@ class Run:
     def _train(self, progress: Progress, state: Weights | None) -> Weights:
         own, first = self._own, progress.held_out_tokens
         records = self._workspace.records(self._record, progress.tokens)
+        if len(records) == first:
+            raise PredictorError("every answer to train on has failed; mend what the warnings name")
         state = state or starting_weights(records[first:], self._target, own, self._seed)
         trainer = Trainer(records, first, self._target, state, self._seed)
         progress.total_steps = progress.total_steps or own.steps
