@@ -28,6 +28,7 @@ from predictor.options.kinds import (
     Text,
     TokenBiases,
 )
+from predictor.options.layering import layered
 
 MAX_TOKENS = 2**31 - 1  # positions and token ids are int32 in the ops
 LONGEST_DRAFT = 256
@@ -43,7 +44,6 @@ DRAFT_SETTINGS = (
     "speculate_min_draft_token_num",
     "speculate_min_confidence",
 )
-SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p")  # void under greedy search
 VERIFY_SETTINGS = ("speculate_verify_strategy", "speculate_verify_window", "speculate_max_candidate_len")
 
 MODEL = Group("Model", "answer")
@@ -354,7 +354,10 @@ class PredictorArgument(GenerationSettings):
         None, Location("a path"), "A YAML file of these options. Options given directly override it."
     )
     prompt: str | None = FILES.option(
-        None, Text(), "Answer this one prompt, streaming to standard output. Read by the command only."
+        None,
+        Text(),
+        "Answer this one prompt, streaming to standard output. Piped text follows it. "
+        "Read by the command only.",
     )
     output_details: bool = FILES.option(
         False,
@@ -416,10 +419,13 @@ class PredictorArgument(GenerationSettings):
 
     def __post_init__(self) -> None:
         if self.config is not None:
-            for name, value in read_config(self.config, options_of(PredictorArgument, ModelArgument)).items():
-                if name in options_of(PredictorArgument) and name not in self._given:
-                    setattr(self, name, value)
+            config = read_config(self.config, options_of(PredictorArgument, ModelArgument))
+            for name, value in _beneath(config, self).items():
+                setattr(self, name, value)
         super().__post_init__()
+
+
+_ALL_OPTIONS = options_of(PredictorArgument)
 
 
 def reference_files(arguments: PredictorArgument) -> dict[str, str]:
@@ -430,18 +436,21 @@ def reference_files(arguments: PredictorArgument) -> dict[str, str]:
     }
 
 
-def with_model_defaults(arguments: PredictorArgument, own: Mapping[str, object]) -> PredictorArgument:
+def _beneath(weaker: Mapping[str, Any], arguments: PredictorArgument) -> dict[str, Any]:
+    """What a weaker source of options adds to those that were given."""
+    given = {name: getattr(arguments, name) for name in given_names(arguments)}
+    return {
+        name: value
+        for name, value in layered(weaker, given).items()
+        if name in _ALL_OPTIONS and name not in given
+    }
+
+
+def with_model_defaults(arguments: PredictorArgument, own: Mapping[str, Any]) -> PredictorArgument:
     """A copy in which the model's `own` settings replace our defaults. They still don't count as given."""
-    filled, given = copy.copy(arguments), given_names(arguments)
-    vars(filled).update({name: value for name, value in own.items() if name not in given})
-    if "decode_strategy" not in given:
-        vars(filled)["decode_strategy"] = _unless_sampled(filled.decode_strategy, dict.fromkeys(given, True))
+    filled = copy.copy(arguments)
+    vars(filled).update(_beneath(own, arguments))
     return filled
-
-
-def _unless_sampled(strategy: str, given: Mapping[str, object]) -> str:
-    """A model's choice of greedy search gives way to a user's setting that it would make void."""
-    return "sampling" if any(given.get(name) is not None for name in SAMPLING_SETTINGS) else strategy
 
 
 def request_settings(shared: PredictorArgument, overrides: Mapping[str, object]) -> GenerationSettings:
@@ -449,17 +458,15 @@ def request_settings(shared: PredictorArgument, overrides: Mapping[str, object])
 
     The result's seed is the request's own or None, never the shared one from which others derive.
     """
-    refuse_unknown(overrides, REQUEST_OPTIONS, "request setting")
+    refuse_unknown(overrides, REQUEST_OPTIONS, "request setting", _ALL_OPTIONS)
     values = {name: getattr(shared, name) for name in REQUEST_OPTIONS}
     values.update(seed=None, ignore_eos=shared.ignore_eos or shared.benchmark)
-    for name, value in overrides.items():
-        if value is not None:
-            values[name] = REQUEST_OPTIONS[name].checked(name, value)
-    if "decode_strategy" not in given_names(shared) and overrides.get("decode_strategy") is None:
-        values["decode_strategy"] = _unless_sampled(shared.decode_strategy, overrides)
-    if overrides.get("min_length") is None:  # a shared minimum must not forbid a short request
-        values["min_length"] = min(shared.min_length, values["max_length"])
-    return GenerationSettings(**values)
+    own = {
+        name: REQUEST_OPTIONS[name].checked(name, value)
+        for name, value in overrides.items()
+        if value is not None
+    }
+    return GenerationSettings(**layered(values, own))
 
 
 @dataclass(kw_only=True)
@@ -470,7 +477,9 @@ class ModelArgument(CheckedOptions):
         None, Text(), "Names the architecture, which is read from the checkpoint here."
     )
     data_file: str | None = FILES.option(
-        None, Location("a path"), "Prompts to answer: JSON Lines or one JSON array, each object with a src."
+        None,
+        Location("a path"),
+        "Prompts to answer: JSON Lines or one JSON array, each object with a src. - is standard input.",
     )
     output_file: str = FILES.option(
         "output.json", Location("a path"), "Where a data file's answers go, as UTF-8 JSON Lines."

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from predictor.arguments import SAMPLING_SETTINGS, VERIFY_SETTINGS
+from predictor.arguments import VERIFY_SETTINGS
+from predictor.options.layering import SAMPLING_SETTINGS
 
 # An edit repeats most of its input, so drafts copied from the prompt are mostly right.
 EXAMPLE_PROMPT = '''\

@@ -39,7 +39,7 @@ def answer_identity(pipeline: Pipeline) -> dict[str, Any]:
         "model": pipeline.checkpoint.fingerprint(),
         "weights": _weights_digest(pipeline.checkpoint),
         "vocabulary": pipeline.tokenizer.fingerprint(),
-        "end_tokens": sorted(pipeline._end_tokens),
+        "end_tokens": sorted(pipeline.end_tokens),
         "pre_tokenizer": arguments.pre_tokenizer,
         "lora_path": runner.model.adapter_fingerprint,
         "lora_scale": arguments.lora_scale if runner.model.adapter_fingerprint else None,

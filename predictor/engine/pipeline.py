@@ -53,7 +53,7 @@ class Pipeline:
         refuse_shared_files({"trace": arguments.trace, "draft_memory": memory}, files)
         ops = model.ops if model else ops or load_ops(arguments.num_threads, device=arguments.device)
         self.references = reference_texts([read_text(path, "reference", 16) for path in files.values()])
-        self.checkpoint, self.tokenizer, adapter, self._end_tokens, own = open_model(arguments)
+        self.checkpoint, self.tokenizer, adapter, self.end_tokens, own = open_model(arguments)
         self.arguments = arguments = with_model_defaults(arguments, own)
         taken = own.keys() - given_names(arguments)
         self._from_model = [name for name in own if name in taken and getattr(arguments, name) == own[name]]
@@ -69,11 +69,11 @@ class Pipeline:
         )
         self.engine = Engine(
             runner,
-            Sampler(ops, vocabulary, self._end_tokens),
+            Sampler(ops, vocabulary, self.end_tokens),
             Scheduler(
                 runner.cache, arguments.batch_size, arguments.prefill_chunk_size or ops.prefill_chunk_size
             ),
-            self.strategies.speculation(runner, self.tokenizer, self._end_tokens, checkpoint.config),
+            self.strategies.speculation(runner, self.tokenizer, self.end_tokens, checkpoint.config),
         )
         self._refuse_misfit_blocks(arguments)
         self._reference_encoder = ReferenceEncoder(self.tokenizer, vocabulary)
@@ -124,7 +124,7 @@ class Pipeline:
             scope = None
         request = Request(tokens, len(tokens), self.strategies.settled(settings), seed, references, scope)
         stream = TextStream(self.tokenizer, settings.stop, prompt.is_continued)
-        return Job(request, index, stream, self._end_tokens, runner.context, prompt, caller)
+        return Job(request, index, stream, self.end_tokens, runner.context, prompt, caller)
 
     def _refuse_misfit_blocks(self, settings: GenerationSettings) -> None:
         if not fills_blocks(settings):

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 # Each with the value at which it asks for no sampling.
-_SAMPLING = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0}
+SAMPLING_SETTINGS = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0}
 
 
 def layered(weaker: Mapping[str, Any], stronger: Mapping[str, Any]) -> dict[str, Any]:
     """Checked values of both. A weaker one also gives way where it would make a stronger one void."""
     values = dict(weaker)
-    asks_to_sample = any(stronger.get(name, off) != off for name, off in _SAMPLING.items())
+    asks_to_sample = any(stronger.get(name, off) != off for name, off in SAMPLING_SETTINGS.items())
     if asks_to_sample and weaker.get("decode_strategy") == "greedy_search":
         values["decode_strategy"] = "sampling"
     if stronger.get("decode_strategy") == "sampling" and weaker.get("temperature") == 0:

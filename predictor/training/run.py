@@ -1,13 +1,14 @@
 """A whole training run: shares the time between writing answers and fitting the head, and reports."""
 
 import contextlib
+import copy
 import hashlib
 import json
 import math
 import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,9 @@ class Run:
         if len(distinct) < 2:
             raise PredictorError("training needs 2 different prompts or more, as some are held out; add more")
         recorder = Recorder()
-        self._pipeline = pipeline = Pipeline(replace(arguments, speculate_method=recorder))
+        recording = copy.copy(arguments)  # `replace` would count every option as given
+        recording.speculate_method = recorder
+        self._pipeline = pipeline = Pipeline(recording)
         self._target = target = pipeline.engine.runner.decoder()
         self._depths = sorted({math.ceil(share * target.config.num_layers) for share in DEPTH_SHARES})
         pipeline.engine.runner.tap(self._depths)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from predictor import PredictorArgument
+from predictor import PredictorArgument, PredictorError
 from predictor.arguments import request_settings, with_model_defaults
 from predictor.cli.main import main
 from predictor.evaluation.internals import engine_of
@@ -45,7 +45,8 @@ def test_the_example_keeps_the_strategy_of_a_window_flag(tmp_path, capsys):
         ({"temperature": 0.95}, {}, (0.95, 20, 0.7, False)),
         ({}, {"top_k": 5}, (0.3, 5, 0.7, False)),
         ({"decode_strategy": "sampling"}, {}, (0.3, 20, 0.7, False)),
-        ({"decode_strategy": "greedy_search"}, {"temperature": 2}, (2, 20, 0.7, True)),
+        ({"decode_strategy": "greedy_search"}, {"temperature": 2}, (2, 20, 0.7, False)),
+        ({"decode_strategy": "greedy_search", "temperature": 2}, {}, (2, 20, 0.7, True)),
     ],
 )
 def test_a_flag_or_field_wins_then_the_model_then_our_default(flags, fields, expected):
@@ -74,3 +75,14 @@ def test_stops(tmp_path, settings, text, count):
     (result,) = predictor.generate(["a"], **settings)
     assert (result.text, len(result.token_ids), result.finish_reason) == (text, count, "stop")
     assert "".join(predictor.stream_predict("a", **settings)) == text
+
+
+def test_a_keyword_wins_over_a_config_that_would_make_it_void(tmp_path):
+    (config := tmp_path / "greedy.yaml").write_text("decode_strategy: greedy_search")
+    assert PredictorArgument(config=config).greedy
+    assert not PredictorArgument(config=config, temperature=2).greedy
+
+
+def test_an_option_that_is_fixed_at_load_says_so():
+    with pytest.raises(PredictorError, match=r"speculate_method .*load"):
+        request_settings(PredictorArgument(), {"speculate_method": "none"})
