@@ -164,7 +164,7 @@ def test_a_request_inherits_everything_but_the_seed():
         request_settings(arguments, {"max_length": 4, "min_length": 5})
     with pytest.raises(PredictorError, match="unknown request setting 'max_lenght'; did you mean max_length"):
         request_settings(arguments, {"max_lenght": 4})
-    with pytest.raises(PredictorError, match="unknown request setting 'batch_size'"):
+    with pytest.raises(PredictorError, match="batch_size is not a request setting, since it is fixed"):
         request_settings(arguments, {"batch_size": 4})
 
 
