@@ -1,4 +1,6 @@
-"""Many clients at once mix streams, seeds, bad input and disconnects. Other flags go to the server.
+"""Many clients at once mix streams, seeds, scopes, bad input and disconnects.
+
+Other flags go to the server.
 
 python -m benchmarks.server.soak --model HuggingFaceTB/SmolLM2-135M-Instruct
 """
@@ -6,25 +8,21 @@ python -m benchmarks.server.soak --model HuggingFaceTB/SmolLM2-135M-Instruct
 import argparse
 import json
 import random
-import statistics
 import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from itertools import pairwise
+from functools import partial
 
-import psutil
-
-from benchmarks.server.process import ServerProcess, events_of
+from benchmarks.server.leaks import WatchedServer, stays_level
+from benchmarks.server.process import events_of
+from predictor.drafters.auto import MOST_SCOPES
 
 # The context bounds the KV cache, so that it is full, and has stopped growing, before memory is compared.
 FLAGS = ("--batch_size", 8, "--total_max_length", 256, "--block_size", 16)
-# The drafter's shared memory is bounded too, but would be filling all through a run, and so hide a leak.
-FLAGS += ("--draft_memory", "none")
-STRETCHES = 10  # memory is read after each, and the first two are for warming up
-MOST_BYTES_A_STRETCH = 128 << 10  # the allocator's noise, which a longer run does not raise
-MOST_GROWTH = 32 << 20
+STRETCHES = 10  # memory is read after each but the first, which warms up
+LASTING_SALT = "lasting"
 WORDS = "the cat sat on a mat and one two three héllo 世界 def return".split()  # noqa: SIM905
 BAD = [
     (b'{"prompt": "cut', 400),
@@ -73,10 +71,12 @@ def texts_of(data, is_streamed):
     return texts
 
 
-def act(server, known, rng):
+def act(server, known, salts, rng):
     """One client's request. Returns what kind it was, and whether it went as it should."""
     kind = rng.choices(["whole", "stream", "unseeded", "bad", "disconnect"], [30, 30, 10, 15, 15])[0]
     path, body, solo = rng.choice(known)
+    scope = {"cache_salt": rng.choice(salts), "cache_prompt": rng.random() < 0.9}
+    body = body | scope
     if kind == "bad":
         body, status = rng.choice(BAD)
         return kind, server.fetch("/completion", body).status == status
@@ -92,17 +92,21 @@ def act(server, known, rng):
     if kind == "unseeded":
         # Different text each time, so that whatever is remembered of requests has the chance to pile up.
         fresh = {"prompt": " ".join(rng.choices(WORDS, k=16)), "max_tokens": 16}
-        return kind, server.fetch("/v1/completions", fresh).status == 200
+        return kind, server.fetch("/v1/completions", fresh | scope).status == 200
     response = server.fetch(path, body | {"stream": kind == "stream"})
     return kind, response.status == 200 and texts_of(response.data, kind == "stream") == solo
 
 
-def stays_level(sizes, requests_each):
-    """A leak shows in most stretches. A buffer that grows to a new high-water mark shows in one."""
-    steps = [after - before for before, after in pairwise(sizes[1:])]
-    usual = statistics.median(steps)
-    seen = f"a median of {usual / requests_each:.0f} bytes a request; {sum(steps) / 2**20:+.1f} MiB in all"
-    return usual <= MOST_BYTES_A_STRETCH and sum(steps) <= MOST_GROWTH, seen
+def level(server, stretch):
+    """Brings the caches to the same state before each reading, since their filling would pass for a leak.
+
+    Like requests in new scopes push out the cached text, and every draft memory but the lasting scope's.
+    """
+    for number in range(MOST_SCOPES):
+        for salt in [LASTING_SALT] * (number % 8 == 0) + [f"level {stretch} {number:02}"]:
+            body = {"prompt": [1] * 64, "n_predict": 1, "temperature": 0, "cache_salt": salt}
+            server.json("/completion", body)
+    return server.settled()
 
 
 def soak(server, clients, requests):
@@ -112,13 +116,15 @@ def soak(server, clients, requests):
         path, body = repeatable_request(rng)
         solo = json.dumps(server.json(path, body | {"cache_prompt": False}))
         known.append((path, body, texts_of(solo, is_streamed=False)))
-    processes, outcomes, sizes = [psutil.Process(server.process.pid), server.engine], Counter(), []
+    outcomes, sizes = Counter(), []
     with ThreadPoolExecutor(clients) as pool:
         for stretch in range(STRETCHES):
-            seeds = range(stretch, requests, STRETCHES)
-            outcomes.update(pool.map(lambda seed: act(server, known, random.Random(seed)), seeds))
-            metrics = server.settled()
-            sizes.append([process.memory_info().rss for process in processes])
+            salts = [None, None, LASTING_SALT, *(f"{stretch} {number}" for number in range(3))]
+            rngs = map(random.Random, range(stretch, requests, STRETCHES))
+            outcomes.update(pool.map(partial(act, server, known, salts), rngs))
+            server.settled()
+            metrics = level(server, stretch)
+            sizes.append(server.sizes())
 
     def tally(*kinds):
         right, wrong = (sum(outcomes[kind, went] for kind in kinds) for went in (True, False))
@@ -131,8 +137,10 @@ def soak(server, clients, requests):
         "no 5xx": (not failures, f"{failures:.0f} failures"),
         "no leaked block": (not blocks, f"{blocks:.0f} of {metrics['kv_cache_blocks']:.0f} in use"),
         **{
-            f"no growth in {name} memory": stays_level(own, requests / STRETCHES)
-            for name, own in zip(("HTTP", "engine"), zip(*sizes, strict=True), strict=True)
+            f"no growth in {name} memory": stays_level(
+                [size[name] for size in sizes[1:]], requests / STRETCHES
+            )
+            for name in sizes[0]
         },
         "seeded and greedy answers equal their solo runs": tally("whole", "stream"),
         "bad input is refused": tally("bad"),
@@ -146,7 +154,7 @@ def main():
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--requests", type=int, default=2000)
     options, flags = parser.parse_known_args()
-    with ServerProcess(options.model, *FLAGS, *flags) as server:
+    with WatchedServer(options.model, *FLAGS, *flags) as server:
         clauses = soak(server.ready(), options.clients, options.requests)
         metrics = server.metrics()
     for clause, (held, seen) in clauses.items():

@@ -20,6 +20,7 @@ from predictor import PredictorArgument, create_predictor
 TOPICS = ["rivers", "bread", "chess", "volcanoes", "bicycles", "bees", "glass", "maps", "clocks", "tea"]
 FLOOD_CONNECTIONS = 8
 FLOOD_BODY = b'{"content": "%b"}' % (b"The quick brown fox jumps over the lazy dog. " * 40)
+SALT = {"cache_salt": "speed"}  # without a scope, only a whole prompt would be reused
 PLAIN = {"speculate_max_draft_token_num": 0}
 
 
@@ -88,7 +89,7 @@ class Sides:
         prefix, speeds = [next(self._fresh), *words[: self._prefix - 1]], []
         for ending in (words[:8], words[3:11]):
             started = time.perf_counter()
-            self._server.json("/v1/completions", {"prompt": prefix + ending, "max_tokens": 1})
+            self._server.json("/v1/completions", {"prompt": prefix + ending, "max_tokens": 1} | SALT)
             speeds.append(1 / (time.perf_counter() - started))
         return speeds
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,6 +38,11 @@ def run(words: Sequence[str]) -> int:
         raise PredictorError(f"serving needs {missing[0]}; run {extra_command('server')}")
     if ray_options.ray_replicas is not None:
         return serve_replicas(arguments, server, ray_options, say)
+    if arguments.draft_memory not in (None, "none") and len(set(server.api_keys)) != 1:
+        logging.getLogger("predictor").warning(
+            "the draft_memory file is left unused, as it would show one client's text to another; "
+            "give exactly one --api_key, or leave it out"
+        )
     from predictor.server.standalone import serve
 
     serve(arguments, server, say)

@@ -1,5 +1,6 @@
 """Where the server listens."""
 
+import ipaddress
 import os
 import socket
 
@@ -22,6 +23,14 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
     return listener
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0][-1][0]
+    except (OSError, UnicodeError):  # a replica on another machine may not know the head's name
+        return False
+    return ipaddress.ip_address(address).is_loopback
 
 
 def url_of(host: str, port: int) -> str:

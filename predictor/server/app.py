@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,8 @@ from predictor.server.encoding import Json, to_json
 from predictor.server.errors import ApiError
 from predictor.server.exchange import Exchange
 from predictor.server.fields import Fields
-from predictor.server.replies import Answer, Gate, error_response, json_response, read_body
+from predictor.server.gate import Gate
+from predictor.server.replies import Answer, error_response, json_response
 from predictor.server.service import Service
 from predictor.server.texts import Texts
 
@@ -53,19 +54,24 @@ def create_app(
         openapi_url=None,
         redirect_slashes=False,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
-        exception_handlers={ApiError: _refuse, HTTPException: _refuse_route},
+        exception_handlers={ApiError: _refuse, HTTPException: _refuse_route, Exception: _apologise},
     )
     app.state.service = service
-    app.add_middleware(Gate, service=service)
+    app.add_middleware(Gate, server=server, metrics=service.metrics)
     routes = Routes(service)
+    openai_routes = (
+        ("POST", "/chat/completions", partial(routes.generate, openai_api.ChatCompletion)),
+        ("POST", "/completions", partial(routes.generate, openai_api.TextCompletion)),
+        ("GET", "/models", routes.models),
+        ("GET", "/models/{name:path}", routes.model),
+        ("GET", "/health", routes.health),
+    )
     for method, path, endpoint in (
-        ("POST", "/v1/chat/completions", partial(routes.generate, openai_api.ChatCompletion)),
-        ("POST", "/v1/completions", partial(routes.generate, openai_api.TextCompletion)),
+        *((method, f"/v1{path}", endpoint) for method, path, endpoint in openai_routes),
+        *openai_routes,
         ("POST", "/completion", partial(routes.generate, llama_api.Completion)),
         ("POST", "/tokenize", partial(routes.convert, llama_api.tokenize)),
         ("POST", "/detokenize", partial(routes.convert, llama_api.detokenize)),
-        ("GET", "/health", routes.health),
-        ("GET", "/v1/models", routes.models),
         ("GET", "/props", routes.props),
         ("GET", "/slots", routes.slots),
         ("GET", "/metrics", routes.metrics),
@@ -80,17 +86,24 @@ class Routes:
 
     async def generate(self, kind: type[Exchange], request: Request) -> Response:
         service = self._service
-        body = await self._body(request)
-        service.require_room(1)
-        exchange = await service.preparing.run(
-            body, lambda fields: kind(fields, service.arguments, service.texts, service.model.name)
-        )
-        return Answer(service, exchange)
+        service.require_ready()
+        with ExitStack() as held:
+            body = await service.bodies.read(request, held.enter_context(service.bodies.share()))
+            service.require_room(1)
+            exchange = await service.preparing.run(
+                body,
+                lambda fields: kind(
+                    fields, service.model, service.texts, service.scope_of(request.auth, fields.salt())
+                ),
+            )
+            return Answer(service, exchange, held.pop_all())
 
     async def convert(self, work: Callable[[Fields, Texts], Json], request: Request) -> Response:
-        body = await self._body(request)
         service = self._service
-        reply = await service.converting.run(body, lambda fields: to_json(work(fields, service.texts)))
+        service.require_ready()
+        with service.bodies.share() as grow:
+            body = await service.bodies.read(request, grow)
+            reply = await service.converting.run(body, lambda fields: to_json(work(fields, service.texts)))
         return Response(reply, media_type="application/json")
 
     async def health(self, _: Request) -> Response:
@@ -98,16 +111,13 @@ class Routes:
         return json_response({"status": "ok"})
 
     async def models(self, _: Request) -> Response:
-        service = self._service
-        service.require_ready()
-        model = {
-            "id": service.model.name,
-            "object": "model",
-            "created": service.created,
-            "owned_by": "predictor",
-            "meta": {"n_vocab": service.model.vocabulary, "n_ctx": service.model.context},
-        }
-        return json_response({"object": "list", "data": [model]})
+        return json_response({"object": "list", "data": [self._model()]})
+
+    async def model(self, request: Request) -> Response:
+        model, name = self._model(), request.path_params["name"]
+        if name != model["id"]:
+            raise ApiError(404, f"the model {name!r:.80} is not served here; ask for {model['id']}", "model")
+        return json_response(model)
 
     async def props(self, _: Request) -> Response:
         service = self._service
@@ -123,7 +133,8 @@ class Routes:
             }
         )
 
-    async def slots(self, _: Request) -> Response:
+    async def slots(self, request: Request) -> Response:
+        """A request of another scope shows only as a busy slot."""
         service = self._service
         service.require_ready()
         idle = {
@@ -136,24 +147,37 @@ class Routes:
         }
         slots = [{"id": number} | idle for number in range(service.arguments.batch_size)]
         for number, slot in service.link.status.slots.items():
-            progress = {"has_next_token": True, "n_decoded": slot.decoded, "n_remain": slot.remaining}
-            slots[number].update(
-                is_processing=True, speculative=slot.speculates, id_task=slot.key, next_token=[progress]
-            )
-            if settings := service.link.settings_of(slot.key):
-                slots[number]["params"] = llama_api.parameters(settings)
+            slots[number].update(is_processing=True, id_task=slot.key)
+            ticket = service.link.ticket_of(slot.key)
+            if ticket and ticket.scope == service.scope_of(request.auth):
+                slots[number].update(
+                    speculative=slot.speculates,
+                    next_token=[
+                        {"has_next_token": True, "n_decoded": slot.decoded, "n_remain": slot.remaining}
+                    ],
+                    params=llama_api.parameters(ticket.settings),
+                )
         return json_response(slots)
 
     async def metrics(self, _: Request) -> Response:
         return Response(generate_latest(self._service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _body(self, request: Request) -> bytes:
-        self._service.require_ready()
-        return await read_body(request, self._service.server.max_body_size)
+    def _model(self) -> Json:
+        service = self._service
+        service.require_ready()
+        return {
+            "id": service.model.name,
+            "object": "model",
+            "created": service.created,
+            "owned_by": "predictor",
+            "meta": {"n_vocab": service.model.vocabulary, "n_ctx": service.model.context},
+        }
 
     def _defaults(self) -> Json:
         service = self._service
-        settings = Fields(b"{}").settings(service.arguments, llama_api.Completion.defaults, service.texts)
+        settings = Fields(b"{}").settings(
+            service.model.arguments, llama_api.Completion.defaults, service.texts
+        )
         return llama_api.parameters(settings)
 
 
@@ -163,5 +187,13 @@ async def _refuse(_: Request, error: Any) -> Response:
 
 async def _refuse_route(request: Request, error: Any) -> Response:
     allowed = (error.headers or {}).get("Allow")
-    message = f"this route takes {allowed}" if allowed else "no such route; OpenAI's are under /v1"
+    lack = (
+        f"this server has no route {request.scope['path']:.80}; it generates text at /v1/chat/completions, "
+        "/v1/completions and /completion"
+    )
+    message = f"this route takes {allowed}" if allowed else lack
     return json_response(ApiError(error.status_code, message).body, error.status_code, error.headers)
+
+
+async def _apologise(_: Request, error: Exception) -> Response:
+    return error_response(ApiError(500, f"the server met a {type(error).__name__}; its log says where"))

@@ -4,12 +4,18 @@ from typing import Any
 
 _TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     429: "rate_limit_error",
     500: "server_error",
     503: "unavailable_error",
 }
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
 
 
 class ApiError(Exception):
@@ -22,6 +28,10 @@ class ApiError(Exception):
         self.body: dict[str, Any] = {
             "error": {"code": status, "message": message, "type": kind, "param": field}
         }
+
+
+def client_left() -> ApiError:
+    return ApiError(499, "the client left")  # nginx's status for it; nobody is there to read it
 
 
 def bad_field(field: str, complaint: str, kind: str | None = None) -> ApiError:

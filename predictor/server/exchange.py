@@ -4,29 +4,29 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
-from predictor.arguments import MAX_TOKENS, PredictorArgument
+from predictor.arguments import MAX_TOKENS
 from predictor.server.encoding import Json
 from predictor.server.errors import bad_field
 from predictor.server.fields import MOST_CHOICES, Fields
-from predictor.server.messages import Ending, Submit, Update
+from predictor.server.logprobs import Aligner, News
+from predictor.server.messages import Ending, Ready, Submit, Update
 from predictor.server.texts import Texts
 from predictor.text.prompt import EncodedPrompt
 
 SERVING_DEFAULTS = {"max_length": MAX_TOKENS, "min_length": 0, "cache_prompt": True}
-LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class Exchange(ABC):
     """One request, checked and tokenized, and the writer of its reply."""
 
     defaults: ClassVar[Mapping[str, Any]]
-    """For the settings that neither a field nor a flag gives."""
+    """For the settings that neither a field nor a flag nor the model gives."""
     stream_end: ClassVar[bytes] = b""
 
-    def __init__(self, fields: Fields, arguments: PredictorArgument, texts: Texts, model_name: str) -> None:
+    def __init__(self, fields: Fields, model: Ready, texts: Texts, scope: str | None) -> None:
         self.texts = texts
-        self.model_name = model_name
-        self.settings = fields.settings(arguments, self.defaults, texts)
+        self.model_name = model.name
+        self.settings = fields.settings(model.arguments, self.defaults, texts)
         self.is_streamed = fields.switch("stream")
         self.choices_each = fields.integer("n_cmpl" if fields.get("n_cmpl") else "n", 1, 1, MOST_CHOICES)
         self.top_logprob_count: int | None = None  # None if no logprobs are wanted
@@ -35,7 +35,7 @@ class Exchange(ABC):
         self.choice_count = len(self.prompts) * self.choices_each
         if self.choice_count > MOST_CHOICES:
             raise bad_field("n", f"asks for {self.choice_count} choices in all; the limit is {MOST_CHOICES}")
-        prediction = texts.prediction(fields.prediction(), has_crlf, self.choice_count)
+        prediction = texts.prediction(fields.prediction(), has_crlf)
         self.submission = Submit(
             0,
             self.prompts,
@@ -44,7 +44,9 @@ class Exchange(ABC):
             self.top_logprob_count or 0,
             prediction,
             has_crlf,
+            scope,
         )
+        self._aligners: dict[int, Aligner] = {}
 
     @abstractmethod
     def read_options(self, fields: Fields) -> None:
@@ -54,38 +56,24 @@ class Exchange(ABC):
         """The prompts, and whether any has a CRLF."""
         prompts = fields.raw_prompts()
         has_crlf = any(isinstance(piece, str) and "\r\n" in piece for pieces in prompts for piece in pieces)
-        return [self.texts.raw_prompt(pieces, self.settings.src_length) for pieces in prompts], has_crlf
+        adds_special, limit = fields.adds_special_tokens(default=True), self.settings.src_length
+        return [self.texts.raw_prompt(pieces, limit, adds_special) for pieces in prompts], has_crlf
 
     @abstractmethod
-    def reply(self, choices: Sequence[Update]) -> Json | list[Json]:
-        """From one update for each choice, which holds all of it."""
+    def reply(self, choices: Sequence[News]) -> Json | list[Json]:
+        """From all the news of each choice."""
 
     @abstractmethod
-    def events(self, index: int, update: Update) -> Iterator[Json]:
+    def events(self, index: int, news: News) -> Iterator[Json]:
         """What a stream says about this news of one choice."""
 
-    def token_logprobs(self, update: Update) -> Iterator[Json]:
-        """For each token, itself and the most likely ones in its place."""
-        tops = update.top_logprobs or [[]] * len(update.tokens)
-        return (
-            self._logprob(token, logprob) | {"top_logprobs": [self._logprob(*other) for other in top]}
-            for token, logprob, top in zip(update.tokens, update.logprobs, tops, strict=True)
-        )
-
-    def _logprob(self, token: int, logprob: float) -> Json:
-        data = self.texts.token_bytes(token)
-        text = data.decode(errors="replace")
-        return {"id": token, "token": text, "bytes": list(data), "logprob": max(logprob, LEAST_LOGPROB)}
-
-
-def joined(updates: Sequence[Update]) -> Update:
-    """One choice's updates as one."""
-    return updates[-1]._replace(
-        text="".join(update.text for update in updates),
-        tokens=[token for update in updates for token in update.tokens],
-        logprobs=[logprob for update in updates for logprob in update.logprobs],
-        top_logprobs=[top for update in updates for top in update.top_logprobs],
-    )
+    def news(self, index: int, update: Update) -> News:
+        """What can be told of this choice, now that the update has come."""
+        if self.top_logprob_count is None:
+            return News(update.slot, update.text, update.tokens, (), update.ending)
+        if index not in self._aligners:
+            self._aligners[index] = Aligner(self.texts, self.prompts[index // self.choices_each].is_continued)
+        return self._aligners[index].push(update)
 
 
 def timings(endings: Sequence[Ending]) -> Json:

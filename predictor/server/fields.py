@@ -13,9 +13,10 @@ from predictor.arguments import (
     PredictorArgument,
     fills_blocks,
     request_settings,
+    with_model_defaults,
 )
 from predictor.errors import PredictorError
-from predictor.options.declaration import given_names, options_of
+from predictor.options.declaration import options_of
 from predictor.server.errors import ApiError, bad_field
 from predictor.server.field_names import ALIASES, LACKING, SAMPLER_ORDERS
 from predictor.server.texts import RawPrompt, Texts
@@ -24,11 +25,16 @@ MOST_FIELDS = 256
 MOST_CHOICES = 128  # of one request: its prompts times n
 MOST_BIASES = 16384
 LONGEST_BIASED_TEXT = 256
+LONGEST_SALT = 1024
 
 _SETTING_OF = ALIASES | {name: name for name in REQUEST_OPTIONS}
 _START_UP_ONLY = options_of(PredictorArgument).keys() - REQUEST_OPTIONS.keys() - {"prompt", "verbose", "mode"}
 _TAKE_TEXT = ("stop", "decode_strategy", "speculate_verify_strategy", "confidence_measure")
-_KNOWN = (*_SETTING_OF, "messages", "prompt", "stream", "prediction", "logprobs", "top_logprobs", "n_probs")
+_KNOWN = (
+    *_SETTING_OF,
+    *("messages", "prompt", "stream", "prediction", "logprobs", "top_logprobs", "n_probs"),
+    *("cache_salt", "add_special_tokens", "do_sample"),
+)
 _RANDOM_SEEDS = (-1, 2**32 - 1)  # llama.cpp's
 
 
@@ -71,6 +77,17 @@ class Fields:
             raise bad_field(name, f"must be an integer from {least} to {most}")
         return value
 
+    def salt(self) -> str | None:
+        salt = self._values.get("cache_salt")
+        if salt is not None and not (isinstance(salt, str) and 1 <= len(salt) <= LONGEST_SALT):
+            raise bad_field("cache_salt", f"must be a string of 1 to {LONGEST_SALT} characters")
+        return salt
+
+    def adds_special_tokens(self, default: bool) -> bool:
+        """Under vLLM's name or llama.cpp's."""
+        given = [name for name in ("add_special_tokens", "add_special") if name in self._values]
+        return self.switch(given[0]) if given else default
+
     def raw_prompts(self) -> list[RawPrompt]:
         """A prompt is text, or a list of token ids among which may be text. Any other list holds several."""
         value = self.get("prompt")
@@ -85,12 +102,12 @@ class Fields:
             return ""
         if not isinstance(value, dict) or value.get("type") != "content":
             raise bad_field("prediction", 'must be {"type": "content", "content": ...}')
-        return text_of("prediction.content", value.get("content"))
+        return "".join(text_parts("prediction.content", value.get("content")))
 
     def settings(
         self, arguments: PredictorArgument, defaults: Mapping[str, Any], texts: Texts
     ) -> GenerationSettings:
-        """From the fields, then the flags that the user gave, then the protocol's `defaults`."""
+        """From the fields, the user's flags, the model's own settings, and last the protocol's `defaults`."""
         own: dict[str, Any] = {}
         spelt: dict[str, str] = {}
         for field, setting in _SETTING_OF.items():
@@ -104,24 +121,28 @@ class Fields:
                 own[setting], spelt[setting] = _checked(field, setting, value), field
         if "samplers" in self._values:
             own.setdefault("temperature_last", _puts_temperature_last(self._values["samplers"]))
+        if "do_sample" in self._values:
+            own.setdefault("decode_strategy", "sampling" if self.switch("do_sample") else "greedy_search")
         if "temperature" in own and arguments.decode_strategy == "greedy_search":  # which would silence it
             own.setdefault("decode_strategy", "sampling")
-        values = {name: value for name, value in defaults.items() if name not in given_names(arguments)} | own
-        longest = values.get("max_length", arguments.max_length)
+        left = {name: value for name, value in defaults.items() if name not in texts.settings_of_model}
+        shared = with_model_defaults(arguments, left)
+        longest = own.get("max_length", shared.max_length)
         if own.get("min_length", 0) > longest:
             limit = spelt.get("max_length", "the server's max_length")
             raise bad_field(spelt["min_length"], f"is above {limit}, which is {longest}; lower it")
-        settings = request_settings(arguments, values)
+        settings = request_settings(shared, own)
         texts.require_known("logit_bias", list(settings.logit_bias))
+        texts.require_known("stop_token_ids", settings.stop_token_ids)
         if fills_blocks(settings) and texts.refusal_of_blocks:
             raise ApiError(400, texts.refusal_of_blocks, "decode_strategy")
         return settings
 
 
-def text_of(field: str, content: object) -> str:
+def text_parts(field: str, content: object) -> list[str]:
     """A string, or a list of text parts."""
     if isinstance(content, str):
-        return content
+        return [content]
     if not isinstance(content, list):
         raise bad_field(field, "must be a string or a list of text parts")
     for index, part in enumerate(content):
@@ -129,7 +150,7 @@ def text_of(field: str, content: object) -> str:
             kind = part.get("type") if isinstance(part, dict) else None
             lack = f"; {kind!r:.40} is not supported" if kind not in (None, "text") else ""
             raise bad_field(f"{field}[{index}]", f'must be {{"type": "text", "text": ...}}{lack}')
-    return "".join(part["text"] for part in content)
+    return [part["text"] for part in content]
 
 
 def pieces_of(field: str, value: object) -> RawPrompt:

@@ -10,54 +10,22 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from predictor.arguments import GenerationSettings, PredictorArgument
+from predictor.arguments import PredictorArgument
 from predictor.errors import PredictorError
+from predictor.server.channel import Unframer, Unreadable, framed
 from predictor.server.errors import ApiError
-from predictor.server.messages import Cancel, LoadFailed, Ready, Status, Submit, Unframer, Update, framed
+from predictor.server.messages import Cancel, LoadFailed, Ready, Status, Submit, Update
+from predictor.server.ticket import Ticket
 
+MOST_UNREAD = 16 << 20  # bytes that one stream may fall behind by
+MOST_HELD = 256 << 20  # bytes of all the answers that are not yet written
 SECONDS_TO_EXIT = 30  # for the last step, and for saving the drafter's memory
 # The child must find the same package and plug-ins as this process, whatever its working folder holds.
-_BOOT = "import sys; sys.path[:] = {path}; from predictor.server.worker import main; main({descriptor})"
+_BOOT = (
+    "import sys; sys.path[:] = {path}; from predictor.server.engine_process import main; main({descriptor})"
+)
 
 logger = logging.getLogger("predictor")
-
-
-class Ticket:
-    """A request that the engine has been given."""
-
-    def __init__(self, request: Submit, is_streamed: bool) -> None:
-        self.keys = range(request.first_key, request.first_key + len(request.prompts) * request.choices_each)
-        self.settings = request.settings
-        self.unfinished = len(self.keys)
-        self.error: ApiError | None = None
-        self.submitted = time.monotonic()
-        self.without_token = set(self.keys)
-        self._is_streamed = is_streamed
-        self._unread: list[Update] = []
-        self._has_news = asyncio.Event()
-
-    def put(self, update: Update) -> None:
-        self._unread.append(update)
-        self.unfinished -= update.ending is not None
-        if self._is_streamed or not self.unfinished:
-            self._has_news.set()
-
-    def fail(self, error: ApiError) -> None:
-        self.error = self.error or error
-        self._has_news.set()
-
-    async def take(self) -> list[Update]:
-        """What has come since the last call. Unless the request is streamed, that is everything, once."""
-        await self._has_news.wait()
-        self._has_news.clear()
-        if self.error:
-            raise self.error
-        updates, self._unread = self._unread, []
-        return updates
-
-    @property
-    def is_read(self) -> bool:
-        return not (self.unfinished or self._unread)
 
 
 class EngineLink(asyncio.Protocol):
@@ -69,6 +37,7 @@ class EngineLink(asyncio.Protocol):
         self._on_death = on_death
         self._on_first_token = on_first_token
         self._tickets: dict[int, Ticket] = {}  # by the key of each unfinished choice
+        self._open: set[Ticket] = set()  # also those that are still being written
         self._unframer = Unframer()
         self._process: subprocess.Popen[bytes] | None = None
         self._transport: asyncio.Transport | None = None
@@ -106,9 +75,8 @@ class EngineLink(asyncio.Protocol):
     def open_choices(self) -> int:
         return len(self._tickets)
 
-    def settings_of(self, key: int) -> GenerationSettings | None:
-        ticket = self._tickets.get(key)
-        return ticket.settings if ticket else None
+    def ticket_of(self, key: int) -> Ticket | None:
+        return self._tickets.get(key)
 
     @contextmanager
     def submitted(self, request: Submit, is_streamed: bool) -> Iterator[Ticket]:
@@ -118,11 +86,13 @@ class EngineLink(asyncio.Protocol):
         request = request._replace(first_key=self.next_key)
         ticket = Ticket(request, is_streamed)
         self.next_key = ticket.keys.stop
+        self._send(request, ticket.keys)
         self._tickets.update(dict.fromkeys(ticket.keys, ticket))
-        self._send(request)
+        self._open.add(ticket)
         try:
             yield ticket
         finally:
+            self._open.remove(ticket)
             self._cancel(ticket)
 
     def data_received(self, data: bytes) -> None:
@@ -132,10 +102,14 @@ class EngineLink(asyncio.Protocol):
             elif isinstance(message, Ready):
                 if not self._ready.done():
                     self._ready.set_result(message)
+            elif isinstance(message, Unreadable):  # any running request may have had tokens in it
+                for ticket in set(self._tickets.values()):
+                    self._fail(ticket, ApiError(500, f"the engine's report was lost: {message.error!r:.200}"))
             else:
                 self.status = message.status
                 for update in message.updates:
                     self._deliver(update)
+                self._shed()
 
     def connection_lost(self, _: Exception | None) -> None:
         self._transport = None
@@ -162,19 +136,30 @@ class EngineLink(asyncio.Protocol):
             return
         if update.fault:
             logger.warning("request %d failed: %s", update.key, update.fault)
-            ticket.fail(ApiError(500, update.fault))
-            return self._cancel(ticket)
+            return self._fail(ticket, ApiError(500, update.fault))
         if update.key in ticket.without_token:
             ticket.without_token.remove(update.key)
             self._on_first_token(time.monotonic() - ticket.submitted)
         if update.ending:
             del self._tickets[update.key]
         ticket.put(update)
+        if ticket.is_streamed and ticket.size > MOST_UNREAD:
+            behind = f"over {MOST_UNREAD >> 20} MiB of the stream is unread; read it as it comes"
+            self._fail(ticket, ApiError(408, behind))
+
+    def _shed(self) -> None:
+        while sum(ticket.size for ticket in self._open) > MOST_HELD:
+            full = f"over {MOST_HELD >> 20} MiB of answers wait, this the largest; stream it, or ask for less"
+            self._fail(max(self._open, key=lambda ticket: ticket.size), ApiError(503, full))
+
+    def _fail(self, ticket: Ticket, error: ApiError) -> None:
+        ticket.fail(error)
+        self._cancel(ticket)
 
     def _cancel(self, ticket: Ticket) -> None:
         if keys := [key for key in ticket.keys if self._tickets.pop(key, None)]:
             self._send(Cancel(keys))
 
-    def _send(self, message: object) -> None:
+    def _send(self, message: object, keys: range = range(0)) -> None:
         if self._transport:
-            self._transport.write(framed(message))
+            self._transport.write(framed(message, keys))

@@ -4,15 +4,17 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from predictor.arguments import MAX_TOKENS, GenerationSettings
+from predictor.server.conversation import read_messages
 from predictor.server.encoding import Json
 from predictor.server.errors import bad_field
 from predictor.server.exchange import SERVING_DEFAULTS, Exchange, timings
 from predictor.server.field_names import SAMPLER_ORDERS
 from predictor.server.fields import Fields, pieces_of
-from predictor.server.messages import Update
+from predictor.server.logprobs import News, entries
 from predictor.server.texts import Texts, refuse_long_text
 
 MOST_PROBS = 100
+_INPUTS = ("content", "prompt", "messages")
 
 
 class Completion(Exchange):
@@ -31,38 +33,39 @@ class Completion(Exchange):
         self._streamed: Counter[int] = Counter()  # tokens, of each choice
         self._with_new_line: set[int] = set()
 
-    def reply(self, choices: Sequence[Update]) -> Json | list[Json]:
+    def reply(self, choices: Sequence[News]) -> Json | list[Json]:
         replies = []
         for index, choice in enumerate(choices):
-            replies.append(self._news(index, choice) | self._summary(index, choice))
+            replies.append(self._told(index, choice) | self._summary(index, choice))
             if not self._returns_tokens:
                 replies[-1]["tokens"] = []
         return replies if len(replies) > 1 else replies[0]
 
-    def events(self, index: int, update: Update) -> Iterator[Json]:
-        yield self._news(index, update)
-        if update.ending:
-            yield self._news(index, update._replace(text="", tokens=[])) | self._summary(index, update)
+    def events(self, index: int, news: News) -> Iterator[Json]:
+        if news.tokens:
+            yield self._told(index, news)
+        if news.ending:
+            yield self._told(index, news._replace(text="", tokens=[], placed=())) | self._summary(index, news)
 
-    def _news(self, index: int, update: Update) -> Json:
-        self._streamed[index] += len(update.tokens)
-        if "\n" in update.text:
+    def _told(self, index: int, news: News) -> Json:
+        self._streamed[index] += len(news.tokens)
+        if "\n" in news.text:
             self._with_new_line.add(index)
-        news = {
+        told = {
             "index": index,
-            "content": update.text,
-            "tokens": update.tokens,
+            "content": news.text,
+            "tokens": news.tokens,
             "stop": False,
-            "id_slot": update.slot,
+            "id_slot": news.slot,
             "tokens_predicted": self._streamed[index],
             "tokens_evaluated": len(self.prompts[index // self.choices_each].token_ids),
         }
-        if self.top_logprob_count and update.tokens:
-            news["completion_probabilities"] = self.token_logprobs(update)
-        return news
+        if self.top_logprob_count and news.tokens:
+            told["completion_probabilities"] = entries(news.placed, self.texts)
+        return told
 
-    def _summary(self, index: int, update: Update) -> Json:
-        ending, settings, prompt = update.ending, self.settings, self.prompts[index // self.choices_each]
+    def _summary(self, index: int, news: News) -> Json:
+        ending, settings, prompt = news.ending, self.settings, self.prompts[index // self.choices_each]
         assert ending
         private = {
             "stop": settings.stop,
@@ -111,12 +114,27 @@ def parameters(settings: GenerationSettings) -> Json:
 
 
 def tokenize(fields: Fields, texts: Texts) -> Json:
-    pieces = [] if fields.get("content") is None else pieces_of("content", fields.get("content"))
-    refuse_long_text("content", sum(len(piece) if isinstance(piece, str) else 1 for piece in pieces))
-    tokens = texts.encode("content", pieces, fields.switch("add_special"))
-    if not fields.switch("with_pieces"):
-        return {"tokens": tokens}
-    return {"tokens": [{"id": token, "piece": _piece(texts.spelt_bytes(token))} for token in tokens]}
+    """llama.cpp's takes `content`. vLLM's takes what a completion or a chat would, and gives its tokens."""
+    given = [name for name in (*_INPUTS, "text", "input", "inputs") if fields.get(name) is not None]
+    field = given[-1] if given else "content"
+    if len(given) > 1 or field not in _INPUTS:
+        raise bad_field(field, f"would be ignored; give just one of {', '.join(_INPUTS)}")
+    if field == "messages":
+        messages = read_messages(fields, texts)
+        refuse_long_text(field, sum(len(message["content"]) for message in messages))
+        tokens = texts.conversation_tokens(messages)
+    else:
+        pieces = pieces_of(field, fields.get(field)) if given else []
+        refuse_long_text(field, sum(len(piece) if isinstance(piece, str) else 1 for piece in pieces))
+        tokens = texts.encode(field, pieces, fields.adds_special_tokens(default=field == "prompt"))
+    reply: Json = {"tokens": tokens}
+    if field != "content":
+        reply.update(count=len(tokens), max_model_len=texts.context)
+    if fields.switch("return_token_strs"):
+        reply["token_strs"] = map(texts.spelling, tokens)
+    if fields.switch("with_pieces"):
+        reply["tokens"] = ({"id": token, "piece": _piece(texts.spelt_bytes(token))} for token in tokens)
+    return reply
 
 
 def detokenize(fields: Fields, texts: Texts) -> Json:

@@ -1,16 +1,16 @@
 """What the HTTP process and the engine's process tell each other, over a socket pair of their own."""
 
-import pickle
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from itertools import starmap
+from typing import Literal, NamedTuple
 
-from predictor.arguments import GenerationSettings
+from predictor.arguments import GenerationSettings, PredictorArgument
 from predictor.engine.generation import Stats
 from predictor.text.prompt import EncodedPrompt
 
-_LENGTH = struct.Struct("<Q")
+_TOP_ENTRY = struct.Struct("<id")  # a tenth of what a tuple of the two takes
 
 
 class Submit(NamedTuple):
@@ -23,6 +23,11 @@ class Submit(NamedTuple):
     top_logprob_count: int
     prediction: Sequence[Sequence[int]]  # in each spelling of its line ends
     has_crlf: bool  # whether a prompt does
+    scope: str | None = None
+
+    @property
+    def keys(self) -> range:
+        return range(self.first_key, self.first_key + len(self.prompts) * self.choices_each)
 
 
 class Cancel(NamedTuple):
@@ -37,6 +42,7 @@ class Ready(NamedTuple):
     total_blocks: int
     speculates: bool  # at the server's own settings
     refusal_of_blocks: str | None  # why no request may ask for block_confidence
+    arguments: PredictorArgument  # with the model's own settings filled in
 
 
 class LoadFailed(NamedTuple):
@@ -61,7 +67,7 @@ class Update(NamedTuple):
     text: str
     tokens: list[int]
     logprobs: list[float]
-    top_logprobs: list[list[tuple[int, float]]]
+    top_logprobs: list[bytes]  # for each token, packed
     ending: Ending | None
     fault: str | None
 
@@ -92,24 +98,9 @@ class Report(NamedTuple):
     status: Status
 
 
-def framed(message: object) -> bytes:
-    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return _LENGTH.pack(len(data)) + data
+def packed_top(top: Iterable[tuple[int, float]]) -> bytes:
+    return b"".join(starmap(_TOP_ENTRY.pack, top))
 
 
-class Unframer:
-    """Turns the bytes of a stream back into messages."""
-
-    def __init__(self) -> None:
-        self._buffer = bytearray()
-
-    def feed(self, data: bytes) -> Iterator[Any]:
-        buffer = self._buffer
-        buffer += data
-        while len(buffer) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
-            if len(buffer) < end:
-                return
-            message = pickle.loads(buffer[_LENGTH.size : end])
-            del buffer[:end]
-            yield message
+def unpacked_top(data: bytes) -> Iterator[tuple[int, float]]:
+    return _TOP_ENTRY.iter_unpack(data)

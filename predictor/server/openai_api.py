@@ -3,20 +3,19 @@
 import secrets
 import time
 from abc import abstractmethod
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
+from predictor.server.conversation import read_messages
 from predictor.server.encoding import Json
 from predictor.server.errors import bad_field
-from predictor.server.exchange import LEAST_LOGPROB, SERVING_DEFAULTS, Exchange, timings
-from predictor.server.fields import Fields, text_of
-from predictor.server.messages import Ending, Update
+from predictor.server.exchange import SERVING_DEFAULTS, Exchange, timings
+from predictor.server.fields import Fields
+from predictor.server.logprobs import News, columns, entries
+from predictor.server.messages import Ending
 from predictor.text.prompt import EncodedPrompt
 
-MOST_MESSAGES = 16384
 MOST_TOP_LOGPROBS = 20
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
 class _OpenAiExchange(Exchange):
@@ -42,21 +41,21 @@ class _OpenAiExchange(Exchange):
         }
 
     @abstractmethod
-    def choice(self, index: int, update: Update) -> Json:
+    def choice(self, index: int, news: News) -> Json:
         """Its content and logprobs."""
 
-    def reply(self, choices: Sequence[Update]) -> Json:
+    def reply(self, choices: Sequence[News]) -> Json:
         self._endings = {index: choice.ending for index, choice in enumerate(choices) if choice.ending}
         listed = [self._choice(index, choice) for index, choice in enumerate(choices)]
         return self._head | {"choices": listed, "usage": self._usage(), "timings": self._timings()}
 
-    def events(self, index: int, update: Update) -> Iterator[Json]:
-        if update.text or self.top_logprob_count is not None:
-            yield self._event(self._choice(index, update._replace(ending=None)))
-        if not update.ending:
+    def events(self, index: int, news: News) -> Iterator[Json]:
+        if news.text or news.placed:
+            yield self._event(self._choice(index, news._replace(ending=None)))
+        if not news.ending:
             return
-        self._endings[index] = update.ending
-        empty = update._replace(text="", tokens=[], logprobs=[], top_logprobs=[])
+        self._endings[index] = news.ending
+        empty = news._replace(text="", placed=())
         last = self._event(self._choice(index, empty))
         if len(self._endings) == self.choice_count:
             if self._streams_usage:
@@ -70,12 +69,12 @@ class _OpenAiExchange(Exchange):
     def _event(self, choice: Json) -> Json:
         return self._head | {"choices": [choice]}
 
-    def _choice(self, index: int, update: Update) -> Json:
-        reason = update.ending and ("length" if update.ending.cause == "limit" else "stop")
-        return {"index": index, **self.choice(index, update), "finish_reason": reason}
+    def _choice(self, index: int, news: News) -> Json:
+        reason = news.ending and ("length" if news.ending.cause == "limit" else "stop")
+        return {"index": index, **self.choice(index, news), "finish_reason": reason}
 
-    def _wants_logprobs(self, update: Update) -> bool:
-        return self.top_logprob_count is not None and bool(update.tokens)
+    def _has_logprobs(self, news: News) -> bool:
+        return bool(news.placed) or (self.top_logprob_count is not None and not self.is_streamed)
 
     def _timings(self) -> Json:
         return timings(list(self._endings.values()))
@@ -106,29 +105,12 @@ class TextCompletion(_OpenAiExchange):
         super().read_options(fields)
         if fields.get("logprobs") is not None and fields.get("logprobs") is not False:
             self.top_logprob_count = fields.integer("logprobs", 0, 0, MOST_TOP_LOGPROBS)
-        self._characters: Counter[int] = Counter()  # that each choice's tokens have begun
 
-    def choice(self, index: int, update: Update) -> Json:
-        if not self._wants_logprobs(update):
-            return {"text": update.text, "logprobs": None}
-        spellings, offsets = list(map(self.texts.token_bytes, update.tokens)), []
-        for data in spellings:
-            offsets.append(self._characters[index])
-            self._characters[index] += sum(byte & 0xC0 != 0x80 for byte in data)
-        logprobs = {
-            "tokens": map(_distinct_text, spellings),
-            "token_logprobs": (max(logprob, LEAST_LOGPROB) for logprob in update.logprobs),
-            "top_logprobs": (
-                {
-                    _distinct_text(bytes(one["bytes"])): one["logprob"]
-                    for one in [*entry["top_logprobs"], entry]
-                }
-                for entry in self.token_logprobs(update)
-            ),
-            "text_offset": offsets,
-            "content": self.token_logprobs(update),  # where llama.cpp has them
-        }
-        return {"text": update.text, "logprobs": logprobs}
+    def choice(self, index: int, news: News) -> Json:
+        if not self._has_logprobs(news):
+            return {"text": news.text, "logprobs": None}
+        content = entries(news.placed, self.texts)  # where llama.cpp has them
+        return {"text": news.text, "logprobs": columns(news.placed, self.texts) | {"content": content}}
 
 
 class ChatCompletion(_OpenAiExchange):
@@ -146,43 +128,19 @@ class ChatCompletion(_OpenAiExchange):
         self._begun: set[int] = set()
 
     def read_prompts(self, fields: Fields) -> tuple[list[EncodedPrompt], bool]:
-        given = fields.get("messages")
-        if not isinstance(given, list) or not 1 <= len(given) <= MOST_MESSAGES:
-            raise bad_field("messages", f"must be a list of 1 to {MOST_MESSAGES} messages")
-        messages = [_message(f"messages[{index}]", message) for index, message in enumerate(given)]
+        messages = read_messages(fields, self.texts)
         has_crlf = any("\r\n" in message["content"] for message in messages)
         return [self.texts.conversation(messages, self.settings.src_length)], has_crlf
 
-    def events(self, index: int, update: Update) -> Iterator[Json]:
+    def events(self, index: int, news: News) -> Iterator[Json]:
         if index not in self._begun:
             self._begun.add(index)
             delta = {"role": "assistant", "content": ""}
             yield self._event({"index": index, "delta": delta, "logprobs": None, "finish_reason": None})
-        yield from super().events(index, update)
+        yield from super().events(index, news)
 
-    def choice(self, index: int, update: Update) -> Json:
-        logprobs = {"content": self.token_logprobs(update)} if self._wants_logprobs(update) else None
+    def choice(self, index: int, news: News) -> Json:
+        logprobs = {"content": entries(news.placed, self.texts)} if self._has_logprobs(news) else None
         if self.is_streamed:
-            return {"delta": {} if update.ending else {"content": update.text}, "logprobs": logprobs}
-        return {"message": {"role": "assistant", "content": update.text}, "logprobs": logprobs}
-
-
-def _message(field: str, message: object) -> Json:
-    if not isinstance(message, dict):
-        raise bad_field(field, "must be an object with role and content")
-    role = message.get("role")
-    if not isinstance(role, str) or role not in _ROLES:
-        lack = "; tools are not supported" if role in ("tool", "function") else ""
-        raise bad_field(f"{field}.role", f"must be one of {', '.join(_ROLES)}{lack}")
-    for name in ("tool_calls", "function_call", "audio"):
-        if message.get(name):
-            raise bad_field(f"{field}.{name}", "is not supported; leave it out")
-    return {"role": _ROLES[role], "content": text_of(f"{field}.content", message.get("content"))}
-
-
-def _distinct_text(data: bytes) -> str:
-    """Parts of characters are spelt as bytes, as OpenAI does, so that they differ as keys."""
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+            return {"delta": {} if news.ending else {"content": news.text}, "logprobs": logprobs}
+        return {"message": {"role": "assistant", "content": news.text}, "logprobs": logprobs}

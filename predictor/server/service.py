@@ -1,6 +1,8 @@
 """The state behind the routes: the engine's process, the tokenizer, and the places in the queue."""
 
 import asyncio
+import hashlib
+import json
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +11,7 @@ from typing import TypeVar
 from predictor.arguments import PredictorArgument
 from predictor.errors import PredictorError
 from predictor.server.arguments import ServerArgument
+from predictor.server.bodies import Bodies
 from predictor.server.errors import ApiError, bad_field
 from predictor.server.fields import Fields
 from predictor.server.link import EngineLink
@@ -59,15 +62,16 @@ class Service:
         self.metrics: Metrics = Metrics(lambda: self.link.status)
         self.link = EngineLink(self.fail, self.metrics.first_token_seconds.observe)
         self._on_engine_death = on_engine_death
-        self._places = arguments.batch_size + server.max_queue_length
-        self.preparing = Lane(self._places)
-        self.converting = Lane(self._places)  # its own, so that /tokenize holds up no prompt
+        self.places = arguments.batch_size + server.max_queue_length
+        self.bodies = Bodies(server)
+        self.preparing = Lane(self.places)
+        self.converting = Lane(self.places)  # its own, so that /tokenize holds up no prompt
 
     async def load(self) -> None:
         self.model = await self.link.start(self.arguments)
         self.metrics.total_blocks = self.model.total_blocks
         # After the engine, which has then fetched the files.
-        self.texts = await asyncio.to_thread(Texts, self.arguments, self.model)
+        self.texts = await asyncio.to_thread(Texts, self.model)
         self.is_loaded = True
 
     async def load_or_fail(self) -> None:
@@ -87,6 +91,12 @@ class Service:
         self.preparing.close()
         self.converting.close()
 
+    def scope_of(self, key: str | None, salt: str | None = None) -> str | None:
+        """`Request.scope` for this API key and cache_salt. The engine never sees the key itself."""
+        if salt is None and len(set(self.server.api_keys)) <= 1:
+            return None if key is None else ""  # a sole key's is a Predictor's, which draft_memory stores
+        return hashlib.sha256(json.dumps([key, salt]).encode()).hexdigest()
+
     @property
     def is_busy(self) -> bool:
         return bool(self.link.open_choices or self.preparing.waiting)
@@ -98,7 +108,7 @@ class Service:
             raise ApiError(503, "Loading model")
 
     def require_room(self, choices: int) -> None:
-        if choices > self._places:
-            raise bad_field("n", f"asks for {choices} choices, and the slots and queue hold {self._places}")
-        if self.link.open_choices + self.preparing.waiting + choices > self._places:
+        if choices > self.places:
+            raise bad_field("n", f"asks for {choices} choices, and the slots and queue hold {self.places}")
+        if self.link.open_choices + self.preparing.waiting + choices > self.places:
             raise ApiError(429, f"the queue of {self.server.max_queue_length} is full; try again shortly")

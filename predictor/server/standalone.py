@@ -6,7 +6,9 @@ import os
 import socket
 import time
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
@@ -15,6 +17,7 @@ from predictor.errors import PredictorError
 from predictor.server.address import BACKLOG, listen, url_of
 from predictor.server.app import create_app
 from predictor.server.arguments import ServerArgument
+from predictor.server.connections import SPARE_CONNECTIONS, Connection, allow_files_for
 from predictor.server.service import Service
 
 NICENESS = 5  # where they compete for a core, the engine gets three quarters of it
@@ -35,10 +38,15 @@ class _Server(uvicorn.Server):
         self, arguments: PredictorArgument, options: ServerArgument, url: str, say: Callable[[str], None]
     ) -> None:
         app = create_app(arguments, options, self._wind_down, waits_for_model=False)
+        self.service: Service = app.state.service
+        most_connections = self.service.places + SPARE_CONNECTIONS
+        allow_files_for(most_connections)
+        connection: Any = partial(Connection, most_connections, options.client_timeout)
         super().__init__(
             uvicorn.Config(
                 app,
                 lifespan="on",
+                http=connection,
                 ws="none",
                 log_level="error",
                 access_log=False,
@@ -48,7 +56,6 @@ class _Server(uvicorn.Server):
                 timeout_keep_alive=75,  # longer than clients', or one that they reuse may just have closed
             )
         )
-        self.service: Service = app.state.service
         self._url: str | None = url  # until it is announced
         self._say = say
         self._is_hurried = False

@@ -1,69 +1,29 @@
 """The engine's process. It has one Python thread, which steps, and reports each step in one message."""
 
-import ctypes
 import logging
-import select
-import signal
-import socket
-import sys
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count, product
-from typing import Any, Literal
+from typing import Literal
 
 from predictor.arguments import GenerationSettings, PredictorArgument
 from predictor.drafters.base import Step
-from predictor.engine.job import Job
+from predictor.engine.job import Job, as_fault
 from predictor.engine.loop import Timing
 from predictor.engine.pipeline import Pipeline
 from predictor.errors import PredictorError
 from predictor.ops.noise import derive
 from predictor.server import messages
+from predictor.server.channel import Channel, Unreadable
 from predictor.server.messages import Ending, Status, Submit, Update
 from predictor.server.prediction import Prediction
 from predictor.text.prompt import EncodedPrompt
 from predictor.text.references import ReferenceEncoder
 
 IDLE_SECONDS_BEFORE_SAVING = 5.0
-_PR_SET_PDEATHSIG = 1
+_SHARED_FAULT = "a step that it shared with other requests failed; ask again, or see the server's log"
 
 logger = logging.getLogger("predictor")
-
-
-class Channel:
-    """Sending never waits: what the socket won't take yet goes out with a later call."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        connection.setblocking(False)
-        self._socket = connection
-        self._unframer = messages.Unframer()
-        self._unsent = bytearray()
-
-    def send(self, message: object) -> None:
-        self._unsent += messages.framed(message)
-        self._flush()
-
-    def receive(self, seconds: float | None) -> list[Any]:
-        """The messages that have come, or else the first within this time. Raises EOFError at the end."""
-        received: list[Any] = []
-        while True:
-            self._flush()
-            try:
-                if not (data := self._socket.recv(1 << 16)):
-                    raise EOFError
-                received += self._unframer.feed(data)
-            except BlockingIOError:
-                if received or seconds == 0:
-                    return received
-                poll = select.poll()
-                poll.register(self._socket, select.POLLIN | (select.POLLOUT if self._unsent else 0))
-                if not poll.poll(seconds and seconds * 1000):
-                    return received
-
-    def _flush(self) -> None:
-        if self._unsent:
-            with suppress(BlockingIOError):
-                del self._unsent[: self._socket.send(self._unsent)]
 
 
 @dataclass
@@ -94,68 +54,104 @@ class Worker:
             engine.runner.context,
             vocabulary,
             engine.runner.cache.total_blocks,
-            engine.speculation.speculates(arguments),
+            engine.speculation.speculates(pipeline.arguments),
             _refusal_of_blocks(pipeline),
+            pipeline.arguments,
         )
         self._jobs: dict[int, Job] = {}
         self._entries: dict[Job, Entry] = {}
         self._slots: dict[Job, int] = {}
-        self._updates: list[Update] = []
+        self._failures: list[Update] = []  # of choices that have no job
         self._status = Status()
 
     def run(self, channel: Channel) -> None:
+        """Ends only with the channel. Any other error fails the requests that it concerns."""
         is_saved = True
         while True:
-            patience = 0 if self._jobs else None if is_saved else IDLE_SECONDS_BEFORE_SAVING
+            patience = 0 if self._jobs or self._failures else None if is_saved else IDLE_SECONDS_BEFORE_SAVING
             received = channel.receive(patience)
             for message in received:
-                if isinstance(message, Submit):
-                    self._add(message)
-                else:
-                    self._cancel(message)
+                self._handle(message)
             if self._jobs:
-                self._engine.step()
                 is_saved = False
             elif not received:
                 self.save()
                 is_saved = True
-            channel.send(self._report())
+            try:
+                if self._jobs:
+                    self._engine.step()
+                channel.send(self._report())
+            except ConnectionError:
+                raise
+            except Exception as error:  # the report is lost, with what any begun choice had in it
+                if self._failures and not self._jobs:  # not even a failure can be told
+                    raise
+                waiting = set(self._engine.scheduler.waiting)
+                begun = [key for key, job in self._jobs.items() if job.has_ended or job not in waiting]
+                self._fail(begun or list(self._jobs), self._withheld(error))
+            else:
+                self._failures = []
+                self._drop([key for key, job in self._jobs.items() if job.has_ended])
 
     def save(self) -> None:
         try:
             self._engine.save()
-        except PredictorError as error:
-            logger.warning("%s", error)
+        except Exception as error:
+            logger.warning("%s", as_fault(error))
+
+    def _handle(self, message: Submit | messages.Cancel | Unreadable) -> None:
+        if isinstance(message, Unreadable):
+            self._fail(message.keys, str(as_fault(message.error)))
+        elif isinstance(message, messages.Cancel):
+            self._drop(message.keys)
+        else:
+            try:
+                self._add(message)
+            except Exception as error:
+                self._fail(message.keys, str(as_fault(error)))
 
     def _add(self, request: Submit) -> None:
+        """Its choices get the very same prompt and references, so that each is read only once."""
         references = [*request.prediction, *self._references[request.has_crlf]]
         prediction = Prediction(request.prediction) if request.prediction else None
+        scope = request.scope if request.settings.cache_prompt else None
         choices = product(request.prompts, range(request.choices_each))
-        for key, (prompt, choice) in enumerate(choices, request.first_key):
+        for key, (prompt, choice) in zip(request.keys, choices, strict=True):
             settings = request.settings
             if choice and settings.seed is not None:
                 settings = replace(settings, seed=derive(settings.seed, choice) >> 1)
-            try:
-                job = self._pipeline.job_from_tokens(prompt, settings, references, key)
-            except PredictorError as error:
-                self._updates.append(Update(key, -1, "", [], [], [], None, str(error)))
-                continue
+            job = self._pipeline.job_from_tokens(
+                prompt, settings, references, key, scope=scope, caller=request.first_key
+            )
             job.top_logprob_count = request.top_logprob_count
-            self._jobs[key] = job
             self._entries[job] = Entry(key, self._engine.speculation.speculates(settings), prediction)
+            self._jobs[key] = job
             self._engine.add(job)
 
-    def _cancel(self, request: messages.Cancel) -> None:
-        for key in request.keys:
-            if job := self._jobs.pop(key, None):  # it may have ended while the message was on its way
+    def _fail(self, keys: Sequence[int], fault: str) -> None:
+        self._failures += [Update(key, -1, "", [], [], [], None, fault) for key in keys]
+        self._drop(keys)
+
+    def _drop(self, keys: Sequence[int]) -> None:
+        for key in keys:
+            if job := self._jobs.pop(key, None):  # it may have ended while a cancellation was on its way
                 del self._entries[job]
-                self._engine.cancel(job)
+                self._slots.pop(job, None)
+                try:
+                    self._engine.cancel(job)
+                except Exception as error:  # the engine drops it when it next steps
+                    logger.warning("%s", as_fault(error))
+
+    def _withheld(self, error: Exception) -> str:
+        """An error that several requests share may quote the text of any, so only the log gets it."""
+        logger.warning("%s", as_fault(error))
+        return _SHARED_FAULT
 
     def _count(self, job: Job, step: Step, _: Timing) -> None:
         status, entry = self._status, self._entries[job]
         if job.stats.steps == 1:
             status.prompt_tokens += job.request.prompt_length
-            status.cached_tokens += job.reused
+            status.cached_tokens += _public_reuse(job)
         status.generated_tokens += len(step.tokens)
         status.drafted_tokens += len(step.draft)
         status.accepted_tokens += len(step.path)
@@ -169,12 +165,12 @@ class Worker:
         ended = [job for job in self._entries if job.has_ended]
         active = [*ended, *scheduler.running]
         self._assign_slots(active)
-        updates, self._updates = self._updates, []
+        updates = list(self._failures)
         for job in active:
             if job.fault or len(job.logprobs) > self._entries[job].reported:
-                updates.append(self._update(job))
+                updates.append(self._update(job, ended))
         for job in ended:
-            del self._jobs[self._entries.pop(job).key], self._slots[job]
+            del self._slots[job]
         status.slots = {}
         for job, number in self._slots.items():
             entry = self._entries[job]
@@ -190,11 +186,18 @@ class Worker:
         free = (slot for slot in count() if slot not in taken)
         self._slots = slots | {job: next(free) for job in active if job not in slots}
 
-    def _update(self, job: Job) -> Update:
+    def _update(self, job: Job, ended: list[Job]) -> Update:
         entry, ending = self._entries[job], None
+        if fault := job.fault:
+            sharers = {other.caller for other in ended if other.fault and _root(other.fault) is _root(fault)}
+            return Update(
+                entry.key, -1, "", [], [], [], None, self._withheld(fault) if len(sharers) > 1 else str(fault)
+            )
         start, entry.reported = entry.reported, len(job.logprobs)
         text = "".join(job.pieces)
+        tops = list(map(messages.packed_top, job.top_logprobs))
         job.pieces.clear()
+        job.top_logprobs.clear()
         if job.result:
             cause: Literal["eos", "word", "limit"] = "word" if job.stop_string else "eos"
             ending = Ending(
@@ -212,10 +215,22 @@ class Worker:
             text,
             job.request.tokens[job.request.prompt_length + start :],
             job.logprobs[start:],
-            job.top_logprobs[start:],
+            tops,
             ending,
-            str(job.fault) if job.fault else None,
+            None,
         )
+
+
+def _root(fault: PredictorError) -> BaseException:
+    return fault.__cause__ or fault
+
+
+def _public_reuse(job: Job) -> int:
+    """Anyone may store a guess without a scope, so /metrics must not show how far it matched this prompt."""
+    if job.request.scope is not None:
+        return job.reused
+    ends = (*job.prompt.boundaries, job.request.prompt_length - 1)
+    return max((end for end in ends if end <= job.reused), default=0)
 
 
 def _refusal_of_blocks(pipeline: Pipeline) -> str | None:
@@ -226,30 +241,3 @@ def _refusal_of_blocks(pipeline: Pipeline) -> str | None:
     except PredictorError as error:
         return str(error)
     return None
-
-
-def main(descriptor: int) -> None:
-    """Serves the socket until the HTTP process closes it."""
-    # A service manager signals every process at once, and the running requests must still be finished.
-    # Blocked rather than ignored, since importing Paddle installs handlers.
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
-    if sys.platform == "linux":  # the socket's end alone would go unseen during a download or a long pass
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("predictor: warning: %(message)s"))
-    logger.addHandler(handler)
-    logger.propagate = False
-
-    channel = Channel(socket.socket(fileno=descriptor))
-    with suppress(EOFError, ConnectionError):
-        (arguments,) = channel.receive(None)
-        try:
-            worker = Worker(arguments)
-        except PredictorError as error:
-            channel.send(messages.LoadFailed(str(error)))
-            return
-        channel.send(worker.ready)
-        try:
-            worker.run(channel)
-        except (EOFError, ConnectionError):
-            worker.save()

@@ -1,0 +1,41 @@
+"""Reads a request's messages, so that a template gets what the Python API would give it."""
+
+from predictor.server.encoding import Json
+from predictor.server.errors import bad_field
+from predictor.server.fields import Fields, text_parts
+from predictor.server.texts import Texts
+from predictor.text.prompt import Messages, as_messages
+
+MOST_MESSAGES = 16384
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_LACKING = ("tool_calls", "function_call", "audio")
+
+
+def read_messages(fields: Fields, texts: Texts) -> Messages:
+    given = fields.get("messages")
+    if not isinstance(given, list) or not 1 <= len(given) <= MOST_MESSAGES:
+        raise bad_field("messages", f"must be a list of 1 to {MOST_MESSAGES} messages")
+    if fields.adds_special_tokens(default=False) and texts.has_frame():
+        raise bad_field("add_special_tokens", "is not supported with messages, whose template adds them")
+    if fields.get("reasoning_effort") and texts.can_think:
+        raise bad_field("reasoning_effort", "is not supported, and this model may think; leave it out")
+    return as_messages([_message(f"messages[{index}]", message) for index, message in enumerate(given)])
+
+
+def _message(field: str, message: object) -> Json:
+    """As everywhere in a body, a null counts as left out."""
+    if not isinstance(message, dict):
+        raise bad_field(field, "must be an object with role and content")
+    role = message.get("role")
+    if not isinstance(role, str) or role not in _ROLES:
+        lack = "; tools are not supported" if role in ("tool", "function") else ""
+        raise bad_field(f"{field}.role", f"must be one of {', '.join(_ROLES)}{lack}")
+    for name in _LACKING:
+        if message.get(name):
+            raise bad_field(f"{field}.{name}", "is not supported; leave it out")
+    kept = {name: value for name, value in message.items() if value is not None and name not in _LACKING}
+    if not isinstance(kept.get("name", ""), str):
+        raise bad_field(f"{field}.name", "must be a string")
+    if "content" in kept or role != "assistant":
+        text_parts(f"{field}.content", kept.get("content"))
+    return kept | {"role": _ROLES[role]}
