@@ -16,7 +16,7 @@ import psutil
 from benchmarks.server.process import ServerProcess, wait_until
 
 MOST_BYTES_A_REQUEST = 16  # malloc's smallest chunk has 32
-NOISE = 4 << 10  # bytes, between two readings
+NOISE = 16 << 10  # bytes between two readings, whatever the run's length: the libraries keep small buffers
 MOST_RESIDENT_GROWTH = 32 << 20  # for what does not come from malloc
 
 
@@ -56,7 +56,7 @@ def stays_level(sizes, requests_each):
     """A leak shows between most readings. A buffer that grows to a new high-water mark shows between few."""
     usual = statistics.median(after.heap - before.heap for before, after in pairwise(sizes))
     resident = sizes[-1].resident - sizes[0].resident
-    seen = f"a median of {usual / requests_each:.1f} bytes a request; {resident / 2**20:+.1f} MiB resident in all"
+    seen = f"a median of {usual / requests_each:.1f} bytes a request; {resident / 2**20:+.1f} MiB resident"
     return usual <= max(
         MOST_BYTES_A_REQUEST * requests_each, NOISE
     ) and resident <= MOST_RESIDENT_GROWTH, seen

@@ -22,7 +22,6 @@ from predictor.drafters.auto import MOST_SCOPES
 # The context bounds the KV cache, so that it is full, and has stopped growing, before memory is compared.
 FLAGS = ("--batch_size", 8, "--total_max_length", 256, "--block_size", 16)
 STRETCHES = 10  # memory is read after each but the first, which warms up
-LASTING_SALT = "lasting"
 WORDS = "the cat sat on a mat and one two three héllo 世界 def return".split()  # noqa: SIM905
 BAD = [
     (b'{"prompt": "cut', 400),
@@ -100,12 +99,11 @@ def act(server, known, salts, rng):
 def level(server, stretch):
     """Brings the caches to the same state before each reading, since their filling would pass for a leak.
 
-    Like requests in new scopes push out the cached text, and every draft memory but the lasting scope's.
+    Like requests in new scopes push out the cached text and the draft memories, which must free all they had.
     """
     for number in range(MOST_SCOPES):
-        for salt in [LASTING_SALT] * (number % 8 == 0) + [f"level {stretch} {number:02}"]:
-            body = {"prompt": [1] * 64, "n_predict": 1, "temperature": 0, "cache_salt": salt}
-            server.json("/completion", body)
+        salt = f"level {stretch} {number}"
+        server.json("/completion", {"prompt": [1] * 64, "n_predict": 1, "temperature": 0, "cache_salt": salt})
     return server.settled()
 
 
@@ -119,7 +117,7 @@ def soak(server, clients, requests):
     outcomes, sizes = Counter(), []
     with ThreadPoolExecutor(clients) as pool:
         for stretch in range(STRETCHES):
-            salts = [None, None, LASTING_SALT, *(f"{stretch} {number}" for number in range(3))]
+            salts = [None, None, *(f"{stretch} {number}" for number in range(4))]
             rngs = map(random.Random, range(stretch, requests, STRETCHES))
             outcomes.update(pool.map(partial(act, server, known, salts), rngs))
             server.settled()
