@@ -26,16 +26,16 @@ class Size(NamedTuple):
 
 
 class WatchedServer(ServerProcess):
-    def __init__(self, model, *flags):
+    def __init__(self, model, *flags, key=None, env=os.environ):
         self._sizes = tempfile.TemporaryDirectory()
-        path = [str(Path(__file__).with_name("heap")), os.environ.get("PYTHONPATH")]
-        env = {
+        path = [str(Path(__file__).with_name("heap")), env.get("PYTHONPATH")]
+        watching = {
             "PYTHONPATH": os.pathsep.join(filter(None, path)),
             "PYTHONMALLOC": "malloc",  # so that Python's objects count too
             "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0",  # a chunk in that cache counts as in use
             "HEAP_FOLDER": self._sizes.name,
         }
-        super().__init__(model, *flags, env=os.environ | env)
+        super().__init__(model, *flags, key=key, env=env | watching)
 
     def __exit__(self, *error):
         super().__exit__(*error)

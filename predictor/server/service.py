@@ -25,26 +25,32 @@ T = TypeVar("T")
 
 
 class Lane:
-    """Parses and tokenizes long bodies off the event loop, on one thread, so a flood takes one core."""
+    """Parses and tokenizes long bodies off the event loop, on one thread, so a flood takes one core.
+
+    Short chats have a second thread, since a template may run for seconds before it is refused.
+    """
 
     def __init__(self, most_waiting: int) -> None:
         self.waiting = 0
         self._most_waiting = most_waiting
-        self._thread = ThreadPoolExecutor(1)
+        self._long, self._short = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
     async def run(self, body: bytes, work: Callable[[Fields], T]) -> T:
-        if len(body) <= LONGEST_INLINE:
+        is_short = len(body) <= LONGEST_INLINE
+        if is_short and b"messages" not in body:
             return work(Fields(body))
         if self.waiting >= self._most_waiting:
-            raise ApiError(429, "too many long texts wait to be tokenized; try again shortly")
+            raise ApiError(429, "too many texts wait to be tokenized; try again shortly")
         self.waiting += 1
         try:
-            return await asyncio.wrap_future(self._thread.submit(lambda: work(Fields(body))))
+            thread = self._short if is_short else self._long
+            return await asyncio.wrap_future(thread.submit(lambda: work(Fields(body))))
         finally:
             self.waiting -= 1
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        for thread in (self._long, self._short):
+            thread.shutdown(wait=False, cancel_futures=True)
 
 
 class Service:

@@ -76,6 +76,9 @@ def test_replicas_serve_refuse_recover_and_finish(start, runs, tiny_model):
         client.with_options(api_key="wrong").models.list()
     with pytest.raises(openai.APIStatusError, match="413"):
         create(1, user="x" * 5000)
+    page = {"Origin": "http://localhost:3000"}
+    assert client.models.with_raw_response.list(extra_headers=page).headers["Access-Control-Allow-Origin"]
+    assert client.models.retrieve(str(tiny_model)).id == str(tiny_model)
     runs.assert_loopback_only()
 
     with ThreadPoolExecutor(20) as threads, contextlib.ExitStack() as stack:

@@ -15,6 +15,11 @@ def wait_for(name):
 class Puppet(Drafter):
     def __init__(self):
         wait_for("load")
+        self._leaked = []
+
+    def start(self, request, is_isolated):
+        if request.tokens[:4] == list(b"drip"):
+            self._leaked.append(bytearray(512))
 
     def propose(self, request, limit):
         order = bytes(request.tokens[:4]) if max(request.tokens[:4]) < 256 else b""

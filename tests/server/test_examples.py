@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.server import soak, speed
+from benchmarks.server.leaks import Size, stays_level
 from benchmarks.server.process import ServerProcess
 from predictor import PredictorArgument, create_predictor
 
@@ -44,9 +45,13 @@ def test_a_short_soak(server):
 
 
 def test_the_soak_tells_a_leak_from_a_buffer():
-    assert soak.stays_level([0] * 5 + [8 << 20] * 5, 200)[0]
-    assert not soak.stays_level([step * 200 * 700 for step in range(10)], 200)[0]
-    assert not soak.stays_level([step * 1000 * 150 for step in range(10)], 1000)[0]
+    def is_level(heaps, requests_each):
+        return stays_level([Size(heap, 0) for heap in heaps], requests_each)[0]
+
+    assert is_level([0] * 5 + [8 << 20] * 5, 200)
+    assert not is_level([step * 200 * 100 for step in range(10)], 200)
+    assert not is_level([step * 1000 * 32 for step in range(10)], 1000)
+    assert not stays_level([Size(0, step << 22) for step in range(10)], 200)[0]
 
 
 def test_the_speed_benchmark_runs(server, model):

@@ -12,6 +12,7 @@ import openai
 import psutil
 import pytest
 
+from benchmarks.server.leaks import WatchedServer, stays_level
 from benchmarks.server.process import ServerProcess, events_of, wait_until
 from predictor.cli.main import main
 from predictor.cli.serve import REFUSED, parse_arguments
@@ -29,7 +30,7 @@ SLOW = {"prompt": "slow secret", "ignore_eos": True, "stop": ["secret stop"]}  #
 
 def puppet_server(model, folder, *flags, **options):
     env = os.environ | {"PUPPET_FOLDER": str(folder)} | options.pop("env", {})
-    return ServerProcess(model, *SMALL, *PUPPET, *flags, env=env, **options)
+    return WatchedServer(model, *SMALL, *PUPPET, *flags, env=env, **options)
 
 
 @pytest.fixture(scope="module")
@@ -172,6 +173,20 @@ def test_a_preempted_request_resumes_unchanged(guarded, solo):
     for index, prompt in enumerate(prompts):
         tokens = [token for event in events if event["index"] == index for token in event["tokens"]]
         assert tokens == solo(prompt, max_length=200, **settings).token_ids
+
+
+def test_the_soaks_check_finds_a_small_leak(guarded):
+    def is_level(prompt):
+        sizes = []
+        for _ in range(4):
+            for _ in range(15):
+                guarded.json("/completion", {"prompt": prompt, "n_predict": 1, "n": 4, "cache_prompt": False})
+            guarded.settled()
+            sizes.append(guarded.sizes()["engine"])
+        return stays_level(sizes, 60)[0]
+
+    assert is_level("tidy")
+    assert not is_level("drip")
 
 
 def test_a_second_signal_drops_open_requests(guarded):

@@ -1,9 +1,11 @@
 """llama.cpp's routes, and /metrics."""
 
 import json
+from contextlib import closing
 
 import pytest
 
+from benchmarks.server.process import wait_until
 from predictor import Draft, Step
 from predictor.server.prediction import Prediction
 from tests.server.conftest import CONTEXT
@@ -126,6 +128,22 @@ def test_a_long_prefill_is_interleaved_with_a_stream(server):
     body = {"prompt": ["a", "b" * 2560], "n_predict": 30, "ignore_eos": True, "cache_prompt": False}
     order = [e["index"] for e in server.json("/completion", body | {"stream": True, "speculative.n_max": 0})]
     assert order.index(1) >= 2560 // 256
+
+
+def test_a_request_does_not_wait_for_all_of_anothers_choices(server):
+    before = server.settled()["generated_tokens_total"]
+    with closing(server.send("/completion", {"prompt": "a", "n": 128, "n_predict": 200, "ignore_eos": True})):
+        wait_until(lambda: server.metrics()["requests_waiting"])
+        server.json("/completion", {"prompt": "b", "n_predict": 1})
+        assert server.metrics()["generated_tokens_total"] - before < 64 * 200
+    server.settled()
+
+
+@pytest.mark.parametrize("cache_prompt", [True, False])
+def test_choices_share_one_prefill(server, cache_prompt):
+    prompt = f"{cache_prompt}".ljust(600, "x")
+    body = {"prompt": prompt, "n": 6, "n_predict": 3, "cache_prompt": cache_prompt}
+    assert [reply["timings"]["prompt_n"] for reply in server.json("/completion", body)] == [600] + [1] * 5
 
 
 def test_a_prediction_is_credited_by_its_tokens():

@@ -3,6 +3,7 @@
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -31,6 +32,41 @@ def complete(server, prompt, **fields):
 
 def test_models(server, model):
     assert [entry.id for entry in server.client.models.list()] == [str(model)]
+    assert server.client.models.retrieve(str(model)).id == str(model)
+    with pytest.raises(openai.NotFoundError, match=model.name):
+        server.client.models.retrieve("another")
+
+
+def test_a_base_url_needs_no_v1_and_a_missing_route_says_so(server, model):
+    bare = SimpleNamespace(client=server.client.with_options(base_url=server.url))
+    assert chat(bare, seed=1).choices == chat(server, seed=1).choices
+    assert complete(bare, "a", seed=1).choices == complete(server, "a", seed=1).choices
+    assert bare.client.models.list().data == [bare.client.models.retrieve(str(model))]
+    with pytest.raises(openai.NotFoundError, match="has no route /v1/embeddings"):
+        server.client.embeddings.create(model="any", input="a")
+
+
+@pytest.mark.parametrize("length", [CONTEXT, 100 * CONTEXT])
+def test_clients_know_an_overflow_by_its_words(server, length):
+    with pytest.raises(openai.BadRequestError, match="Input tokens exceed the configured limit"):
+        chat(server, [{"role": "user", "content": "a" * length}])
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"max_new_tokens": 3}, "aaa"),
+        ({"stop_sequences": ["aa"]}, ""),
+        ({"stop_token_ids": [97], "ignore_eos": True}, ""),
+        ({"stop_token_ids": [97], "min_tokens": 4}, "aaa"),
+        ({"stop": ["a"], "min_tokens": 12}, "a" * 11),
+    ],
+    ids=str,
+)
+def test_fields_that_end_an_answer(server, fields, text):
+    reply = complete(server, "b", max_tokens=None, logit_bias={"97": 100}, extra_body=fields)
+    assert reply.choices[0].text == text
+    assert reply.usage.completion_tokens >= fields.get("min_tokens", 0)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +162,7 @@ def test_output_goes_up_to_the_context(server):
 
 
 def test_parts_and_harmless_fields_change_nothing(server):
-    parts = [{"type": "text", "text": "héllo"}, {"type": "text", "text": " wörld"}]
+    parts = [{"type": "text", "text": "héllo wörld"}]
     messages = [
         {"role": "developer", "content": "Be brief."},
         {"role": "user", "content": parts, "name": "x"},
@@ -154,7 +190,7 @@ def test_predicted_outputs(server, solo):
 
     def counts(prediction):
         given = {"prediction": {"type": "content", "content": prediction}} if prediction else {}
-        reply = chat(server, max_tokens=60, **given, **fields)
+        reply = chat(server, max_tokens=60, extra_body={"cache_salt": "predicted"}, **given, **fields)
         assert reply.choices[0].message.content == text
         details = reply.usage.completion_tokens_details
         drafts = reply.timings.get("draft_n_accepted", 0)
@@ -245,7 +281,15 @@ REFUSED = [
     ("logit_bias", {"logit_bias": {"5": "much"}}),
     ("prediction", {"prediction": "text"}),
     ("prediction", {"prediction": {"type": "content", "content": "a" * (2**20 + 1)}}),
-    ("prediction", {"prediction": {"type": "content", "content": "a" * (2**18 + 1)}, "n": 4}),
+    ("cache_salt", {"cache_salt": ""}),
+    ("cache_salt", {"cache_salt": 5}),
+    ("cachesalt", {"cachesalt": "a"}),
+    ("stop_token_ids", {"stop_token_ids": [260]}),
+    ("stop_token_ids", {"stop_token_ids": "5"}),
+    ("no_repeat_ngram_size", {"no_repeat_ngram_size": 2}),
+    ("system", {"system": "Be brief."}),
+    ("messages[0].name", {"messages": [{"role": "user", "content": "a", "name": 5}]}),
+    ("messages[0].content", {"messages": [{"role": "user", "content": None}]}),
     ("speculative.n_max", {"speculative.n_max": -1}),
     ("speculative.p_min", {"speculative": {"p_min": 2}}),
     ("speculative.type", {"speculative.type": "ngram"}),

@@ -41,6 +41,8 @@ def key_paths(value, path=""):
 def surface(server):
     for path, body in (GENERATING | OTHERS).items():
         yield from (f"reply {path} {key}" for key in key_paths(server.json(path, body)))
+    vllms = server.json("/tokenize", {"prompt": "a", "return_token_strs": True})
+    yield from (f"reply /tokenize {key}" for key in key_paths(vllms))
     for path, body in GENERATING.items():
         for event in server.json(path, body | {"stream": True}):
             yield from (f"event {path} {key}" for key in key_paths(event))
@@ -55,7 +57,7 @@ def surface(server):
         error = json.loads(response.data)
         yield f"status {response.status} {error['error']['type']}"
         yield from (f"error {key}" for key in key_paths(error))
-    for status in (401, 429, 500, 503):  # test_faults.py provokes these
+    for status in (401, 403, 408, 429, 500, 503):  # other tests provoke these
         yield f"status {status} {ApiError(status, '').body['error']['type']}"
     for family in text_string_to_metric_families(server.fetch("/metrics").data.decode()):
         yield from (" ".join(["metric", family.type, one.name, *one.labels]) for one in family.samples)
