@@ -1,4 +1,4 @@
-"""The engine's process. It has one Python thread, which steps, and reports each step in one message."""
+"""The work of the engine's process. Its one Python thread steps, and reports each step in one message."""
 
 import logging
 from collections.abc import Sequence
@@ -164,13 +164,13 @@ class Worker:
         scheduler, cache, status = self._engine.scheduler, self._engine.runner.cache, self._status
         ended = [job for job in self._entries if job.has_ended]
         active = [*ended, *scheduler.running]
-        self._assign_slots(active)
+        self._assign_slots([job for job in active if not job.fault])  # one may fail while it waits
         updates = list(self._failures)
         for job in active:
             if job.fault or len(job.logprobs) > self._entries[job].reported:
                 updates.append(self._update(job, ended))
         for job in ended:
-            del self._slots[job]
+            self._slots.pop(job, None)
         status.slots = {}
         for job, number in self._slots.items():
             entry = self._entries[job]
