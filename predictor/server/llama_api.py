@@ -121,7 +121,7 @@ def tokenize(fields: Fields, texts: Texts) -> Json:
         raise bad_field(field, f"would be ignored; give just one of {', '.join(_INPUTS)}")
     if field == "messages":
         messages = read_messages(fields, texts)
-        refuse_long_text(field, sum(len(message["content"]) for message in messages))
+        refuse_long_text(field, sum(len(str(value)) for message in messages for value in message.values()))
         tokens = texts.conversation_tokens(messages)
     else:
         pieces = pieces_of(field, fields.get(field)) if given else []
