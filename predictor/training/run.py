@@ -1,13 +1,14 @@
 """A whole training run: shares the time between writing answers and fitting the head, and reports."""
 
 import contextlib
+import copy
 import hashlib
 import json
 import math
 import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -47,17 +48,17 @@ class Run:
         if len(distinct) < 2:
             raise PredictorError("training needs 2 different prompts or more, as some are held out; add more")
         recorder = Recorder()
-        self._pipeline = pipeline = Pipeline(replace(arguments, speculate_method=recorder))
+        recording = copy.copy(arguments)  # `replace` would count every option as given
+        recording.speculate_method = recorder
+        self._pipeline = pipeline = Pipeline(recording)
         self._target = target = pipeline.engine.runner.decoder()
         self._depths = sorted({math.ceil(share * target.config.num_layers) for share in DEPTH_SHARES})
         pipeline.engine.runner.tap(self._depths)
         self._record = record_type(len(self._depths), target.config.hidden_size)
         self._answers = Answers(pipeline, recorder, list(distinct.values()))
-        settings = ("max_length", "src_length", "temperature", "top_p", "seed")
         self._identity = {
             **answer_identity(pipeline),
             "data_file": hashlib.sha256("".join(distinct).encode()).hexdigest(),
-            **{name: getattr(arguments, name) for name in settings},
             **{name: value for name, value in asdict(own).items() if name.startswith("head_")},
             "answers": own.answers,
             "steps": own.steps,
@@ -127,6 +128,8 @@ class Run:
     def _train(self, progress: Progress, state: Weights | None) -> Weights:
         own, first = self._own, progress.held_out_tokens
         records = self._workspace.records(self._record, progress.tokens)
+        if len(records) == first:
+            raise PredictorError("every answer to train on has failed; mend what the warnings name")
         state = state or starting_weights(records[first:], self._target, own, self._seed)
         trainer = Trainer(records, first, self._target, state, self._seed)
         progress.total_steps = progress.total_steps or own.steps
