@@ -123,8 +123,6 @@ class Fields:
             own.setdefault("temperature_last", _puts_temperature_last(self._values["samplers"]))
         if "do_sample" in self._values:
             own.setdefault("decode_strategy", "sampling" if self.switch("do_sample") else "greedy_search")
-        if "temperature" in own and arguments.decode_strategy == "greedy_search":  # which would silence it
-            own.setdefault("decode_strategy", "sampling")
         left = {name: value for name, value in defaults.items() if name not in texts.settings_of_model}
         shared = with_model_defaults(arguments, left)
         longest = own.get("max_length", shared.max_length)
