@@ -4,15 +4,16 @@ import copy
 import json
 import os
 import random
-import resource
 import signal
 import traceback
+from pathlib import Path
 
 import pytest
 
 from predictor.errors import PredictorError
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "1"))
+MOST_MIB = 300
 VALUES = [
     *(None, True, False, 0, 1, -1, 2, 3, 255, 4096, 2**24, 2**31 - 1, 2**32 - 1, 2**63, 10**400),
     *(0.5, -0.0, 1e-320, 1e30, 1e308, float("inf"), float("nan")),
@@ -94,6 +95,18 @@ def damage_safetensors(data, rng):
     return len(text).to_bytes(8, "little") + text + data[end:]
 
 
+def peak_memory():
+    """The most bytes that this process has held since `restart_peak_memory`."""
+    words = Path("/proc/self/status").read_text().split()
+    return int(words[words.index("VmHWM:") + 1]) << 10
+
+
+def restart_peak_memory():
+    """Sets the peak back to what is held now, and returns that. An earlier peak would hide a later one."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak_memory()
+
+
 def _end_hang(number, frame):
     pytest.fail("it hangs")
 
@@ -105,7 +118,7 @@ def fuzz(path, damage, use, count):
     previous = signal.signal(signal.SIGVTALRM, _end_hang)
     for seed in range(count * ROUNDS):
         path.write_bytes(damage(whole, random.Random(seed)))
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        before = restart_peak_memory()
         signal.setitimer(signal.ITIMER_VIRTUAL, 30)  # of this process's own CPU time
         try:
             use()
@@ -119,8 +132,8 @@ def fuzz(path, damage, use, count):
             faults.setdefault(f"{error!r:.200} in {_last_place(error)}", seed)
         finally:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        if resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak > 300 << 10:
-            faults.setdefault("it takes over 300 MiB", seed)
+        if peak_memory() - before > MOST_MIB << 20:
+            faults.setdefault(f"it takes over {MOST_MIB} MiB", seed)
     signal.signal(signal.SIGVTALRM, previous)
     path.write_bytes(whole)
     assert not faults, "\n".join(f"{path.name}, seed {seed}: {fault}" for fault, seed in faults.items())

@@ -1,6 +1,7 @@
 """Every kind of file that we parse, damaged at random, gives a result or a one-line error."""
 
 import json
+import mmap
 import pickle
 import shutil
 from functools import partial
@@ -11,7 +12,7 @@ import pytest
 import tokenizers
 from safetensors.numpy import save_file
 
-from predictor import ModelArgument, PredictorArgument
+from predictor import ModelArgument, PredictorArgument, PredictorError
 from predictor.checkpoints.checkpoint import open_checkpoint
 from predictor.checkpoints.gguf.header import read_header
 from predictor.cli.finished import read_finished
@@ -276,3 +277,20 @@ def test_an_adapter(kind):
     for path in sorted(folder.iterdir()):
         flags = f"--lora_path {path if kind == 'gguf' else folder}"
         fuzz(path, damages[path.suffix], partial(answer, "model", flags), 15)
+
+
+def test_the_fuzzer_sees_memory_that_stays_under_an_earlier_peak(tmp_path, monkeypatch):
+    def use():
+        if path.read_bytes() == b"damaged":
+            hold(40)
+            raise PredictorError("refused, but only after the memory was taken")
+
+    def hold(mib):
+        with mmap.mmap(-1, mib << 20) as memory:
+            memory[:: mmap.PAGESIZE] = b"x" * (len(memory) // mmap.PAGESIZE)
+
+    monkeypatch.setattr("tests.fuzzing.MOST_MIB", 20)
+    (path := tmp_path / "file").write_bytes(b"whole")
+    hold(80)
+    with pytest.raises(AssertionError, match="it takes over 20 MiB"):
+        fuzz(path, lambda *_: b"damaged", use, 1)

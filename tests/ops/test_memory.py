@@ -1,4 +1,4 @@
-"""An op that runs out of memory fails with one line, and the next one works."""
+"""Scratch memory is bounded. An op that runs out of memory fails with one line, and the next one works."""
 
 import mmap
 import multiprocessing
@@ -9,8 +9,12 @@ import numpy as np
 import pytest
 
 from predictor.errors import PredictorError
+from predictor.ops.interface import CacheShape
 from predictor.ops.loading import load_ops
-from tests.ops.operands import NEUTRAL, linear, normal, packed, sample
+from predictor.state.batch import Feed, flatten
+from predictor.state.kv_cache import KVCache
+from tests.fuzzing import peak_memory, restart_peak_memory
+from tests.ops.operands import NEUTRAL, assert_same_bits, linear, normal, packed, sample
 
 ROOM = 64 << 20
 
@@ -50,3 +54,24 @@ def test_running_out_of_memory_is_one_line(prepare, threads):
     child.join(60)
     child.kill()
     assert child.exitcode == 0
+
+
+@pytest.mark.parametrize(("rows", "most_threads"), [(15, 8), (97, 4)], ids=["few units", "many units"])
+def test_the_scratch_of_attention_does_not_grow_as_threads_times_context(rows, most_threads):
+    """Each tile of three rows has 12 MiB of partial sums. The blocks repeat, so the cache is small."""
+    heads, size, context, results = 32, 2, 128 << 10, []
+    for threads in (most_threads, 1):
+        ops = load_ops(threads)
+        cache = KVCache(ops, CacheShape(1, 1, size, 256, "float32"), 2)
+        frequencies = ops.tensor(np.ones(1, np.float32))
+
+        def attend(count, start, blocks, ops=ops, cache=cache, frequencies=frequencies):
+            plan = flatten([Feed([0] * count, start, blocks)], ops).plan
+            qkv = ops.tensor(normal(count, count, (heads + 2) * size))
+            return ops.attention(qkv, frequencies, plan, cache.storage, 0, heads, 0).numpy()
+
+        attend(256, 0, [0])
+        before = restart_peak_memory()
+        results.append(attend(rows, context, [0] * (context // 256) + [1]))
+        assert peak_memory() - before < 40 << 20
+    assert_same_bits(*results)

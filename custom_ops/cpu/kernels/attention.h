@@ -2,12 +2,14 @@
 
 // A tile's queries, rows times grouped heads, all use a chunk's keys while those are in the first cache.
 constexpr int kTileQueries = 96;
+// The floats of partials that all threads together hold at a time, unless a single unit has more: 32 MiB.
+constexpr size_t kMostPartials = size_t{8} << 20;
+constexpr int kMergeQueries = 8;  // in one task of a shared merge
 
 // Consecutive rows of one sequence.
 struct RowTile {
   int first_row, rows;
   int first_chunk, end_chunk;  // those that any of the rows sees
-  size_t first_partial;
 
   int Chunks() const { return end_chunk - first_chunk; }
 };
@@ -56,31 +58,55 @@ class AttentionPass {
         query_scratch.Get<float>(static_cast<size_t>(job_.plan.row_count) * job_.heads * job_.head_dim);
     PlanTiles();
     const int units = static_cast<int>(tiles_.size()) * kv_heads_;
-    // A unit is a tile and a KV head. Few units can't occupy the threads evenly, so then chunks are tasks.
-    const bool split = team_.size() > 1 && most_chunks_ > 1 && units < 8 * team_.size() &&
-                       static_cast<int64_t>(units) * most_chunks_ <= std::numeric_limits<int>::max();
-
     team_.ForEach(units, [&](int unit) { RotateAndStore(Tile(unit), Head(unit)); });
-    if (!split) {
-      return team_.ForEach(units, [&](int unit) {
-        static thread_local Scratch own_partials;
-        const RowTile& tile = Tile(unit);
-        float* partials = own_partials.Get<float>(PartialsSize(tile));
-        for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk) Attend(unit, chunk, partials);
-        Merge(tile, Head(unit), partials);
-      });
+
+    // A unit is a tile and a KV head. Chunks are the tasks where few units can't occupy the threads evenly,
+    // and where a unit for each thread would take too much memory.
+    const bool is_few = units < UnitsForEvenLoad();
+    const bool is_large = largest_partials_ * team_.size() > kMostPartials;
+    if (team_.size() > 1 && most_chunks_ > 1 && (is_few || is_large)) {
+      for (int first = 0; first < units;) first = ShareUnits(first, units);
+      return;
     }
-    static thread_local Scratch all_partials;
-    float* all = all_partials.Get<float>(head_partials_ * kv_heads_);
-    auto partials = [&](int unit) { return all + Head(unit) * head_partials_ + Tile(unit).first_partial; };
-    team_.ForEach(units * most_chunks_, [&](int task) {
-      const int unit = task / most_chunks_, chunk = Tile(unit).first_chunk + task % most_chunks_;
-      if (chunk < Tile(unit).end_chunk) Attend(unit, chunk, partials(unit));
+    team_.ForEach(units, [&](int unit) {
+      static thread_local Scratch own_partials;
+      const RowTile& tile = Tile(unit);
+      float* partials = own_partials.Get<float>(PartialsSize(tile));
+      for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk) Attend(unit, chunk, partials);
+      Merge(unit, partials, 0, tile.rows * group_);
     });
-    team_.ForEach(units, [&](int unit) { Merge(Tile(unit), Head(unit), partials(unit)); });
   }
 
  private:
+  int UnitsForEvenLoad() const { return 8 * team_.size(); }
+
+  // All threads work on as many units from `first` on as fit kMostPartials. Returns the unit after those.
+  int ShareUnits(int first, int end) {
+    static thread_local Scratch shared_partials;
+    const int most =
+        std::min({end - first, UnitsForEvenLoad(), std::numeric_limits<int>::max() / most_chunks_});
+    std::vector<size_t> starts(1, 0);  // of each unit's partials
+    starts.reserve(most + 1);
+    int count = 0, chunks = 0, merges = 0;
+    for (; count < most; ++count) {
+      const RowTile& tile = Tile(first + count);
+      if (count > 0 && starts.back() + PartialsSize(tile) > kMostPartials) break;
+      starts.push_back(starts.back() + PartialsSize(tile));
+      chunks = std::max(chunks, tile.Chunks());
+      merges = std::max(merges, CeilDiv(tile.rows * group_, kMergeQueries));
+    }
+    float* partials = shared_partials.Get<float>(starts.back());
+    team_.ForEach(count * chunks, [&](int task) {
+      const int index = task / chunks, unit = first + index, chunk = Tile(unit).first_chunk + task % chunks;
+      if (chunk < Tile(unit).end_chunk) Attend(unit, chunk, partials + starts[index]);
+    });
+    team_.ForEach(count * merges, [&](int task) {
+      const int index = task / merges;
+      Merge(first + index, partials + starts[index], task % merges * kMergeQueries, kMergeQueries);
+    });
+    return first + count;
+  }
+
   const RowTile& Tile(int unit) const { return tiles_[unit % tiles_.size()]; }
   int Head(int unit) const { return unit / static_cast<int>(tiles_.size()); }
 
@@ -105,16 +131,15 @@ class AttentionPass {
     const Row* rows = job_.plan.rows;
     for (int r = 0; r < job_.plan.row_count; ++r) {
       if (r == 0 || rows[r].sequence != rows[r - 1].sequence || tiles_.back().rows == most_rows) {
-        tiles_.push_back({r, 0, FirstChunk(rows[r]), 0, 0});
+        tiles_.push_back({r, 0, FirstChunk(rows[r]), 0});
       }
       RowTile& tile = tiles_.back();
       ++tile.rows;
       tile.first_chunk = std::min(tile.first_chunk, FirstChunk(rows[r]));
       tile.end_chunk = std::max(tile.end_chunk, CeilDiv(rows[r].Length(), kChunk));
     }
-    for (RowTile& tile : tiles_) {
-      tile.first_partial = head_partials_;
-      head_partials_ += PartialsSize(tile);
+    for (const RowTile& tile : tiles_) {
+      largest_partials_ = std::max(largest_partials_, PartialsSize(tile));
       most_chunks_ = std::max(most_chunks_, tile.Chunks());
     }
   }
@@ -183,10 +208,12 @@ class AttentionPass {
     }
   }
 
-  void Merge(const RowTile& tile, int head, float* partials) const {
+  // Merges up to `count` of the unit's queries, from `start` on.
+  void Merge(int unit, float* partials, int start, int count) const {
+    const RowTile& tile = Tile(unit);
     const int queries = tile.rows * group_, dims = job_.cache.padded_dim;
     const size_t stride = static_cast<size_t>(queries) * partial_size_;
-    for (int q = 0; q < queries; ++q) {
+    for (int q = start; q < std::min(queries, start + count); ++q) {
       const Row& row = job_.plan.rows[tile.first_row + q / group_];
       float* first = partials + q * partial_size_ + (FirstChunk(row) - tile.first_chunk) * stride;
       float* end = first + (CeilDiv(row.Length(), kChunk) - FirstChunk(row)) * stride;
@@ -198,7 +225,7 @@ class AttentionPass {
         weight = Exp(Splat<Floats>(weight - max))[0];
         total += weight * partial[dims + kPartialSum];
       }
-      float* out = job_.out + QueryOffset(tile, head, q);
+      float* out = job_.out + QueryOffset(tile, Head(unit), q);
       for (int d = 0; d < job_.head_dim; d += kLanes) {
         Floats sum{};
         for (float* partial = first; partial != end; partial += stride) {
@@ -214,7 +241,7 @@ class AttentionPass {
   const int kv_heads_, group_, partial_size_;
   float* queries_ = nullptr;  // [rows][heads][head_dim], rotated and scaled
   std::vector<RowTile> tiles_;
-  size_t head_partials_ = 0;  // floats in one KV head's partials, over all tiles
+  size_t largest_partials_ = 0;  // of a unit
   int most_chunks_ = 0;
 };
 
