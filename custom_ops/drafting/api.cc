@@ -1,6 +1,7 @@
 // The C interface that predictor/drafters/guessing/guesser.py calls. This library needs neither Paddle nor a
 // device.
 #include <cmath>
+#include <memory>
 
 #include "common/sampling.h"
 #include "drafting/guesser.h"
@@ -39,7 +40,18 @@ void memory_import(Memory* memory, const int32_t* answers, int token_count, cons
   });
 }
 
-Guesser* guesser_new(Memory* memory, Calibration* calibrations, const int32_t* references,
+// `tokens` are one or more references, with kBoundary between them.
+TextIndex* references_new(const int32_t* tokens, int count) {
+  return Raising([&] {
+    auto index = std::make_unique<TextIndex>();
+    for (int i = 0; i < count; ++i) index->Append(tokens[i]);
+    index->Append(kBoundary);
+    return index.release();
+  });
+}
+void references_free(TextIndex* index) { delete index; }
+
+Guesser* guesser_new(Memory* memory, Calibration* calibrations, const TextIndex* const* references,
                      int reference_count, const int32_t* prompt, int prompt_count) {
   return Raising(
       [&] { return new Guesser(*memory, calibrations, references, reference_count, prompt, prompt_count); });

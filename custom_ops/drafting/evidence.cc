@@ -28,12 +28,11 @@ class Gatherer {
   }
 
   void AddOwnMatches(const OwnText& text) {
-    const TextIndex& index = text.index;
     const Cursor& cursor = place_.cursor;
     float total_votes = 0;
     auto add = [&](int position, int length) {
-      Candidate& candidate = For(index.tokens()[position], SourceAt(text, position));
-      const float vote = length * length * (1 + 64.0f / (64 + index.size() - position));
+      Candidate& candidate = For(text.Token(position), SourceAt(text, position));
+      const float vote = length * length * (1 + 64.0f / (64 + text.size() - position));
       total_votes += vote;
       candidate.features[feature::match_share] += vote;
       candidate.features[feature::match_count] += 1;
@@ -44,21 +43,21 @@ class Gatherer {
       }
       longest_ = std::max(longest_, length);
     };
-    index.ForEachMatch(place_.context, 1, kOwnMatches, [&](int position, int length) {
+    text.ForEachMatch(place_.context, 1, kOwnMatches, [&](int position, int length) {
       if (!IsNear(cursor, position) && !IsFollowed(position)) add(position, length);
     });
     // The index lists only the latest places, so those at the cursor are looked at directly.
     const int first = std::max(1, cursor.position - (IsLost(cursor) ? kNearBefore : 0));
-    const int end = std::min(index.size(), cursor.position + (IsLost(cursor) ? kNearAfter : cursor.gap == 0));
+    const int end = std::min(text.size(), cursor.position + (IsLost(cursor) ? kNearAfter : cursor.gap == 0));
     for (int position = first; position < end; ++position) {
-      const int length = index.MatchLength(place_.context, position);
-      if (length > 0 && index.tokens()[position] != kBoundary) add(position, length);
+      const int length = text.MatchLength(place_.context, position);
+      if (length > 0 && text.Token(position) != kBoundary) add(position, length);
     }
-    for (Candidate& candidate : candidates_) DescribeMatch(candidate, index.size(), total_votes);
+    for (Candidate& candidate : candidates_) DescribeMatch(candidate, text.size(), total_votes);
 
     auto guess_at = [&](int position, int which, float strength) {
-      if (position < 1 || position >= index.size() || index.tokens()[position] == kBoundary) return;
-      For(index.tokens()[position], SourceAt(text, position)).features[which] = strength;
+      if (position < 1 || position >= text.size() || text.Token(position) == kBoundary) return;
+      For(text.Token(position), SourceAt(text, position)).features[which] = strength;
     };
     if (cursor.gap == 0) {
       guess_at(cursor.position, feature::cursor_next, 1);
@@ -132,8 +131,8 @@ class Gatherer {
 
  private:
   static Source SourceAt(const OwnText& text, int position) {
-    if (position < text.prompt_start) return Source::kReference;
-    return position < text.answer_start ? Source::kPrompt : Source::kOutput;
+    if (position < text.prompt_start()) return Source::kReference;
+    return position < text.answer_start() ? Source::kPrompt : Source::kOutput;
   }
 
   bool IsFollowed(int position) const { return place_.cursor.gap == 0 && position == place_.cursor.position; }
@@ -205,7 +204,7 @@ Place Advance(const Place& place, const OwnText& text, const std::vector<Candida
   const Cursor& cursor = place.cursor;
   Place next{place.context.Then(token), cursor,
              place.streak + 0.12f * ((length > 0 && length == longest) - place.streak), place.recall};
-  const bool is_copied = cursor.position < text.index.size() && text.index.tokens()[cursor.position] == token;
+  const bool is_copied = cursor.position < text.size() && text.Token(cursor.position) == token;
   // A cursor that has copied for a while gives way only to a good match, or to any at all beside it.
   const bool holds_on = cursor.run >= kTrustedRun && cursor.gap < kLongestGap;
   if (cursor.gap == 0 && is_copied && (holds_on || length <= cursor.run)) {

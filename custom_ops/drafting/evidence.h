@@ -5,6 +5,7 @@
 
 #include "drafting/calibration.h"
 #include "drafting/memory.h"
+#include "drafting/own_text.h"
 
 namespace predictor::drafting {
 
@@ -26,12 +27,6 @@ struct Place {
 struct ModelGuesses {
   std::vector<Guess> top;
   int32_t drawn = -1;  // its keyed draw, when the target samples with the same noise
-};
-
-// A request's references, prompt and answer, in that order.
-struct OwnText {
-  TextIndex index;
-  int prompt_start = 0, answer_start = 0;
 };
 
 void GatherCandidates(const Place& place, const OwnText& text, const Memory& memory,

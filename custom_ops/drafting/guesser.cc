@@ -12,15 +12,13 @@ constexpr float kLeastConfidence = 1e-3f;
 
 }  // namespace
 
-Guesser::Guesser(Memory& memory, Calibration* calibrations, const int32_t* references, int reference_count,
-                 const int32_t* prompt, int prompt_count)
-    : memory_(memory), calibrations_(calibrations), nodes_(1) {
+Guesser::Guesser(Memory& memory, Calibration* calibrations, const TextIndex* const* references,
+                 int reference_count, const int32_t* prompt, int prompt_count)
+    : memory_(memory),
+      calibrations_(calibrations),
+      text_(references, reference_count, prompt, prompt_count),
+      nodes_(1) {
   Place& place = nodes_[0].place;
-  for (int i = 0; i < reference_count; ++i) text_.index.Append(references[i]);
-  text_.index.Append(kBoundary);
-  text_.prompt_start = text_.index.size();
-  for (int i = 0; i < prompt_count; ++i) text_.index.Append(prompt[i]);
-  text_.answer_start = text_.index.size();
   for (int i = std::max(0, prompt_count - Context::kLength); i < prompt_count; ++i) {
     place.context = place.context.Then(prompt[i]);
   }
@@ -45,7 +43,7 @@ void Guesser::Commit(const int32_t* tokens, int count) {
     const bool was_listed = std::any_of(candidates_.begin(), candidates_.end(),
                                         [&](const Candidate& one) { return one.token == *token; });
     place.recall += 0.125f * (was_listed - place.recall);
-    text_.index.Append(*token);
+    text_.Append(*token);
     if (!node) continue;
     const auto child = std::find_if(node->children.begin(), node->children.end(),
                                     [&](const Child& one) { return one.token == *token && one.id > 0; });
@@ -146,8 +144,8 @@ int Guesser::Grow(int limit, float least_probability, float least_confidence, bo
 }
 
 void Guesser::RememberAnswer() {
-  const int first = std::max(text_.prompt_start, text_.answer_start - kAnswerLead);
-  memory_.AddAnswer(text_.index.tokens().data() + first, text_.index.size() - first);
+  const int first = std::max(text_.prompt_start(), text_.answer_start() - kAnswerLead);
+  memory_.AddAnswer(text_.From(first), text_.size() - first);
 }
 
 }  // namespace predictor::drafting

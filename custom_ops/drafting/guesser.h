@@ -20,8 +20,8 @@ struct DraftNode {
 class Guesser {
  public:
   // `calibrations` are two: for places without a draft model's guesses, and with them.
-  // `references` are separated by kBoundary.
-  Guesser(Memory& memory, Calibration* calibrations, const int32_t* references, int reference_count,
+  // `references` must outlive it.
+  Guesser(Memory& memory, Calibration* calibrations, const TextIndex* const* references, int reference_count,
           const int32_t* prompt, int prompt_count);
 
   // Adds emitted tokens, and calibrates on each, whether or not it was drafted.

@@ -37,22 +37,43 @@ class TextIndex {
   // of lengths, the latest `most` of them. No place is visited twice.
   template <typename Visit>
   void ForEachMatch(const Context& context, int shortest, int most, const Visit& visit) const {
+    const Part whole{this, 0};
+    ForEachMatchIn(&whole, 1, context, shortest, most, visit);
+  }
+
+  // An index as a piece of a longer text, in which its position 0 is `start`.
+  struct Part {
+    const TextIndex* index;
+    int start;
+  };
+
+  // Like ForEachMatch, in the text that `count` parts make.
+  template <typename Visit>
+  static void ForEachMatchIn(const Part* parts, int count, const Context& context, int shortest, int most,
+                             const Visit& visit) {
     uint64_t hash = 0;
     for (int order = 0, hashed = 0; order < kOrderCount; ++order) {
       while (hashed < kOrders[order]) hash = ExtendHash(hash, context.recent[hashed++]);
       if (hashed < shortest) continue;
       const int next_class = order + 1 < kOrderCount ? kOrders[order + 1] : Context::kLength + 1;
-      bool has_longer = false;
-      int position = heads_[Bucket(hash, order)], seen = 0;
-      for (; position > 0 && seen < most; position = earlier_[position][order], ++seen) {
-        const int length = MatchLength(context, position);
-        if (length >= next_class) {
-          has_longer = true;
-        } else if (length >= hashed) {
-          visit(position, length);
+      bool may_have_longer = false;
+      // Places that merely share the bucket use up their own part's turns, and not those of the next.
+      for (int part = count - 1, found = 0; part >= 0; --part) {
+        const TextIndex& index = *parts[part].index;
+        int position = index.heads_[index.Bucket(hash, order)];
+        for (int seen = found; position > 0 && seen < most;
+             position = index.earlier_[position][order], ++seen) {
+          const int length = index.MatchLength(context, position);
+          found += length >= hashed;
+          if (length >= next_class) {
+            may_have_longer = true;
+          } else if (length >= hashed) {
+            visit(parts[part].start + position, length);
+          }
         }
+        may_have_longer |= position > 0;
       }
-      if (position == 0 && !has_longer) return;
+      if (!may_have_longer) return;
     }
   }
 

@@ -1,7 +1,9 @@
 """PaddleNLP's n-gram drafter: copy what followed the earliest match of the last few tokens."""
 
 import os
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from predictor.arguments import GenerationSettings
@@ -10,6 +12,7 @@ from predictor.drafters.base import Drafter, Step
 from predictor.errors import PredictorError
 from predictor.state.draft import NO_DRAFT, Draft
 from predictor.state.request import Request
+from predictor.text.references import shared_index
 
 STEP_TOKENS_VARIABLE = "INFER_WITH_REFERENCE_TOKENUM_THRESHOLD"
 
@@ -24,48 +27,65 @@ LONG_COPY_NGRAM_SIZE = 3  # a long copy is worth a closer match
 
 
 class TextIndex:
-    """Where each n-gram of a text is first continued. Each new token costs `longest` dictionary writes."""
+    """Where each n-gram of a text is first continued, in one entry a token whatever the n-grams' size.
+
+    It is a position heap: a trie of the contexts before positions, read backwards, to which each position
+    adds only its first missing node. An n-gram's first position finds no node for the whole n-gram, so it
+    lies on that n-gram's path.
+    """
 
     def __init__(self, source: str, tokens: Sequence[int], longest: int) -> None:
-        self.source, self.tokens, self._longest = source, tokens, longest
-        self.continuations: dict[int, int] = {}
-        self._indexed = 0
-        self.catch_up()
+        self.source, self._longest = source, longest
+        self.tokens = array("i")
+        self._children: dict[int, int] = {}  # a node is its position, and the root is 0
+        self.extend(tokens)
 
-    def catch_up(self) -> None:
-        for position in range(self._indexed, len(self.tokens)):
-            for key in self.keys(self.tokens, position):
-                self.continuations.setdefault(key, position)
-        self._indexed = len(self.tokens)
+    def extend(self, more: Sequence[int]) -> None:
+        tokens, child_or_new, first = self.tokens, self._children.setdefault, len(self.tokens)
+        tokens.extend(more)
+        for position in range(first, len(tokens)):
+            node = 0
+            for before in range(position - 1, max(position - self._longest, 0) - 1, -1):
+                if (node := child_or_new(tokens[before] << 32 | node, position)) == position:
+                    break
 
-    def keys(self, tokens: Sequence[int], end: int) -> Iterator[int]:
-        """A 64-bit hash of each n-gram that ends at `end`, shortest first."""
-        key = 0
-        for token in reversed(tokens[max(0, end - self._longest) : end]):
-            key = hash((key, token))
-            yield key
+    def match(self, context: Sequence[int]) -> tuple[int, int]:
+        """How much of `context`, newest token first, matches, and where that is first continued."""
+        best, start, node = 0, 0, 0
+        for depth, token in enumerate(context, 1):
+            if not (node := self._children.get(token << 32 | node, 0)):
+                break
+            length, most = depth, min(len(context), node)
+            while length < most and self.tokens[node - 1 - length] == context[length]:
+                length += 1
+            if length > best:  # positions rise along a path
+                best, start = length, node
+            if best == len(context):
+                break
+        return best, start
 
 
 class NgramIndex:
     """The references, the prompt and the answer, searched in that order. No match or copy spans two."""
 
     def __init__(self, request: Request, references: Sequence[TextIndex], longest: int) -> None:
-        self._request = request
-        self._answer: list[int] = []
+        self._request, self._longest = request, longest
         prompt = TextIndex("prompt", request.tokens[: request.prompt_length], longest)
-        self._texts = [*references, prompt, TextIndex("output", self._answer, longest)]
+        self._texts = [*references, prompt, TextIndex("output", (), longest)]
 
     def copy(self, count: int) -> Draft:
         """Up to `count` tokens that followed the longest n-gram that matches the end of the text."""
         tokens, output = self._request.tokens, self._texts[-1]
-        self._answer += tokens[self._request.prompt_length + len(self._answer) :]
-        output.catch_up()
-        for key in reversed(list(output.keys(tokens, len(tokens)))):
-            for text in self._texts:
-                if (start := text.continuations.get(key)) is not None:
-                    copied = text.tokens[start : start + count]
-                    return Draft(copied, sources=[text.source] * len(copied))
-        return NO_DRAFT
+        output.extend(tokens[self._request.prompt_length + len(output.tokens) :])
+        context, best, draft = tokens[: -self._longest - 1 : -1], 0, NO_DRAFT
+        for text in self._texts:
+            length, start = text.match(context)
+            if length > best:
+                copied = text.tokens[start : start + count]
+                best, draft = length, Draft(copied, sources=[text.source] * len(copied))
+            if best == len(context):
+                break
+        return draft
 
 
 class InferenceWithReference(Drafter):
@@ -79,15 +99,15 @@ class InferenceWithReference(Drafter):
         self._indexes: dict[Request, NgramIndex] = {}
         self._lengths: dict[Request, int] = {}
         self._longest: dict[Request, int] = {}
-        self._references: dict[int, TextIndex] = {}  # the latest request's, by the id of their tokens
 
     def start(self, request: Request, is_isolated: bool) -> None:
-        known, size = self._references, self._usual.ngram_size  # one shared with the last is indexed once
-        self._references = {
-            id(text): known.get(id(text)) or TextIndex("reference", text, size) for text in request.references
-        }
+        size = self._usual.ngram_size  # an index also serves shorter n-grams
+        references = [
+            shared_index([text], (TextIndex, size), partial(TextIndex, "reference", text, size))
+            for text in request.references
+        ]
         limits = self._isolated if is_isolated else self._usual
-        self._indexes[request] = NgramIndex(request, list(self._references.values()), limits.ngram_size)
+        self._indexes[request] = NgramIndex(request, references, limits.ngram_size)
         self._longest[request] = request.settings.speculate_max_draft_token_num or limits.length
         self._lengths[request] = self._longest[request]
 

@@ -1,5 +1,6 @@
 import random
 import sys
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 
 from predictor import GenerationSettings, PredictorError, Request, Step
 from predictor.drafters.inference_with_reference import InferenceWithReference
+from predictor.text.references import Reference
 from tests.scripted import load, write_reciter
 
 
@@ -27,23 +29,27 @@ def brute_force(references, prompt, output, largest, count):
     return []
 
 
-def test_a_reference_that_requests_share_is_read_once():
-    class Counted(list):
-        reads = 0
-
-        def __getitem__(self, index):
-            Counted.reads += 1
-            return super().__getitem__(index)
-
-    drafter, shared = InferenceWithReference(2, 128), Counted(range(1000))
-    for own in range(5):
-        request = started(drafter, [own, 500], 2, [[own, 500, 7] if own % 2 else [], shared])
-        assert list(drafter.propose(request, 9).tokens) == ([7] if own % 2 else [501, 502])
-        drafter.release(request)
-    assert Counted.reads < 1100
+def test_the_index_does_not_grow_with_the_ngram_size():
+    text, peaks = random.Random(0).choices(range(300), k=3000), []
+    for size in (3, 64):
+        tracemalloc.start()
+        started(InferenceWithReference(size, 128), text, 5, [text])
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.1 * peaks[0]
 
 
-texts = st.lists(st.integers(0, 3), min_size=1, max_size=12)
+def test_an_isolated_request_matches_shorter_ngrams_in_a_shared_index():
+    drafter, shared = InferenceWithReference(None, 128, free_rows=4), Reference([9, 2, 7, 1, 2, 8])
+    for is_isolated, expected in ((False, (8,)), (True, (7,))):
+        request = Request([1, 2], 2, GenerationSettings(), 0, [shared])
+        drafter.start(request, is_isolated)
+        assert drafter.propose(request, 9).tokens == expected
+
+
+texts = st.lists(st.integers(0, 3), min_size=1, max_size=12) | st.lists(
+    st.integers(0, 1), min_size=9, max_size=40
+)
 
 
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
@@ -51,7 +57,7 @@ texts = st.lists(st.integers(0, 3), min_size=1, max_size=12)
     references=st.lists(texts, max_size=2),
     prompt=texts,
     steps=st.lists(texts, max_size=6),
-    largest=st.integers(1, 5),
+    largest=st.integers(1, 5) | st.just(64),
     count=st.integers(1, 6),
 )
 def test_drafts_follow_the_rule(references, prompt, steps, largest, count):

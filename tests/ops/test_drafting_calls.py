@@ -43,7 +43,7 @@ def test_any_sequence_of_calls_gives_trees_of_known_tokens(alphabet):
         memory = Memory(random.choice([2, 64]), random.choice([8, 9, 200]))
         for _ in range(3):
             guesser = new_guesser(
-                memory, [known[0], *text(50)], [text(200) for _ in range(random.randrange(3))]
+                memory, [known[0], *text(50)], [text(200) for _ in range(random.choice([0, 1, 2, 20]))]
             )
             for _ in range(random.randrange(6)):
                 limit, is_chain = random.choice([0, 1, 12]), random.random() < 0.3

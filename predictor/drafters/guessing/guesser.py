@@ -2,9 +2,11 @@
 
 import ctypes
 import functools
+import heapq
 import itertools
 import weakref
 from array import array
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,11 +19,13 @@ from predictor.errors import PredictorError
 from predictor.ops import loading
 from predictor.state.draft import NO_DRAFT, Draft
 from predictor.state.request import Request
+from predictor.text.references import shared_index
 
 LIBRARY = Path(loading.__file__).with_name("drafting.so")
 SOURCES = ("prompt", "reference", "output", "earlier_answers", "target_guesses", "draft_model")
 BOUNDARY = -1
 NODE_FIELDS = 7
+MOST_SEPARATE_REFERENCES = 16  # a look-up visits every index, so further references are indexed together
 GUESSES = np.dtype(
     [("key", "<u4"), ("uses", "<u4"), ("guesses", [("token", "<i4"), ("probability", "<f4")], 7)]
 )
@@ -32,6 +36,8 @@ _SIGNATURES = {  # the result, then the arguments: pointer, int, float, string o
     "memory_free": "-p",
     "memory_export": "ippp",
     "memory_import": "-ppipi",
+    "references_new": "ppi",
+    "references_free": "-p",
     "guesser_new": "ppppipi",
     "guesser_free": "-p",
     "guesser_remember_answer": "-p",
@@ -97,6 +103,28 @@ class Memory:
         )
 
 
+class ReferenceIndex:
+    """The index of some consecutive references. Guessers only read it."""
+
+    def __init__(self, texts: Sequence[Sequence[int]]) -> None:
+        tokens = array("i", texts[0])
+        for text in texts[1:]:
+            tokens.extend((BOUNDARY, *text))
+        self.handle = library().references_new(*tokens.buffer_info())
+        weakref.finalize(self, library().references_free, self.handle).atexit = False
+
+
+def _reference_indexes(texts: Sequence[Sequence[int]]) -> list[ReferenceIndex]:
+    """One for each of the longest texts, and one for each run of others between those."""
+    separate = set(heapq.nlargest(MOST_SEPARATE_REFERENCES, range(len(texts)), lambda i: len(texts[i])))
+    indexes = []
+    for _, numbers in itertools.groupby(range(len(texts)), lambda i: i if i in separate else None):
+        run = [texts[number] for number in numbers]
+        kind = (ReferenceIndex, len(run) > 1)
+        indexes.append(shared_index(run, kind, functools.partial(ReferenceIndex, run)))
+    return indexes
+
+
 class Tree(NamedTuple):
     """A draft, and for the committed text and then each node, what a draft model could add there."""
 
@@ -113,10 +141,9 @@ class Guesser:
     ) -> None:
         self._sources = (*SOURCES[:-1], "draft_head") if has_head else SOURCES
         self._library = library()
-        self._owners = (memory, calibration)  # the library points into both
-        references = array(
-            "i", itertools.chain.from_iterable((*text, BOUNDARY) for text in request.references)
-        )
+        indexes = _reference_indexes(request.references)
+        self._owners = (memory, calibration, indexes)  # the library points into them
+        references = array("Q", [index.handle for index in indexes])
         prompt = array("i", request.tokens[: request.prompt_length])
         self._handle = self._library.guesser_new(
             memory.handle, calibration.ctypes.data, *references.buffer_info(), *prompt.buffer_info()
