@@ -33,6 +33,8 @@ def main() -> None:
         engine_of(predictor).speculation.drafter.calibrations[arguments.greedy] = calibration
         group, tokens, steps = examples[start : start + PROMPTS_PER_MEMORY], 0, 0
         for result in predictor.generate_each([e.prompt for e in group], [e.settings for e in group]):
+            if result.error:
+                raise SystemExit(result.error)
             tokens, steps = tokens + len(result.token_ids), steps + result.stats.steps
             snapshots.append(calibration[:, 0].copy())
         print(f"{start + len(group)} prompts: {tokens / steps:.3f} tokens a step", file=sys.stderr)

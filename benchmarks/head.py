@@ -99,6 +99,8 @@ def main() -> None:
         first = index % len(names)
         for name in names[first:] + names[:first]:
             results[name] += sides[name].generate([example.prompt], first_index=index)
+            if error := results[name][-1].error:
+                raise SystemExit(f"line {example.line} failed on side {name}: {error}")
 
     print(sides["head"].describe())
     print(f"{'side':16}{'tokens a step':>14}{'tokens a second':>17}{'equal to plain':>16}")

@@ -4,15 +4,16 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from predictor.arguments import PredictorArgument, request_settings
+from predictor.arguments import GenerationSettings, PredictorArgument, request_settings
 from predictor.drafters.base import Drafter
 from predictor.engine.generation import Generation
 from predictor.errors import PredictorError
 from predictor.evaluation.finding import Finding
 from predictor.evaluation.internals import SharedModels, engine_of, tokenizer_of
 from predictor.evaluation.row_check import CHAIN, ROUNDING, TREE, check_rows
+from predictor.evaluation.sequence_check import NEUTRAL, check_sequences
 from predictor.evaluation.sides import plain_arguments
-from predictor.evaluation.verifier_check import check_verifier
+from predictor.evaluation.verifier_check import blamed, check_verifier
 from predictor.predictor import Predictor
 from predictor.state.draft import ROOT, Draft
 from predictor.state.request import Request
@@ -89,6 +90,15 @@ class Checks:
                 check_verifier(self._engine, verifier, request),
             )
 
+        own = request_settings(arguments, seeded | UNFILTERED | NEUTRAL)
+        verifier = self._engine.speculation.verifier_for(own)
+        if not verifier.lossy and not _matches_plain(verifier, own):  # else the texts above were the test
+            request = Request(tokens, len(self._prompt_tokens), own, arguments.seed or 0)
+            yield (
+                f"verifier {type(verifier).__name__}, whole sequences",
+                check_sequences(self._engine, verifier, request),
+            )
+
     def _check_scripted(self, settings: Mapping[str, Any], plain: Generation) -> Finding:
         verifier = self._matching_verifier(settings)
         model = self._engine.runner.model
@@ -104,10 +114,16 @@ class Checks:
         if self._engine.speculation.drafter is None:
             return Finding("skip", "speculation is off")
         verifier, speculation = self._matching_verifier(settings), self._engine.speculation
-        usual = speculation.verifier_for
+        usual, own = speculation.verifier_for, request_settings(self._arguments, settings)
+        settings = {
+            **settings,
+            "reference": plain.text,
+        }  # so that a drafter that copies has something to find
+        if not _matches_plain(usual(own), own):
+            self._answer(self.predictor, settings)  # the user's own plug-ins must at least run together
         speculation.verifier_for = lambda _: verifier
-        try:  # with the answer as a reference, a drafter that copies has something to find
-            result = self._answer(self.predictor, {**settings, "reference": plain.text})
+        try:
+            result = self._answer(self.predictor, settings)
         finally:
             speculation.verifier_for = usual
         return _compare(result, plain, verifier, self._engine.runner.model.bit_exact)
@@ -116,13 +132,18 @@ class Checks:
         """The user's verifier where it promises the plain text, and otherwise `exact`."""
         own = request_settings(self._arguments, settings)
         verifier = self._engine.speculation.verifier_for(own)
-        return verifier if verifier.matches_plain(own) else Exact()
+        return verifier if _matches_plain(verifier, own) else Exact()
 
     def _answer(self, predictor: Predictor, settings: Mapping[str, Any]) -> Generation:
         (result,) = predictor.generate([self._prompt], **settings)
         if result.error:
             raise PredictorError(result.error)
         return result
+
+
+def _matches_plain(verifier: Verifier, settings: GenerationSettings) -> bool:
+    with blamed(verifier):
+        return verifier.matches_plain(settings)
 
 
 def _most_open(answer: Generation) -> int:

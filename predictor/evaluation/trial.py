@@ -56,7 +56,10 @@ class Trial:
         return self.predictors[side.name].generate([self._examples[i].prompt for i in indices], each)
 
     def _record(self, example: Example, results: dict[str, Any]) -> None:
-        if error := next((result.error for result in results.values() if result.error), None):
+        if failed := [side for side in self._sides if results[side.name].error]:
+            error = results[failed[0].name].error
+            if failed[0].name != failed[0].baseline:  # plain decoding, which comes first, could answer it
+                error = f"side {failed[0].name}: {error}"
             logger.warning("line %d is left out for every side: %s", example.line, error)
             self.failures.append({"line": example.line, "error": error})
             return

@@ -4,9 +4,11 @@ The model runs once for each draft. Only the sampler and the verifier run once f
 """
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -21,8 +23,8 @@ from predictor.state.draft import ROOT, Draft
 from predictor.state.request import Request
 from predictor.verifiers.base import Verifier
 
-SEEDS_FOR_COUNTS, SEEDS_FOR_EQUALITY = 1000, 100
-# For one compared count. A check compares fewer than 1,000, so it raises a false alarm under once in 10^6.
+SEEDS_FOR_COUNTS, SEEDS_FOR_EQUALITY, SEEDS_WITHOUT_CLAIM = 1000, 100, 4
+# For one compared count. A check compares about 1,000, so it raises a false alarm about once in 10^6.
 FALSE_ALARM = 1e-9
 LEAST_LIKELY = -1
 # Each node is given by the rank of its token in the model's row.
@@ -36,7 +38,7 @@ TREE_RANKS, TREE_PARENTS = (1, 0, 2, 0, 1, 0), (ROOT, ROOT, ROOT, 0, 1, 1)
 SAMPLED_RANKS = 3
 
 
-class _Evenly:
+class Evenly:
     """The distribution of a draft token that is picked evenly among a few."""
 
     def __init__(self, tokens: Sequence[int], vocabulary: int) -> None:
@@ -69,13 +71,14 @@ class _ScoredDraft:
 
 def check_verifier(engine: Engine, verifier: Verifier, request: Request) -> Finding:
     """Holds the verifier to the strongest claim that it makes for this request's settings."""
-    failure = blame(f"verifier {type(verifier).__name__} failed", "it must return Verdict(path, token)")
-    with failure:
+    with blamed(verifier):
         claims_equality = verifier.matches_plain(request.settings)
     if verifier.lossy and not claims_equality:
-        return Finding("skip", "it says that it is lossy, so there is no claim to test")
+        _run_without_claim(engine, verifier, request)
+        return Finding("skip", "it runs, and says that it is lossy, so there is no claim to test")
     claim = "matches_plain" if claims_equality else "lossy = False"
     seeds = SEEDS_FOR_EQUALITY if claims_equality or request.settings.greedy else SEEDS_FOR_COUNTS
+    vocabulary = engine.runner.model.config.vocab_size
     with cached(engine.runner, request.tokens) as context:
         for name, choices in _drafts(engine, context, request, verifier):
             emitted: dict[int, list[int]] = defaultdict(list)  # by the node that they follow
@@ -83,27 +86,49 @@ def check_verifier(engine: Engine, verifier: Verifier, request: Request) -> Find
             for seed, pick in enumerate(picks, request.seed):
                 seeded, scored = replace(request, seed=seed % 2**63), choices[pick]
                 rows = scored.rows(seeded, verifier.top_count)
-                with failure:
-                    path, closing = verifier.verify(scored.draft, rows, seeded)
-                    tokens = [*(scored.draft.tokens[node] for node in path), closing]
-                    walk = [
-                        (*step, rows[step[0] + 1].probability(step[1]))
-                        for step in _walk(scored.draft, rows, tokens)
-                    ]
-                for node, token, probability in walk:
+                tokens = emitted_tokens(verifier, scored.draft, rows, seeded, vocabulary)
+                for node, token in _walk(scored.draft, rows, tokens):
                     if claims_equality and token != (drawn := rows[node + 1].drawn):
                         fault = f"it emits token {token} where plain decoding draws {drawn}"
                         return Finding("FAIL", f"it claims {claim}, but on {name} {fault}")
-                    if probability == 0:
+                    if rows[node + 1].probability(token) == 0:
                         fault = f"it emits token {token}, which plain decoding never draws there"
                         return Finding("FAIL", f"it claims {claim}, but on {name} {fault}")
                     if node == ROOT or len(choices) == 1:  # later rows differ among sampled drafts
                         emitted[node].append(token)
             for node, tokens in emitted.items():
                 first = choices[0]
-                if skew := _skew(tokens, first.unseeded[node + 1].probabilities(), first.draft.tokens):
+                if skew := skew_of(tokens, first.unseeded[node + 1].probabilities(), first.draft.tokens):
                     return Finding("FAIL", f"it claims {claim}, but on {name} {skew}")
     return Finding("ok", f"{claim} holds on right, wrong and partly right drafts, under {seeds} seeds each")
+
+
+def _run_without_claim(engine: Engine, verifier: Verifier, request: Request) -> None:
+    """Even a lossy verifier must give a verdict on every kind of draft."""
+    vocabulary = engine.runner.model.config.vocab_size
+    with cached(engine.runner, request.tokens) as context:
+        for _, choices in _drafts(engine, context, request, verifier):
+            for scored, seed in product(choices, range(SEEDS_WITHOUT_CLAIM)):
+                seeded = replace(request, seed=(request.seed + seed) % 2**63)
+                emitted_tokens(
+                    verifier, scored.draft, scored.rows(seeded, verifier.top_count), seeded, vocabulary
+                )
+
+
+def blamed(verifier: Verifier) -> blame:
+    return blame(f"verifier {type(verifier).__name__} failed", "it must return Verdict(path, token)")
+
+
+def emitted_tokens(
+    verifier: Verifier, draft: Draft, rows: Rows, request: Request, vocabulary: int
+) -> list[int]:
+    """What a step on this draft adds to the answer."""
+    with blamed(verifier):
+        nodes, closing = verifier.verify(draft, rows, request)
+        path, token = tuple(map(operator.index, nodes)), operator.index(closing)
+        if (path and path not in draft.paths) or not 0 <= token < vocabulary:
+            raise ValueError(f"{list(path)!s:.80} and {token} are not a path of the draft and a token id")
+    return [*(draft.tokens[node] for node in path), token]
 
 
 def _drafts(
@@ -125,7 +150,7 @@ def _drafts(
         kinds["a tree"] = [by_rank(TREE_RANKS, TREE_PARENTS)]
     if verifier.takes_random_drafts:
         tokens = [by_rank([rank]).tokens[0] for rank in range(SAMPLED_RANKS)]
-        proposal = _Evenly(tokens, engine.runner.model.config.vocab_size)
+        proposal = Evenly(tokens, engine.runner.model.config.vocab_size)
         kinds["a sampled draft"] = [Draft([token], distributions=[proposal]) for token in tokens]
     for name, drafts in kinds.items():
         yield name, [_ScoredDraft(engine, context, request, draft) for draft in drafts]
@@ -145,7 +170,7 @@ def _walk(draft: Draft, rows: Rows, tokens: Sequence[int]) -> Iterator[tuple[int
         node = draft.child(node, token)
 
 
-def _skew(emitted: Sequence[int], probabilities: NDArray[Any], drafted: Sequence[int]) -> str | None:
+def skew_of(emitted: Sequence[int], probabilities: NDArray[Any], drafted: Sequence[int]) -> str | None:
     """Compares the share of each drafted token, and of the top 1, 2, 4, ... tokens, with its probability."""
     counts = np.bincount(emitted, minlength=len(probabilities))
     order = np.argsort(-probabilities, kind="stable")

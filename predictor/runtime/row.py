@@ -9,9 +9,18 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from predictor.errors import PredictorError
-from predictor.ops.noise import noise_key, race_times, uniforms
+from predictor.ops.noise import derive, noise_key, race_times, uniforms
 
 TOKEN, PROBABILITY, RAW_LOGPROB = range(3)
+
+
+def step_key(seed: int, first_position: int, position: int, stream: int) -> tuple[int, int]:
+    """The key of noise that no other step meets.
+
+    A rule may look at rows beyond the one where it cuts. If the next step met their noise again, it would be
+    noise that is known to have led to that cut, and so be biased.
+    """
+    return noise_key(derive(seed, first_position), position, stream)
 
 
 class Row:
@@ -29,12 +38,14 @@ class Row:
         entries: NDArray[Any],
         top_count: int,
         seed: int,
+        first_position: int,
         position: int,
         describe_all: Callable[[], NDArray[Any]],
     ) -> None:
         self._entries = entries  # one row of Ops.sample's result
         self._top_count = top_count
         self._seed = seed
+        self._first_position = first_position  # of the step
         self._describe_all = describe_all
         self.position = position
 
@@ -83,18 +94,24 @@ class Row:
         return self._whole[:, RAW_LOGPROB].copy()
 
     def uniform(self, stream: int = 1) -> float:
-        """A number in (0, 1), fixed by the request's seed, the position and `stream`.
+        """A number in (0, 1), fixed by the request's seed, the step, the position and `stream`.
 
-        Streams are independent of each other. Stream 0 is the sampler's own.
+        Streams are numbered from 0, and are independent of each other.
         """
-        return float(uniforms(noise_key(self._seed, self.position, stream), 0)[0])
+        return float(uniforms(self._step_key(stream), 0)[0])
 
     def draw(self, tokens: Sequence[int] | NDArray[Any], weights: ArrayLike, stream: int = 0) -> int:
-        """The keyed draw of one of `tokens`, in proportion to `weights`."""
+        """The keyed draw of one of `tokens`, in proportion to `weights`.
+
+        Stream 0 is the noise behind `drawn`, the same in every step. The others are keyed as in `uniform`.
+        """
         if len(tokens) == 1:
             return int(tokens[0])
-        times = race_times(noise_key(self._seed, self.position, stream), tokens)
-        return int(tokens[int(np.argmax(np.asarray(weights) / times))])
+        key = self._step_key(stream) if stream else noise_key(self._seed, self.position)
+        return int(tokens[int(np.argmax(np.asarray(weights) / race_times(key, tokens)))])
+
+    def _step_key(self, stream: int) -> tuple[int, int]:
+        return step_key(self._seed, self._first_position, self.position, stream)
 
     @cached_property
     def _listed(self) -> list[list[float]]:
@@ -150,7 +167,12 @@ class Rows(Sequence[Row]):
         if index not in self._made:
             whole = partial(self._describe_all, range(len(self))[index])
             self._made[index] = Row(
-                self.entries[index], self.top_count, self._seed, self._positions[index], whole
+                self.entries[index],
+                self.top_count,
+                self._seed,
+                self._positions[0],
+                self._positions[index],
+                whole,
             )
         return self._made[index]
 

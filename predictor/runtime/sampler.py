@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from predictor.ops.interface import Ops, Tensor
 from predictor.ops.noise import noise_key
 from predictor.ops.row_settings import RowSettings
-from predictor.runtime.row import Rows
+from predictor.runtime.row import Rows, step_key
 from predictor.state.draft import Draft
 from predictor.state.request import Request
 
@@ -53,7 +53,8 @@ class Sampler:
     ) -> list[Rows]:
         """For each request, the row after its committed text and then the row after each draft node.
 
-        With `counts`, the logits hold only that many of each request's last rows. `stream` picks the noise.
+        With `counts`, the logits hold only that many of each request's last rows. A `stream` above 0 picks
+        a drafter's noise in place of plain decoding's; a draft that has all its rows is then emitted text.
         `hidden` has an item for each row of the logits, and is handed on.
         """
         most = min(max(top_counts), self._vocabulary)
@@ -96,9 +97,9 @@ class Sampler:
             children[parent + 1].append(token)
             children.append([])
             positions.append(positions[parent + 1] + 1)
-        keys = {
-            p: (0, 0) if is_greedy else noise_key(request.seed, p, stream) for p in set(positions[skipped:])
-        }
+        keys = (
+            dict.fromkeys(positions, (0, 0)) if is_greedy else _keys(request.seed, positions, skipped, stream)
+        )
 
         for row in range(skipped, len(positions)):
             history = counted[row] if counted else (0, 0, 0, 0, 0, 0)
@@ -124,6 +125,18 @@ class Sampler:
         tokens: Any = np.concatenate([table.tokens, np.arange(self._vocabulary)])
         alone = self._ops.take_rows(logits, [first + row])
         return self._summarise(alone, _Table([line], tokens, table.biases), 1)[0, -self._vocabulary :]
+
+
+def _keys(seed: int, positions: Sequence[int], skipped: int, stream: int) -> dict[int, tuple[int, int]]:
+    """The noise of each position. That of a drafter is new in each step, since a verifier sees guesses beyond
+    its cut. It is also apart from a verifier's own, whose streams are not negative.
+    """
+    if not stream:
+        return {position: noise_key(seed, position) for position in set(positions[skipped:])}
+    keys = {position: step_key(seed, positions[0], position, -stream) for position in positions[skipped:]}
+    if not skipped:  # a drafter catches up: it meets its last step again, and its last row opens the next
+        keys[positions[-1]] = step_key(seed, positions[-1], positions[-1], -stream)
+    return keys
 
 
 def _counted_spans(request: Request, draft: Draft, table: _Table) -> list[tuple[int, ...]]:

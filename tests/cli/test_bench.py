@@ -140,6 +140,16 @@ def test_sides_alternate_after_a_warm_up_of_its_own(bench, monkeypatch):
 
 
 @pytest.mark.usefixtures("without_matplotlib")
+def test_a_plug_in_that_raises_fails_the_run_and_its_side_is_named(bench):
+    Path("broken.py").write_text(
+        ACCEPT_ALL.replace("[7] * min(limit, 3)", "[7] * (1 // (request.seed != 4))")
+    )
+    outcome = bench("--methods", "broken.py:Sevens", "--ignore_eos")
+    (failure,) = saved()["failures"]
+    assert (outcome.code, failure["line"], len(saved()["answers"])) == (1, 2, 4)
+    assert failure["error"].startswith("side broken.py:Sevens: drafter Sevens failed: ZeroDivisionError")
+
+
 def test_a_prompt_that_fails_is_left_out_for_all(bench):
     write_records([{"src": "x" * 600}, {"src": "y"}])
     outcome = bench("--methods", NGRAM, "--batch_size", 2, "--max_length", 1)

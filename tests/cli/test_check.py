@@ -6,7 +6,7 @@ from scipy.stats import binom
 
 from predictor import Verdict, Verifier
 from predictor.cli.main import main
-from predictor.evaluation import verifier_check
+from predictor.evaluation import sequence_check, verifier_check
 from predictor.evaluation.verifier_check import chance_of_straying
 from predictor.ops.native import NativeOps
 from predictor.runtime.runner import ModelRunner
@@ -16,6 +16,7 @@ from predictor.verifiers.rejection import Rejection
 from predictor.verifiers.top1 import Top1
 from tests.cli.conftest import Outcome
 from tests.scripted import Once, write_markov_model
+from tests.verifiers.block_verification import BlockVerification, MeetsItsNoiseAgain
 
 
 class LeansToTheTop(Top1):
@@ -65,6 +66,23 @@ class Broken(Exact):
         return None
 
 
+class LossyAndRaises(Verifier):
+    def verify(self, draft, rows, request):
+        raise KeyError("oops")
+
+
+class LossyAndLeavesATree(Verifier):
+    takes_trees = True
+
+    def verify(self, draft, rows, request):
+        return Verdict(range(len(draft)), rows[-1].drawn)
+
+
+class FailsWhenIsolated(Once):
+    def start(self, request, is_isolated):
+        assert not is_isolated
+
+
 @pytest.fixture(scope="module")
 def dice(tmp_path_factory):
     row = {"a": 0.5, "b": 0.3, "c": 0.2}
@@ -75,6 +93,7 @@ def dice(tmp_path_factory):
 def check(tiny_model, folder, capfd, monkeypatch):
     monkeypatch.setattr(verifier_check, "SEEDS_FOR_EQUALITY", 12)
     monkeypatch.setattr(verifier_check, "SEEDS_FOR_COUNTS", 300)
+    monkeypatch.setattr(sequence_check, "SEQUENCES", 100)
 
     def run(*flags, model=tiny_model, verifier=None):
         shared = ["--model_name_or_path", model, "--chat_template", "none", "--prompt", "abcabca"]
@@ -144,6 +163,7 @@ def test_a_drafter_that_disturbs_the_target_fails(check):
 def test_rejection_keeps_its_claim(check, dice):
     outcome = check(model=dice, verifier=Rejection)
     assert (outcome.code, outcome.out.count("lossy = False holds")) == (0, 2)
+    assert "verifier Rejection, whole sequences" in marked(outcome, "ok")
 
 
 @pytest.mark.parametrize(
@@ -161,6 +181,30 @@ def test_a_false_claim_fails(check, dice, verifier, complaint):
     assert outcome.code == 1
     assert complaint in outcome.out
     assert f"verifier {verifier.__name__}, unfiltered" in marked(outcome, "FAIL")
+
+
+@pytest.mark.parametrize(("verifier", "status"), [(BlockVerification, "ok"), (MeetsItsNoiseAgain, "FAIL")])
+def test_a_bias_that_no_single_step_shows_fails(check, dice, monkeypatch, verifier, status):
+    monkeypatch.setattr(sequence_check, "SEQUENCES", 1200)
+    monkeypatch.setattr(verifier_check, "SEEDS_FOR_COUNTS", 30)
+    outcome = check("--repetition_penalty", 1.5, model=dice, verifier=verifier)
+    assert marked(outcome, status)[-1] == f"verifier {verifier.__name__}, whole sequences"
+    assert outcome.code == len(marked(outcome, "FAIL")) == (status == "FAIL")
+
+
+@pytest.mark.parametrize(
+    ("method", "verifier", "culprit"),
+    [
+        ("auto", LossyAndRaises, "verifier LossyAndRaises failed: KeyError"),
+        ("none", LossyAndRaises, "verifier LossyAndRaises failed: KeyError"),
+        ("none", LossyAndLeavesATree, "not a path of the draft"),
+        (f"{__name__}:FailsWhenIsolated", Top1, "drafter FailsWhenIsolated failed"),
+    ],
+)
+def test_a_lossy_strategy_must_at_least_run(check, method, verifier, culprit):
+    outcome = check("--speculate_method", method, verifier=verifier)
+    assert outcome.code == 1
+    assert culprit in outcome.err
 
 
 def test_what_stops_a_check_is_named(check):
