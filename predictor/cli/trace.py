@@ -14,6 +14,7 @@ from predictor.options.declaration import CheckedOptions, Group
 from predictor.options.kinds import Location
 
 ABOUT = "`predictor trace FILE` turns what --trace wrote into one HTML page, which needs no network."
+WRITE_BYTES = 1 << 16
 FILES = Group("Input and output", "files")
 
 
@@ -34,8 +35,14 @@ def run(words: Sequence[str]) -> int:
     from predictor.evaluation.trace_file import read_trace  # not before now: these load numpy
     from predictor.evaluation.trace_page import render_page
 
-    page = render_page(os.path.basename(arguments.trace), read_trace(arguments.trace))
+    answers = read_trace(arguments.trace)
     with output.opened(None, []):
-        output.write(page.encode("utf-8", "backslashreplace"))
+        pending = bytearray()
+        for piece in render_page(os.path.basename(arguments.trace), answers):
+            pending += piece.encode("utf-8", "backslashreplace")
+            if len(pending) >= WRITE_BYTES:
+                output.write(bytes(pending))
+                pending.clear()
+        output.write(bytes(pending))
     say(f"Wrote {output.path}")
     return 0

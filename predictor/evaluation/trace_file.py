@@ -1,15 +1,23 @@
 """Reads a trace back. docs/traces.md describes the format."""
 
+import io
 import json
 import logging
-from collections.abc import Callable
+import marshal
+import os
+import sys
+import tempfile
+import weakref
+from array import array
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from predictor.engine.trace import VERSION, Record
 from predictor.errors import PredictorError
-from predictor.files.reading import read_text
 
 MOST_MIB = 256
+LONGEST_LINE = 1 << 20  # characters; a step with the longest draft has some 25,000
 OPENING = '{"version": '
 
 Test = Callable[[Any], bool]
@@ -51,11 +59,71 @@ FIELDS: dict[str, Test] = {
 }
 
 
-def read_trace(path: str) -> list[list[Record]]:
+class _Store:
+    """Steps in a temporary file, which goes when this does."""
+
+    def __init__(self) -> None:
+        descriptor, path = tempfile.mkstemp()
+        os.unlink(path)
+        weakref.finalize(self, os.close, descriptor)
+        self._descriptor, self._size = descriptor, 0
+
+    def add(self, record: Record) -> tuple[int, int]:
+        """Returns where it lies: the offset and the size."""
+        try:
+            start, content = self._size, marshal.dumps(record)
+        except ValueError:  # from Python 3.12 on, JSON may nest deeper than marshal
+            raise PredictorError(
+                "a step of the trace nests too deeply; give a file that --trace wrote"
+            ) from None
+        self._size += len(content)
+        while content:
+            content = content[os.write(self._descriptor, content) :]
+        return start, self._size - start
+
+    def read(self, offset: int, size: int) -> Record:
+        record: Record = marshal.loads(os.pread(self._descriptor, size, offset))
+        return record
+
+
+class Steps:
+    """An answer's steps, read one at a time."""
+
+    __slots__ = ("_places", "_store")
+
+    def __init__(self, store: _Store) -> None:
+        self._store, self._places = store, array("q")
+
+    def append(self, record: Record) -> None:
+        self._places.extend(self._store.add(record))
+
+    def __len__(self) -> int:
+        return len(self._places) // 2
+
+    def __iter__(self) -> Iterator[Record]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: int) -> Record:
+        return self._store.read(self._places[2 * index], self._places[2 * index + 1])
+
+
+def read_trace(path: str) -> list[Steps]:
     """Each answer's steps, with the answers in the order in which they began."""
-    answers: dict[tuple[str, int], list[Record]] = {}
-    torn = []
-    for number, line in enumerate(read_text(path, "trace", MOST_MIB).split("\n"), 1):
+    answers: dict[tuple[str, int], Steps] = {}
+    try:
+        store = _Store()
+        for record in _records(path):
+            answers.setdefault((sys.intern(record["run"]), record["answer"]), Steps(store)).append(record)
+    except OSError as error:
+        raise PredictorError(
+            f"cannot write a temporary file: {error.strerror}; set TMPDIR to a folder with room for the trace"
+        ) from None
+    return list(answers.values())
+
+
+def _records(path: str) -> Iterator[Record]:
+    torn = first_torn = steps = 0
+    for number, line in _lines(path):
         if not (line := line.strip().lstrip("\ufeff")):  # joined files may each have a byte order mark
             continue
         try:
@@ -63,18 +131,39 @@ def read_trace(path: str) -> list[list[Record]]:
         except (ValueError, RecursionError):
             # A killed run leaves the beginning of a line, and a later run goes on below it.
             if OPENING.startswith(line[: len(OPENING)]):
-                torn.append(number)
+                torn, first_torn = torn + 1, first_torn or number
                 continue
             record = None
         _check(record, f"{path}, line {number}")
-        answers.setdefault((record["run"], record["answer"]), []).append(record)
-    if not answers:
+        steps += 1
+        yield record
+    if not steps:
         raise PredictorError(f"{path} holds no step of a trace; give a file that --trace wrote")
     if torn:
-        logger.warning(
-            "%s: left out %d unfinished line(s), the first being line %d", path, len(torn), torn[0]
-        )
-    return list(answers.values())
+        logger.warning("%s: left out %d unfinished line(s), the first being line %d", path, torn, first_torn)
+
+
+def _lines(path: str) -> Iterator[tuple[int, str]]:
+    too_large = PredictorError(f"trace {path} is over the limit of {MOST_MIB} MiB; split it")
+    try:
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size > MOST_MIB << 20:
+                raise too_large
+            encoding, characters = json.detect_encoding(file.peek(4)[:4]), 0
+            with io.TextIOWrapper(file, encoding) as text:
+                for number, line in enumerate(iter(partial(text.readline, LONGEST_LINE + 1), ""), 1):
+                    if (characters := characters + len(line)) > MOST_MIB << 20:  # a pipe has no size
+                        raise too_large
+                    if len(line) > LONGEST_LINE:
+                        raise PredictorError(
+                            f"{path}, line {number}: over the limit of {LONGEST_LINE} characters for a step; "
+                            "give a file that --trace wrote"
+                        )
+                    yield number, line
+    except OSError as error:
+        raise PredictorError(f"cannot read trace {path}: {error.strerror}; check the path") from None
+    except UnicodeError:
+        raise PredictorError(f"{path} is not valid text; save the file as UTF-8") from None
 
 
 def _check(record: Any, where: str) -> None:

@@ -3,13 +3,14 @@
 import base64
 import hashlib
 import re
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
+from itertools import chain
 
 from predictor.engine.trace import Record
 from predictor.evaluation.trace_assets import SCRIPT, STYLE
-
-Steps = Sequence[Record]
+from predictor.evaluation.trace_file import Steps
 
 LEAST_PLOT_STEPS = 12  # a plot of fewer steps keeps its bars this narrow
 # Control characters, and those that would reorder the text around them.
@@ -17,25 +18,28 @@ _UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _BLANKS = str.maketrans({" ": "·", "\n": "↵", "\t": "→"})
 
 
-def render_page(title: str, answers: Sequence[Steps]) -> str:
-    runs = {run: n for n, run in enumerate(dict.fromkeys(steps[0]["run"] for steps in answers), 1)}
-    sections: list[str] = []
-    for steps in sorted(answers, key=lambda steps: runs[steps[0]["run"]]):
-        name = f"Run {runs[steps[0]['run']]}, request" if len(runs) > 1 else "Request"
-        sections.append(_answer(f"{name} {steps[0]['request']}", steps, is_open=not sections))
+def render_page(title: str, answers: Sequence[Steps]) -> Iterator[str]:
+    """The page, in pieces of at most one step each."""
+    runs: dict[str, list[Steps]] = {}
+    for steps in answers:
+        runs.setdefault(steps[0]["run"], []).append(steps)
     digest = base64.b64encode(hashlib.sha256(SCRIPT.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
-    everything = [step for steps in answers for step in steps]
-    return (
+    totals = _totals(chain.from_iterable(answers))
+    yield (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>{_text(title)}</title><style>{STYLE}</style><h1>{_text(title)}</h1>"
-        f"<p>{_count(len(answers), 'request')} in {_count(len(runs), 'run')}: {_totals(everything)}.</p>"
+        f"<p>{_count(len(answers), 'request')} in {_count(len(runs), 'run')}: {totals}.</p>"
         '<p class="note"><mark>Green text</mark> was drafted and accepted. The model wrote the rest, one '
         "token a step. Click the text or a bar to see its step; the arrow keys go on from there.</p>"
-        f"{''.join(sections)}<script>{SCRIPT}</script></html>\n"
     )
+    for number, own in enumerate(runs.values(), 1):
+        name = f"Run {number}, request" if len(runs) > 1 else "Request"
+        for steps in own:
+            yield from _answer(f"{name} {steps[0]['request']}", steps, is_open=steps is answers[0])
+    yield f"<script>{SCRIPT}</script></html>\n"
 
 
 def _text(text: str) -> str:
@@ -46,51 +50,66 @@ def _count(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def _totals(steps: Steps) -> str:
-    accepted = sum(len(step["path"]) for step in steps)
-    tokens = accepted + sum(step["closing_token"] is not None for step in steps)
-    drafted = sum(len(step["parents"]) for step in steps)
+def _totals(steps: Iterable[Record]) -> str:
+    count = accepted = closing = drafted = 0
+    for step in steps:
+        count += 1
+        accepted += len(step["path"])
+        closing += step["closing_token"] is not None
+        drafted += len(step["parents"])
+    tokens = accepted + closing
     return (
-        f"{_count(tokens, 'token')} in {_count(len(steps), 'step')} ({tokens / len(steps):.2f} a step), "
+        f"{_count(tokens, 'token')} in {_count(count, 'step')} ({tokens / count:.2f} a step), "
         f"{accepted:,} of {drafted:,} drafted tokens accepted"
     )
 
 
-def _answer(name: str, steps: Steps, is_open: bool) -> str:
-    text = "".join(
-        f'<span data-step="{index}"><mark>{_text(step["accepted_text"])}</mark>'
-        f"{_text(step['closing_text'])}</span>"
-        for index, step in enumerate(steps)
-    )
+def _answer(name: str, steps: Steps, is_open: bool) -> Iterator[str]:
     reason = steps[-1]["finish_reason"]
-    first_draft = next((index for index, step in enumerate(steps) if step["parents"]), 0)
-    return (
+    yield (
         f"<details{' open' * is_open}><summary><b>{name}</b> "
         f'<span class="note">{_totals(steps)}; {f"ended by {_text(reason)}" if reason else "unfinished"}'
-        f'</span></summary><div class="panes"><div class="text">{text}</div><div>{_plots(steps)}</div></div>'
-        '<nav><button data-move="-1">Back</button><button data-move="1">Next</button>'
-        f'<input type="range" aria-label="Step" min="0" max="{len(steps) - 1}" value="{first_draft}"></nav>'
-        f"{''.join(map(_step, steps))}</details>\n"
+        '</span></summary><div class="panes"><div class="text">'
     )
+    for index, step in enumerate(steps):
+        yield (
+            f'<span data-step="{index}"><mark>{_text(step["accepted_text"])}</mark>'
+            f"{_text(step['closing_text'])}</span>"
+        )
+    yield "</div><div>"
+    yield from _plots(steps)
+    first_draft = next((index for index, step in enumerate(steps) if step["parents"]), 0)
+    yield (
+        '</div></div><nav><button data-move="-1">Back</button><button data-move="1">Next</button>'
+        f'<input type="range" aria-label="Step" min="0" max="{len(steps) - 1}" value="{first_draft}"></nav>'
+    )
+    yield from map(_step, steps)
+    yield "</details>\n"
 
 
-def _plots(steps: Steps) -> str:
-    drafted, accepted = ([len(step[key]) for step in steps] for key in ("parents", "path"))
-    times = [step["step_s"] * 1000 for step in steps]
-    # The first step reads the prompt, and would flatten all the others.
-    longest = max((ms for ms, step in zip(times, steps, strict=True) if step["step"]), default=times[0])
-    return (
-        f"<small>Draft tokens: accepted (green) of verified (grey), 0 to {max(drafted)}</small>"
-        f"{_bars({'all': drafted, 'kept': accepted}, max(drafted), 'Draft tokens by step')}"
-        f"<small>Time of the step, 0 to {longest:.1f} ms; step 0 reads the prompt, and is cut to fit</small>"
-        f"{_bars({'time': times}, longest, 'Time by step')}"
+def _plots(steps: Steps) -> Iterator[str]:
+    drafted, accepted, times, longest = array("i"), array("i"), array("d"), -1.0
+    for step in steps:
+        drafted.append(len(step["parents"]))
+        accepted.append(len(step["path"]))
+        times.append(step["step_s"] * 1000)
+        if step["step"]:  # the first step reads the prompt, and would flatten all the others
+            longest = max(longest, times[-1])
+    longest = times[0] if longest < 0 else longest
+    yield f"<small>Draft tokens: accepted (green) of verified (grey), 0 to {max(drafted)}</small>"
+    yield from _bars({"all": drafted, "kept": accepted}, max(drafted), "Draft tokens by step")
+    yield f"<small>Time of the step, 0 to {longest:.1f} ms; "
+    yield "step 0 reads the prompt, and is cut to fit</small>"
+    yield from _bars({"time": times}, longest, "Time by step")
+    yield (
         f'<small class="axis"><span>step {steps[0]["step"]}</span>'
         f"<span>{steps[-1]['step'] if len(steps) >= LEAST_PLOT_STEPS else ''}</span></small>"
     )
 
 
-def _bars(series: dict[str, Sequence[float]], top: float, label: str) -> str:
-    groups = []
+def _bars(series: dict[str, Sequence[float]], top: float, label: str) -> Iterator[str]:
+    width = max(LEAST_PLOT_STEPS, *map(len, series.values()))
+    yield f'<svg role="img" aria-label="{label}" viewBox="0 0 {width} 100" preserveAspectRatio="none">'
     for index, values in enumerate(zip(*series.values(), strict=True)):
         bars = f'<rect class="band" x="{index}" width="1" height="100"/>'
         for kind, value in zip(series, values, strict=True):
@@ -98,11 +117,8 @@ def _bars(series: dict[str, Sequence[float]], top: float, label: str) -> str:
                 height = min(value / top, 1) * 95
                 bars += f'<rect class="{kind}" x="{index}.1" y="{100 - height:.1f}" width=".8" '
                 bars += f'height="{height:.1f}"/>'
-        groups.append(f'<g data-step="{index}">{bars}</g>')
-    return (
-        f'<svg role="img" aria-label="{label}" viewBox="0 0 {max(len(groups), LEAST_PLOT_STEPS)} 100" '
-        f'preserveAspectRatio="none">{"".join(groups)}</svg>'
-    )
+        yield f'<g data-step="{index}">{bars}</g>'
+    yield "</svg>"
 
 
 def _step(step: Record) -> str:

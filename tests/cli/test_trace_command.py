@@ -2,12 +2,14 @@ import json
 import os
 import re
 import sys
+import tracemalloc
 from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
 
 from predictor.cli.main import main
+from predictor.evaluation import trace_file
 from predictor.evaluation.trace_file import FIELDS
 from tests.cli.conftest import Outcome, read_records, write_records
 from tests.scripted import write_reciter
@@ -127,6 +129,31 @@ def test_the_page_grows_in_proportion_to_the_trace(draw):
         write_records([STEP] * count + [STEP | chain], "t.jsonl")
         sizes.append(len(draw("--output_file", "-").out))
     assert 8 < sizes[1] / sizes[0] < 10.5
+
+
+@pytest.mark.parametrize("steps_each", [1, 1000])
+def test_the_trace_is_not_held_in_memory(draw, steps_each):
+    write_records([STEP], "t.jsonl")
+    draw()  # for its imports
+    step = STEP | {"closing_text": "x" * 5000}
+    write_records([step | {"answer": n // steps_each} for n in range(400)], "t.jsonl")
+    tracemalloc.start()
+    code, peak = draw().code, tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert code == 0
+    assert peak < os.path.getsize("t.jsonl") / 3 < os.path.getsize("trace.html")
+
+
+def test_the_limits_are_refused_by_name(draw, monkeypatch):
+    write_records([STEP, STEP | {"closing_text": "x" * trace_file.LONGEST_LINE}], "t.jsonl")
+    assert "line 2: over the limit of 1048576 characters" in draw().err
+    monkeypatch.setattr(trace_file, "MOST_MIB", 1)
+    assert "over the limit of 1 MiB" in draw().err
+    Path("t.jsonl").write_bytes(b'{"version": "\xff')
+    assert "save the file as UTF-8" in draw().err
+    with monkeypatch.context() as patch:  # pytest needs temporary files too
+        patch.setattr("tempfile.tempdir", "missing")
+        assert "set TMPDIR" in draw().err
 
 
 @pytest.mark.parametrize(
