@@ -89,14 +89,11 @@ def measure_rows(arena: Arena) -> None:
     report.figure(
         "share of it in one row", size / seconds[1] / bandwidth, ".0%", target, f"{seconds[1] * 1e3:.1f} ms"
     )
-    allowed = targets.one_row_seconds(seconds[1], size, bandwidth, format)
     for rows in list(seconds)[1:]:
         bound = targets.ROW_COSTS.get(rows, {}).get(format) if has_targets else None
         note = f"{seconds[rows] * 1e3:.1f} ms"
-        if allowed > seconds[1]:
-            note += f", over the {allowed * 1e3:.1f} ms allowed; {seconds[rows] / seconds[1]:.2f} of one row"
         target = Target(bound, at_most=True) if bound else None
-        report.figure(f"cost of {rows} rows", seconds[rows] / allowed, target=target, note=note)
+        report.figure(f"cost of {rows} rows", seconds[rows] / seconds[1], target=target, note=note)
 
 
 def measure_batch(arena: Arena) -> None:

@@ -57,10 +57,3 @@ def over_own_plain(key: tuple[str, str, str, str], temperature: float, batch_siz
     if temperature:
         return Target(1.25) if (temperature, *key[1:]) == (0.7, "bf16", "auto", "spec_bench") else None
     return Target(OVER_OWN_PLAIN[key]) if key in OVER_OWN_PLAIN else None
-
-
-def one_row_seconds(measured: float, weight_bytes: int, bandwidth: float, format: str) -> float:
-    """What row costs are divided by. A row that beats its bandwidth target counts as just meeting it."""
-    if format not in BANDWIDTH_SHARE:
-        return measured
-    return max(measured, weight_bytes / (BANDWIDTH_SHARE[format] * bandwidth))

@@ -1,5 +1,6 @@
 import ast
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from scipy.stats import entropy
 from benchmarks import targets, workloads
 from benchmarks.__main__ import main
 from benchmarks.divergence import mean_divergence
+from benchmarks.kernels import measure_rows
 from predictor import PredictorArgument, create_predictor
 from tests.gguf_model import write_gguf
 
@@ -95,9 +97,15 @@ def test_divergence_equals_scipys(tmp_path):
     assert mean_divergence(str(tmp_path / "r.npy"), other) == pytest.approx(expected)
 
 
-def test_a_row_that_beats_its_bandwidth_target_counts_as_meeting_it():
-    assert targets.one_row_seconds(1.0, 90, 100, "int4") == pytest.approx(1.2)
-    assert targets.one_row_seconds(2.0, 90, 100, "int4") == 2.0
+def test_the_cost_of_rows_is_measured_time_over_measured_time():
+    """Also where one row beats its bandwidth target."""
+    run, figures = {"seconds": {"1": 1.0, "4": 1.2}, "bytes_per_pass": 96, "bandwidth": 100}, {}
+    report = SimpleNamespace(
+        record=lambda *_: None, figure=lambda name, value, *_, **__: figures.update({name: value})
+    )
+    worker = SimpleNamespace(call=lambda _: run)
+    measure_rows(SimpleNamespace(report=report, target_format="int4", model="1.7B", worker=lambda _: worker))
+    assert figures["cost of 4 rows"] == 1.2
 
 
 @pytest.mark.parametrize(
