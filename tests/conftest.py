@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -22,6 +23,15 @@ def pytest_collection_modifyitems(items):
         item.add_marker(
             pytest.mark.xdist_group(folder if folder in SHARE_FIXTURES else f"{folder}-{item.path.stem}")
         )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """.ci/run installs llama.cpp, so in CI a test that is skipped for want of it has failed."""
+    report = yield
+    if report.skipped and os.environ.get("CI") == "true" and "llama.cpp" in str(report.longrepr):
+        report.outcome = "failed"
+    return report
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,9 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2 # for llama.cpp
+        with:
+          init-shell: none
       - name: Install nvcc
         run: |
           curl -fsSL -o "$RUNNER_TEMP/keyring.deb" \

@@ -13,6 +13,8 @@ EACH = [
     {"seed": 2, "temperature": 0.3, "min_length": 9},
     {"seed": 3, "top_k": 3, "frequency_penalty": 0.5},
 ]
+# Seconds for a pass of the target and of a draft model, at which `cost` finds that drafts pay.
+CHEAP_ROWS = (lambda rows: 1 + rows / 100, lambda _: 0.01)
 
 
 def load_with_copy(model, drafter, strategy="exact", **options):
@@ -23,16 +25,17 @@ def load_with_copy(model, drafter, strategy="exact", **options):
 
 
 @pytest.mark.parametrize(("drafter", "policy"), PAIRS)
-def test_a_batch_equals_plain(tiny_model, drafter, policy):
+def test_a_batch_equals_plain(tiny_model, monkeypatch, drafter, policy):
     plain = load(tiny_model).generate(PROMPTS, EACH)
     options = {"speculate_draft_policy": policy, "batch_size": 3, "prefill_chunk_size": 17}
     predictor = load_with_copy(tiny_model, drafter, **options)
+    simulate_time(predictor, monkeypatch, *CHEAP_ROWS)
     poison_cache(predictor)
     for reference in (None, [result.text for result in plain]):
         results = predictor.generate(PROMPTS, EACH, reference=reference)
         assert answers(results) == answers(plain)
         assert is_idle(predictor)
-    assert policy == "cost" or total(results, "accepted") > 0  # what cost verifies depends on timing
+    assert total(results, "accepted") > 0
 
 
 @pytest.mark.parametrize(("drafter", "policy"), PAIRS)
@@ -46,11 +49,11 @@ def test_preempted_requests_equal_plain(tiny_model, monkeypatch, drafter, policy
         "kv_cache_memory": 5 * block_bytes(baseline),
     }
     predictor = load_with_copy(tiny_model, drafter, **options, **shared)
-    simulate_time(predictor, monkeypatch, lambda rows: 1 + rows / 100, lambda _: 0.01)
+    simulate_time(predictor, monkeypatch, *CHEAP_ROWS)
     passes = record_passes(predictor)
     results = predictor.generate(prompts, EACH)
     assert answers(results) == answers(plain)
-    assert total(results, "drafted") > 0
+    assert total(results, "accepted") > 0
     assert sum(feed.start == 0 for feeds in passes for feed in feeds) > len(prompts), "none was preempted"
     assert is_idle(predictor)
 
