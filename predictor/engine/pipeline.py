@@ -120,8 +120,6 @@ class Pipeline:
         if seed is None:
             shared = self.arguments.seed
             seed = secrets.randbits(63) if shared is None else derive(shared, index) >> 1
-        if scope and not settings.cache_prompt:  # it is to leave no text in the drafter's memory either
-            scope = None
         request = Request(tokens, len(tokens), self.strategies.settled(settings), seed, references, scope)
         stream = TextStream(self.tokenizer, settings.stop, prompt.is_continued)
         return Job(request, index, stream, self.end_tokens, runner.context, prompt, caller)

@@ -24,7 +24,6 @@ from predictor.options.built_in import built_in_names
 from predictor.policies.base import DraftPolicy, PolicyEntry
 from predictor.runtime.runner import ModelRunner
 from predictor.text.tokenizer import Tokenizer
-from predictor.verifiers import topp_window
 from predictor.verifiers._block_confidence import BlockConfidence
 from predictor.verifiers.base import Verifier, VerifierEntry
 
@@ -71,10 +70,10 @@ class Strategies:
 
     def settled(self, settings: GenerationSettings) -> GenerationSettings:
         """With what the request's verifier fills in."""
-        if self._choose_verifier(settings) != "topp_window":
-            return settings
-        settings = copy.copy(settings)
-        vars(settings).update(topp_window._fill_in(settings, self._usual_length()))
+        entry: VerifierEntry | None = built_in_entry("verifiers", self._choose_verifier(settings))
+        if entry and entry.fill_in:
+            settings = copy.copy(settings)
+            vars(settings).update(entry.fill_in(settings, self._usual_length()))
         return settings
 
     @property

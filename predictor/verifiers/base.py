@@ -61,3 +61,5 @@ class VerifierEntry(NamedTuple):
     create: Callable[[GenerationSettings], Verifier]
     options: tuple[str, ...] = ()  # that it reads, and a resumed run must therefore keep
     caveat: Callable[[GenerationSettings, int], str] | None = None  # for start-up, given the longest draft
+    # A request's settings that were not given, from them and the drafter's usual length of a draft.
+    fill_in: Callable[[GenerationSettings, int], dict[str, int]] | None = None

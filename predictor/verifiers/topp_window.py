@@ -61,4 +61,5 @@ ENTRY = VerifierEntry(
     _create,
     options=("speculate_verify_window", "speculate_max_candidate_len"),
     caveat=_caveat,
+    fill_in=_fill_in,
 )

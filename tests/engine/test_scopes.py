@@ -57,7 +57,7 @@ def test_without_a_scope_whole_prompts_and_answers_are_still_reused(predictor):
 
 @pytest.mark.parametrize(
     ("owner", "other", "cache_prompt", "is_shared"),
-    [("a", "a", True, True), ("a", "b", True, False), (None, None, True, False), ("a", "a", False, False)],
+    [("a", "a", True, True), ("a", "b", True, False), (None, None, True, False), (None, "a", False, False)],
 )
 def test_drafts_come_from_earlier_answers_of_the_same_scope_alone(
     predictor, owner, other, cache_prompt, is_shared
