@@ -68,6 +68,7 @@ def _checked(names: Mapping[str, str], settings: Mapping[str, Any], path: Path) 
     sampling = {}
     for key, name in names.items():
         if (value := settings.get(key)) is not None:
+            value = int(value) if isinstance(value, float) and value.is_integer() else value
             value = _FOR_MINUS_ONE.get(name, value) if value == -1 else value
             try:
                 sampling[name] = REQUEST_OPTIONS[name].checked(key, value)

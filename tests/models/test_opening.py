@@ -55,7 +55,7 @@ def test_an_adapter_s_template_end_tokens_and_sampling_come_first(folder, tmp_pa
     assert opened(model, lora_path=path).tokenizer.encode_prompt("a").token_ids == [*b"a", 259]
     assert opened(model, lora_path=path).end_tokens == base.end_tokens | {259}
     assert not opened(model, lora_path=path, chat_template="none").tokenizer.has_template
-    write(adapter, generation_config={"eos_token_id": 7, "top_k": 3})
+    write(adapter, generation_config={"eos_token_id": 7, "top_k": 3.0})
     assert opened(model, lora_path=path)[3:] == ({7, 259}, {"top_k": 3})
 
 
