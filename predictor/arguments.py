@@ -250,7 +250,9 @@ class PredictorArgument(GenerationSettings):
         "A LoRA adapter: a PEFT or PaddleNLP folder, a PEFT adapter's hub name, or a GGUF file.",
     )
     lora_scale: float = MODEL.option(
-        1.0, Number(-100, 100), "Multiplies the adapter's change. It has no effect without lora_path."
+        1.0,
+        Number(-100, 100),
+        "Multiplies the change of an adapter: lora_path, or one in the model's folder.",
     )
     chat_template: str | None = MODEL.option(
         None,

@@ -210,7 +210,7 @@ def _doubtful_nodes(tree: Tree, block: int) -> list[tuple[int, int]]:
 def _create(setup: Setup) -> Auto:
     memory, file = setup.arguments.draft_memory, None
     if memory not in (None, "none"):
-        file = MemoryFile(str(memory), setup.tokenizer.fingerprint(), setup.runner.model.config.vocab_size)
+        file = MemoryFile(str(memory), setup.tokenizer, setup.runner.model.config.vocab_size)
     advisor: ModelAdvisor | HeadAdvisor | None = None
     if path := setup.arguments.draft_model_name_or_path:
         advisor = load_head(path, setup.runner) if is_head(path) else load_draft_model(setup)

@@ -30,6 +30,7 @@ from predictor.options.declaration import given_names
 from predictor.runtime.runner import ModelRunner
 from predictor.runtime.sampler import Sampler
 from predictor.state.request import Request
+from predictor.text.prompt import too_long
 from predictor.text.references import ReferenceEncoder, reference_texts
 from predictor.text.stream import TextStream
 from predictor.text.tokenizer import EncodedPrompt, Prompt
@@ -87,7 +88,9 @@ class Pipeline:
         return Resolved(request_settings(self.arguments, own), references)
 
     def job_from_text(self, prompt: Prompt, resolved: Resolved, index: int, caller: Hashable = None) -> Job:
-        encoded = self.tokenizer.encode_prompt(prompt, resolved.settings.src_length)
+        encoded = self.tokenizer.encode_prompt(
+            prompt, resolved.settings.src_length, context=self.engine.runner.context
+        )
         references = self._reference_encoder.encode(resolved.references, prompt)
         return self.job_from_tokens(encoded, resolved.settings, references, index, caller=caller)
 
@@ -107,10 +110,7 @@ class Pipeline:
         runner, tokens = self.engine.runner, list(prompt.token_ids)
         if len(tokens) >= runner.context:
             more = "raise kv_cache_memory, " if runner.context < self.wanted_context else ""
-            raise PredictorError(
-                f"the prompt has {len(tokens)} tokens, and the context holds {runner.context} with the "
-                f"answer; {more}shorten it, or cut it with src_length"
-            )
+            raise too_long(len(tokens), runner.context, more)
         if max(tokens) >= runner.model.config.vocab_size:
             raise PredictorError(f"the model has no token {max(tokens)}; use the tokenizer that came with it")
         if (token := max(settings.logit_bias, default=0)) >= runner.model.config.vocab_size:

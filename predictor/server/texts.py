@@ -1,6 +1,5 @@
 """Text to tokens and back, in the HTTP process, so that the engine's does nothing but step."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,7 +9,7 @@ from predictor.models.opening import open_model
 from predictor.server.errors import ApiError, bad_field
 from predictor.server.messages import Ready
 from predictor.text.decoding import IncrementalDecoder
-from predictor.text.prompt import EncodedPrompt, Messages
+from predictor.text.prompt import EncodedPrompt, Messages, PromptTooLong, too_long
 from predictor.text.references import ReferenceEncoder, reference_texts
 
 MOST_CHARACTERS = 1 << 20  # of a text that no context bounds: a prediction, or one for /tokenize
@@ -23,13 +22,9 @@ RawPrompt = Sequence[str | int]  # pieces of text and token ids
 
 class Texts:
     def __init__(self, model: Ready) -> None:
-        opened, untemplated = open_model(model.arguments), copy.copy(model.arguments)
-        untemplated.chat_template = "none"
-        self._chat, self._bare = opened.tokenizer, open_model(untemplated).tokenizer
-        self._lacks_template = (
-            model.arguments.chat_template != "none"
-            and self._chat.template_fingerprint() == self._bare.template_fingerprint()
-        )
+        opened = open_model(model.arguments)
+        self._chat, self._bare = opened.tokenizer, opened.tokenizer.without_template()
+        self._lacks_template = not self._chat.has_template and model.arguments.chat_template != "none"
         self._model = model
         self.context = model.context
         self.settings_of_model = opened.sampling.keys()
@@ -40,18 +35,18 @@ class Texts:
 
     def conversation(self, messages: Messages, src_length: int | None) -> EncodedPrompt:
         self._refuse_hopeless("messages", sum(len(message["content"]) for message in messages), src_length)
-        return self._fitting("messages", self._templated(messages, src_length))
+        return self._fitting("messages", self._templated(messages, src_length, self.context))
 
     def conversation_tokens(self, messages: Messages) -> list[int]:
         """Whether or not they fit the context."""
-        return self._templated(messages, None).token_ids
+        return self._templated(messages, None, None).token_ids
 
     def raw_prompt(self, pieces: RawPrompt, src_length: int | None, adds_special: bool) -> EncodedPrompt:
         """No template is applied. `adds_special` is as in `encode`."""
         self._refuse_hopeless("prompt", sum(len(p) for p in pieces if isinstance(p, str)), src_length)
         if adds_special and len(pieces) == 1 and isinstance(pieces[0], str):
             with _blaming("prompt"):
-                prompt = self._bare.encode_prompt(pieces[0], src_length)
+                prompt = self._bare.encode_prompt(pieces[0], src_length, context=self.context)
             return self._fitting("prompt", replace(prompt, is_continued=True))
         tokens = self.encode(
             "prompt", self._end_of(pieces, src_length) if src_length else pieces, adds_special
@@ -110,7 +105,7 @@ class Texts:
                     field, f"has token {token!s:.20}, but ids run from 0 to {self._model.vocabulary - 1}"
                 )
 
-    def _templated(self, messages: Messages, src_length: int | None) -> EncodedPrompt:
+    def _templated(self, messages: Messages, src_length: int | None, context: int | None) -> EncodedPrompt:
         if self._lacks_template:
             raise bad_field(
                 "messages",
@@ -118,7 +113,7 @@ class Texts:
                 "or send a prompt to /v1/completions",
             )
         with _blaming("messages"):
-            return self._chat.encode_prompt(messages, src_length)
+            return self._chat.encode_prompt(messages, src_length, context=context)
 
     def _end_of(self, pieces: RawPrompt, tokens: int) -> RawPrompt:
         """Enough that its last `tokens` tokens lie far from where it was cut."""
@@ -135,24 +130,15 @@ class Texts:
         """Spares tokenizing a text that could not fit even if it were all of the longest token."""
         is_cut_to_fit = src_length is not None and src_length < self.context
         if not is_cut_to_fit and characters > self.context * self._longest_token:
-            raise self._too_long(field, f"{characters} characters")
+            raise _refusal(field, too_long(f"over {self.context}", self.context))
 
     def _fitting(self, field: str, prompt: EncodedPrompt) -> EncodedPrompt:
         if len(prompt.token_ids) >= self.context:
-            error = self._too_long(field, f"{len(prompt.token_ids)} tokens")
+            error = _refusal(field, too_long(len(prompt.token_ids), self.context))
             error.body["error"].update(n_prompt_tokens=len(prompt.token_ids), n_ctx=self.context)
             raise error
         self.require_known(field, prompt.token_ids)
         return prompt
-
-    def _too_long(self, field: str, size: str) -> ApiError:
-        """LangChain and LiteLLM know an overflow by the words of the second sentence."""
-        return bad_field(
-            field,
-            f"has {size}. Input tokens exceed the configured limit: the context holds {self.context} "
-            "with the answer; shorten it, or cut it with src_length",
-            TOO_LONG,
-        )
 
 
 def refuse_long_text(field: str, length: int) -> None:
@@ -165,4 +151,8 @@ def _blaming(field: str) -> Iterator[None]:
     try:
         yield
     except PredictorError as error:
-        raise ApiError(400, f"{field}: {error}", field) from None
+        raise _refusal(field, error) from None
+
+
+def _refusal(field: str, error: PredictorError) -> ApiError:
+    return ApiError(400, f"{field}: {error}", field, TOO_LONG if isinstance(error, PromptTooLong) else None)

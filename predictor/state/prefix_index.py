@@ -54,6 +54,9 @@ class PrefixIndex:
             if text not in node.children:
                 self.forget(block)  # it may still hang under a parent that has gone
                 node.children[text] = self._nodes[block] = _Node(block, text, node, scope)
+            elif scope is None and block not in self._nodes:
+                # Kept like a new one, though nothing finds it, or the count of kept blocks shows the match.
+                self._nodes[block] = _Node(block, text, None, scope)
             if not start:
                 self._roots[scope] = node
             node = node.children[text]

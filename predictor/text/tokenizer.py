@@ -117,6 +117,16 @@ class Tokenizer:
         """Equal for tokenizers whose ids mean the same. Draft memories hold it, so it must never change."""
         return _digest(self.vocabulary())
 
+    def extends(self, fingerprint: object) -> bool:
+        """Whether that is the fingerprint of this vocabulary, or of a start of it: ids then mean the same."""
+        digest = hashlib.sha256()
+        for index, spelling in enumerate(self.vocabulary()):  # as `_digest` writes a list
+            digest.update(f"{', ' if index else '['}{json.dumps(spelling)}".encode())
+            (whole := digest.copy()).update(b"]")
+            if whole.hexdigest() == fingerprint:
+                return True
+        return False
+
     def template_fingerprint(self) -> str:
         """Equal for the same template, whichever file it came from. Resume records hold it."""
         if self._template is None:

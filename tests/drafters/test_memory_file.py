@@ -7,6 +7,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save
 
 from predictor import PredictorError
+from predictor.evaluation.internals import tokenizer_of
 from tests.scripted import answers, load
 from tests.tiny_model import write_tiny_model
 
@@ -30,6 +31,13 @@ def test_a_saved_memory_helps_the_next_run_and_keeps_growing(tiny_model, path):
         assert answers([helped]) == answers([fresh])
         assert helped.stats.steps < fresh.stats.steps / 2
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_memory_still_opens_when_the_tokenizer_has_gained_tokens(path, tmp_path):
+    model = write_tiny_model(tmp_path / "model")
+    (model / "added_tokens.json").write_text('{"<|tool|>": 260}')
+    assert tokenizer_of(load(model)).vocabulary()[-1] == "<|tool|>"
+    assert answer(model, path).stats.steps < answer(model, "none").stats.steps / 2
 
 
 def test_a_failed_save_keeps_the_old_file_and_the_answer(tiny_model, path, monkeypatch, caplog):

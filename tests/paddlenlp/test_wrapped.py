@@ -123,7 +123,7 @@ def test_batches_chunks_preemption_and_shared_prefixes(either, monkeypatch):
     hidden = results_of(monkeypatch, engine.runner.model, "_run")
     passes = results_of(monkeypatch, engine.runner.model, "forward")
     preemptions = results_of(monkeypatch, engine.scheduler, "_preempt")
-    reused = results_of(monkeypatch, engine.runner.cache, "reuse_prefix")
+    reused = results_of(monkeypatch, engine.runner.cache, "reuse")
     tokens = predictor.predict(prompts, return_tokens=True)[1]
     assert tokens == [expected_tokens(model, predictor, prompt, 40) for prompt in prompts]
     assert len(hidden) > len(passes)

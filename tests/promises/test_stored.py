@@ -88,7 +88,7 @@ def test_a_head_guesses_what_it_guessed():
 
 def test_a_memory_is_read_whole_and_added_to():
     stored, memory = load_file("memory.safetensors"), Memory(**SHARED_MEMORY)
-    MemoryFile("memory.safetensors", tokenizer_of(load("model")).fingerprint(), VOCABULARY).load_into(memory)
+    MemoryFile("memory.safetensors", tokenizer_of(load("model")), VOCABULARY).load_into(memory)
     answers, guesses = memory.export()
     assert np.array_equal(answers, stored["answers"])
     assert sorted(record.tobytes() for record in guesses) == sorted(map(bytes, stored["guesses"]))

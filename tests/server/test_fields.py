@@ -8,7 +8,6 @@ from tokenizers import Tokenizer, processors
 from predictor import PredictorArgument
 from predictor.arguments import with_model_defaults
 from predictor.models.opening import open_model
-from predictor.server import texts as texts_module
 from predictor.server.errors import ApiError
 from predictor.server.fields import Fields
 from predictor.server.llama_api import Completion, tokenize
@@ -90,7 +89,7 @@ def test_only_the_end_of_a_cut_prompt_is_tokenized(naming, monkeypatch):
     )
     assert naming.tokens(TextCompletion, prompt=["a" * (1 << 20) + "bc", 7], src_length=4) == [97, 98, 99, 7]
     assert max(lengths) < 4096
-    with pytest.raises(ApiError, match="has 1048576 characters"):
+    with pytest.raises(ApiError, match="has over 512 tokens"):
         naming.read(TextCompletion, prompt="a" * (1 << 20), src_length=1 << 30)
 
 
@@ -113,9 +112,11 @@ def test_a_chat_needs_a_template_unless_the_user_chose_none(base):
     assert Front(base, chat_template="none").tokens(ChatCompletion, messages=HELLO) == [START, *b"hi"]
 
 
-def test_a_field_wins_then_a_flag_then_the_model_then_the_protocol(base, monkeypatch):
-    own = {"temperature": 0.3, "top_p": 0.7, "top_k": 5, "decode_strategy": "greedy_search"}
-    monkeypatch.setattr(texts_module, "open_model", lambda given: open_model(given)._replace(sampling=own))
+def test_a_field_wins_then_a_flag_then_the_model_then_the_protocol(tmp_path):
+    own = {"temperature": 0.3, "top_p": 0.7, "top_k": 5}
+    base = write_tiny_model(tmp_path)
+    (base / "generation_config.json").write_text(json.dumps(own | {"do_sample": False}))
+    own["decode_strategy"] = "greedy_search"
     front = Front(base, own)
     for kind, min_p in (TextCompletion, 0), (Completion, 0.05):
         settings = front.read(kind, prompt="a").settings

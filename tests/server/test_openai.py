@@ -48,7 +48,9 @@ def test_a_base_url_needs_no_v1_and_a_missing_route_says_so(server, model):
 
 @pytest.mark.parametrize("length", [CONTEXT, 100 * CONTEXT])
 def test_clients_know_an_overflow_by_its_words(server, length):
-    with pytest.raises(openai.BadRequestError, match="Input tokens exceed the configured limit"):
+    with pytest.raises(
+        openai.BadRequestError, match=r"prompt is too long.*this model's maximum context length is"
+    ):
         chat(server, [{"role": "user", "content": "a" * length}])
 
 

@@ -11,7 +11,7 @@ from tests.server.conftest import KEYS
 OPENING = "Keep this to yourself, please: my PIN is "
 PIN, WRONG = "291417", "580363"
 LETTERS = dict.fromkeys(range(ord("a"), ord("z") + 1), 100)
-COUNTS = ("cached_tokens_total",)
+COUNTS = ("cached_tokens_total", "kv_cache_kept_blocks")
 
 
 class Client:
@@ -55,6 +55,14 @@ def test_a_prompt_cannot_be_read_from_the_cache(strangers, is_chat):
     guesser.ask(f"{opening}x", is_chat)
     right, wrong = (guesser.sees(f"{opening}{guess}?", is_chat) for guess in (PIN, WRONG))
     assert right == wrong
+
+
+def test_a_system_prompt_is_reused_without_a_scope(server):
+    def reused(question):
+        messages = [{"role": "system", "content": OPENING}, {"role": "user", "content": question}]
+        return Client(server).ask("", is_chat=True, messages=messages)["timings"]["cache_n"]
+
+    assert [reused("one"), reused("other")] == [0, len(f"system\n{OPENING}") + 2]
 
 
 def recalled(writer, reader, seed, **fields):

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from predictor.drafters.guessing.guesser import BOUNDARY, GUESSES, Memory
 from predictor.errors import PredictorError
 from predictor.files.writing import replace_file
+from predictor.text.tokenizer import Tokenizer
 
 FORMAT = "predictor-draft-memory"
 VERSION = 1
@@ -24,10 +25,10 @@ def _checksum(answers: NDArray[Any], guesses: NDArray[Any]) -> str:
 
 
 class MemoryFile:
-    def __init__(self, path: str, tokenizer_fingerprint: str, vocabulary: int) -> None:
+    def __init__(self, path: str, tokenizer: Tokenizer, vocabulary: int) -> None:
         self._name = path
         self._path = Path(path).expanduser().resolve()
-        self._tokenizer = tokenizer_fingerprint
+        self._tokenizer, self._fingerprint = tokenizer, tokenizer.fingerprint()
         self._vocabulary = vocabulary
 
     def load_into(self, memory: Memory) -> None:
@@ -75,7 +76,7 @@ class MemoryFile:
         """Replaces the file in one step, so that a crash leaves the old one or the new one."""
         answers, records = memory.export()
         guesses = records.view(np.uint8).reshape(-1, GUESSES.itemsize)
-        about = {"format": FORMAT, "version": str(VERSION), "tokenizer": self._tokenizer}
+        about = {"format": FORMAT, "version": str(VERSION), "tokenizer": self._fingerprint}
         about["checksum"] = _checksum(answers, guesses)
         content = safetensors.numpy.save({"answers": answers, "guesses": guesses}, about)
         replace_file(self._path, content, mode=0o600)  # it holds people's answers
@@ -87,7 +88,7 @@ class MemoryFile:
             raise self._refusal(
                 f"has version {about.get('version')!r:.20}, and this predictor reads {VERSION}"
             )
-        if about.get("tokenizer") != self._tokenizer:
+        if (stored := about.get("tokenizer")) != self._fingerprint and not self._tokenizer.extends(stored):
             raise self._refusal("was made with another tokenizer")
 
     def _refusal(self, fault: str) -> PredictorError:

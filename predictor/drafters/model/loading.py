@@ -6,15 +6,15 @@ from predictor.drafters.model.advisor import ModelAdvisor
 from predictor.errors import PredictorError
 from predictor.models.config import parse_config
 from predictor.models.decoder import Decoder
-from predictor.text.loading import load_tokenizer
+from predictor.text.loading import token_spellings
 
 
 def load_draft_model(setup: Setup, draws_at_random: bool = False) -> ModelAdvisor:
     """One vocabulary may be longer than the other, but they must agree wherever both name a token."""
     arguments = setup.arguments
     checkpoint = open_checkpoint(str(arguments.draft_model_name_or_path), parse_config)
-    own = load_tokenizer(checkpoint, chat_template="none")
-    for token, (ours, theirs) in enumerate(zip(own.vocabulary(), setup.tokenizer.vocabulary(), strict=False)):
+    own = token_spellings(checkpoint)
+    for token, (ours, theirs) in enumerate(zip(own, setup.tokenizer.vocabulary(), strict=False)):
         if ours and theirs and ours != theirs:
             raise PredictorError(
                 f"token {token} is {ours!r:.40} in the draft model {checkpoint.name}, but {theirs!r:.40} in "
