@@ -6,6 +6,7 @@ import json
 import logging
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -188,9 +189,9 @@ def test_a_file_that_keeps_failing_is_an_error_and_the_next_run_gets_it(hub, mon
     with refused("could not be downloaded"):
         open_checkpoint(NAME)
     hub.faults.clear()
-    with monkeypatch.context() as patch, refused("HF_HUB_OFFLINE is set"):
+    with monkeypatch.context() as patch, refused("HF_HUB_OFFLINE is set"), ThreadPoolExecutor(1) as pool:
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
-        open_checkpoint(NAME)
+        pool.submit(open_checkpoint, NAME).result()  # clients before 1.0 read it once in each thread
     assert open_checkpoint(NAME).fingerprint() == open_checkpoint(str(hub.folder)).fingerprint()
 
 

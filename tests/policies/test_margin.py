@@ -39,4 +39,4 @@ def test_a_draft_models_margins_are_its_logit_gaps(tmp_path, margins, threshold,
 
 def test_a_draft_without_margins_is_refused(tiny_model):
     with pytest.raises(PredictorError, match=r"needs Draft\.margins"):
-        drafted(load(tiny_model, Once(b"ab"), speculate_draft_policy="margin"))
+        load(tiny_model, Once(b"ab"), speculate_draft_policy="margin").predict([">"], temperature=0)

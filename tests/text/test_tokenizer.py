@@ -126,7 +126,7 @@ def test_every_file_and_key_counts_as_in_transformers(folder, contents):
     assert ours.end_token_ids == {theirs.eos_token_id}
 
 
-def test_the_tokenizer_s_class_names_the_tokens_that_the_settings_leave_out(folder):
+def test_the_tokenizer_s_class_names_the_tokens_left_out_as_in_transformers(folder):
     from transformers import AutoTokenizer
 
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')

@@ -141,7 +141,7 @@ def test_refusals_leave_files_alone(head_target, brief, tmp_path, capfd):
         (tmp_path / "new", ["--output_dir", tmp_path / "mine/notes"], "not an empty folder"),
         (tmp_path / "new", ["--output_dir", tmp_path / "mine/notes/head"], "cannot write"),
         (tmp_path / "new", ["--data_file", one], "2 different prompts"),
-        (tmp_path / "new", ["--data_file", long, "--src_length", 1000], "the context holds"),
+        (tmp_path / "new", ["--data_file", long, "--src_length", 1000], "the prompt is too long"),
         (tmp_path / "new", ["--speculate_method", "auto"], "unknown flag"),
     ]:
         assert train(head_target, folder, *BRIEF, *flags) == 1
