@@ -156,7 +156,9 @@ def test_the_command_prints_none_of_paddlenlp_s_noise(models):
 @pytest.mark.parametrize(
     "option", [{"dtype": "bfloat16"}, {"quant_type": "weight_only_int8"}, {"lora_path": "."}]
 )
-def test_options_that_it_cannot_honour_are_refused(models, option):
+def test_options_that_it_cannot_honour_are_refused(models, option, tmp_path, monkeypatch):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    monkeypatch.chdir(tmp_path)
     with refused(f"{next(iter(option))}.* is not supported for GPTForCausalLM"):
         ours(models["GPT"][1], **option)
 
