@@ -23,6 +23,8 @@ from predictor.drafters.auto import MOST_SCOPES
 FLAGS = ("--batch_size", 8, "--total_max_length", 256, "--block_size", 16)
 STRETCHES = 10  # memory is read after each but the first, which warms up
 WORDS = "the cat sat on a mat and one two three héllo 世界 def return".split()  # noqa: SIM905
+# The engine keeps each token's bytes from its first use. New tokens without end would pass for a leak.
+FEW_TOKENS = {"logit_bias": dict.fromkeys(range(100, 164), 100)}
 BAD = [
     (b'{"prompt": "cut', 400),
     (b"[" * 5000, 400),
@@ -81,7 +83,7 @@ def act(server, known, salts, rng):
         return kind, server.fetch("/completion", body).status == status
     if kind == "disconnect":
         is_streamed = rng.random() < 0.5
-        endless = body | {"max_tokens": 200, "ignore_eos": True, "stream": is_streamed}
+        endless = body | FEW_TOKENS | {"max_tokens": 200, "ignore_eos": True, "stream": is_streamed}
         with closing(server.send(path, endless)) as connection:
             if is_streamed:
                 with connection.getresponse() as response:
@@ -90,7 +92,7 @@ def act(server, known, salts, rng):
         return kind, True
     if kind == "unseeded":
         # Different text each time, so that whatever is remembered of requests has the chance to pile up.
-        fresh = {"prompt": " ".join(rng.choices(WORDS, k=16)), "max_tokens": 16}
+        fresh = {"prompt": " ".join(rng.choices(WORDS, k=16)), "max_tokens": 16} | FEW_TOKENS
         return kind, server.fetch("/v1/completions", fresh | scope).status == 200
     response = server.fetch(path, body | {"stream": kind == "stream"})
     return kind, response.status == 200 and texts_of(response.data, kind == "stream") == solo

@@ -13,15 +13,16 @@ class _Heap(ctypes.Structure):
     _fields_ = (("counts", ctypes.c_size_t * 10),)
 
 
-_mallinfo2 = ctypes.CDLL(None).mallinfo2
-_mallinfo2.restype = _Heap
+_libc = ctypes.CDLL(None)
+_libc.mallinfo2.restype = _Heap
 _MAPPED, _IN_USE = 4, 7  # hblkhd and uordblks
 
 
 def _write_size(*_):
     sys._clear_type_cache()
     gc.collect()
-    counts = _mallinfo2().counts
+    _libc.malloc_trim(0)  # or free pages would count as resident
+    counts = _libc.mallinfo2().counts
     # Not through pathlib, which interns the name.
     with open(os.path.join(os.environ["HEAP_FOLDER"], str(os.getpid())), "w") as file:
         file.write(f"{counts[_MAPPED] + counts[_IN_USE]}\n")
