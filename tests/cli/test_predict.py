@@ -127,7 +127,7 @@ def test_a_prompt_streams_to_standard_output(command, api, folder):
 
 def test_a_prompt_flag_overrides_a_configs_data_file(command):
     Path("c.yaml").write_text("data_file: in.jsonl\noutput_file: out.jsonl")
-    outcome = command("--config", "c.yaml", "--prompt", "hi")
+    outcome = command("--config", "c.yaml", "--prompt", "hi", "--ignore_eos")
     assert read_records() == [{"src": "hi", "output": outcome.out[:-1], "finish_reason": "length"}]
 
 
