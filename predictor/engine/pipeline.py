@@ -30,7 +30,7 @@ from predictor.options.declaration import given_names
 from predictor.runtime.runner import ModelRunner
 from predictor.runtime.sampler import Sampler
 from predictor.state.request import Request
-from predictor.text.prompt import too_long
+from predictor.text.prompt import ModelLimits
 from predictor.text.references import ReferenceEncoder, reference_texts
 from predictor.text.stream import TextStream
 from predictor.text.tokenizer import EncodedPrompt, Prompt
@@ -77,6 +77,8 @@ class Pipeline:
             self.strategies.speculation(runner, self.tokenizer, self.end_tokens, checkpoint.config),
         )
         self._refuse_misfit_blocks(arguments)
+        mend = "raise kv_cache_memory, " if runner.context < self.wanted_context else ""
+        self.limits = ModelLimits(runner.context, vocabulary, mend)
         self._reference_encoder = ReferenceEncoder(self.tokenizer, vocabulary)
         if arguments.trace or arguments.verbose:
             self.engine.listeners.append(Tracer(self.tokenizer, arguments.trace, arguments.verbose))
@@ -89,7 +91,7 @@ class Pipeline:
 
     def job_from_text(self, prompt: Prompt, resolved: Resolved, index: int, caller: Hashable = None) -> Job:
         encoded = self.tokenizer.encode_prompt(
-            prompt, resolved.settings.src_length, context=self.engine.runner.context
+            prompt, resolved.settings.src_length, context=self.limits.context
         )
         references = self._reference_encoder.encode(resolved.references, prompt)
         return self.job_from_tokens(encoded, resolved.settings, references, index, caller=caller)
@@ -107,22 +109,19 @@ class Pipeline:
 
         `scope` is as in `Request`. Jobs wait in the order of their `caller`, and callers take turns.
         """
-        runner, tokens = self.engine.runner, list(prompt.token_ids)
-        if len(tokens) >= runner.context:
-            more = "raise kv_cache_memory, " if runner.context < self.wanted_context else ""
-            raise too_long(len(tokens), runner.context, more)
-        if max(tokens) >= runner.model.config.vocab_size:
-            raise PredictorError(f"the model has no token {max(tokens)}; use the tokenizer that came with it")
-        if (token := max(settings.logit_bias, default=0)) >= runner.model.config.vocab_size:
-            raise PredictorError(f"logit_bias names token {token}, which the model lacks; leave it out")
+        self.limits.require_fit(prompt)
+        self.limits.require_known(
+            settings.logit_bias, "logit_bias names token {}, which the model lacks; leave it out"
+        )
         self._refuse_misfit_blocks(settings)
         seed = settings.seed
         if seed is None:
             shared = self.arguments.seed
             seed = secrets.randbits(63) if shared is None else derive(shared, index) >> 1
+        tokens = list(prompt.token_ids)
         request = Request(tokens, len(tokens), self.strategies.settled(settings), seed, references, scope)
         stream = TextStream(self.tokenizer, settings.stop, prompt.is_continued)
-        return Job(request, index, stream, self.end_tokens, runner.context, prompt, caller)
+        return Job(request, index, stream, self.end_tokens, self.limits.context, prompt, caller)
 
     def _refuse_misfit_blocks(self, settings: GenerationSettings) -> None:
         if not fills_blocks(settings):

@@ -130,7 +130,7 @@ class Fields:
             limit = spelt.get("max_length", "the server's max_length")
             raise bad_field(spelt["min_length"], f"is above {limit}, which is {longest}; lower it")
         settings = request_settings(shared, own)
-        texts.require_known("logit_bias", list(settings.logit_bias))
+        texts.require_known("logit_bias", settings.logit_bias)
         texts.require_known("stop_token_ids", settings.stop_token_ids)
         if fills_blocks(settings) and texts.refusal_of_blocks:
             raise ApiError(400, texts.refusal_of_blocks, "decode_strategy")

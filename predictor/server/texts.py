@@ -1,6 +1,6 @@
 """Text to tokens and back, in the HTTP process, so that the engine's does nothing but step."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from predictor.models.opening import open_model
 from predictor.server.errors import ApiError, bad_field
 from predictor.server.messages import Ready
 from predictor.text.decoding import IncrementalDecoder
-from predictor.text.prompt import EncodedPrompt, Messages, PromptTooLong, too_long
+from predictor.text.prompt import EncodedPrompt, Messages, ModelLimits, PromptTooLong, UnknownToken, too_long
 from predictor.text.references import ReferenceEncoder, reference_texts
 
 MOST_CHARACTERS = 1 << 20  # of a text that no context bounds: a prediction, or one for /tokenize
@@ -25,7 +25,7 @@ class Texts:
         opened = open_model(model.arguments)
         self._chat, self._bare = opened.tokenizer, opened.tokenizer.without_template()
         self._lacks_template = not self._chat.has_template and model.arguments.chat_template != "none"
-        self._model = model
+        self._limits = ModelLimits(model.context, model.vocabulary)
         self.context = model.context
         self.settings_of_model = opened.sampling.keys()
         self.refusal_of_blocks = model.refusal_of_blocks
@@ -45,7 +45,7 @@ class Texts:
         """No template is applied. `adds_special` is as in `encode`."""
         self._refuse_hopeless("prompt", sum(len(p) for p in pieces if isinstance(p, str)), src_length)
         if adds_special and len(pieces) == 1 and isinstance(pieces[0], str):
-            with _blaming("prompt"):
+            with self._blaming("prompt"):
                 prompt = self._bare.encode_prompt(pieces[0], src_length, context=self.context)
             return self._fitting("prompt", replace(prompt, is_continued=True))
         tokens = self.encode(
@@ -62,14 +62,14 @@ class Texts:
 
     def prediction(self, text: str, has_crlf: bool) -> list[list[int]]:
         refuse_long_text("prediction", len(text))
-        with _blaming("prediction"):
-            encoder = ReferenceEncoder(self._bare, self._model.vocabulary)
+        with self._blaming("prediction"):
+            encoder = ReferenceEncoder(self._bare, self._limits.vocabulary)
             return encoder.encode(reference_texts(text), "\r\n" * has_crlf)
 
     def encode(self, field: str, pieces: RawPrompt, adds_special: bool = False) -> list[int]:
         """With `adds_special`, text at the beginning gets the tokenizer's start token, if any."""
         tokens: list[int] = []
-        with _blaming(field):
+        with self._blaming(field):
             for index, piece in enumerate(pieces):
                 if isinstance(piece, int):
                     tokens.append(piece)
@@ -98,12 +98,9 @@ class Texts:
     def spelt_bytes(self, token: int) -> bytes:
         return self.token_bytes(token) or self.spelling(token).encode()
 
-    def require_known(self, field: str, tokens: Sequence[int]) -> None:
-        for token in (min(tokens, default=0), max(tokens, default=0)):
-            if not 0 <= token < self._model.vocabulary:
-                raise bad_field(
-                    field, f"has token {token!s:.20}, but ids run from 0 to {self._model.vocabulary - 1}"
-                )
+    def require_known(self, field: str, tokens: Collection[int]) -> None:
+        with self._blaming(field):
+            self._limits.require_known(tokens)
 
     def _templated(self, messages: Messages, src_length: int | None, context: int | None) -> EncodedPrompt:
         if self._lacks_template:
@@ -112,7 +109,7 @@ class Texts:
                 "need a chat template, and this model has none; start the server with --chat_template, "
                 "or send a prompt to /v1/completions",
             )
-        with _blaming("messages"):
+        with self._blaming("messages"):
             return self._chat.encode_prompt(messages, src_length, context=context)
 
     def _end_of(self, pieces: RawPrompt, tokens: int) -> RawPrompt:
@@ -130,29 +127,32 @@ class Texts:
         """Spares tokenizing a text that could not fit even if it were all of the longest token."""
         is_cut_to_fit = src_length is not None and src_length < self.context
         if not is_cut_to_fit and characters > self.context * self._longest_token:
-            raise _refusal(field, too_long(f"over {self.context}", self.context))
+            raise self._refusal(field, too_long(f"over {self.context}", self.context))
 
     def _fitting(self, field: str, prompt: EncodedPrompt) -> EncodedPrompt:
-        if len(prompt.token_ids) >= self.context:
-            error = _refusal(field, too_long(len(prompt.token_ids), self.context))
-            error.body["error"].update(n_prompt_tokens=len(prompt.token_ids), n_ctx=self.context)
-            raise error
-        self.require_known(field, prompt.token_ids)
+        with self._blaming(field):
+            self._limits.require_fit(prompt)
         return prompt
+
+    @contextmanager
+    def _blaming(self, field: str) -> Iterator[None]:
+        try:
+            yield
+        except PredictorError as error:
+            raise self._refusal(field, error) from None
+
+    def _refusal(self, field: str, error: PredictorError) -> ApiError:
+        if isinstance(error, UnknownToken):
+            last = self._limits.vocabulary - 1
+            return bad_field(field, f"has token {error.token!s:.20}, but ids run from 0 to {last}")
+        if not isinstance(error, PromptTooLong):
+            return ApiError(400, f"{field}: {error}", field)
+        refusal = ApiError(400, f"{field}: {error}", field, TOO_LONG)
+        if error.size is not None:
+            refusal.body["error"].update(n_prompt_tokens=error.size, n_ctx=self.context)
+        return refusal
 
 
 def refuse_long_text(field: str, length: int) -> None:
     if length > MOST_CHARACTERS:
         raise bad_field(field, f"has a length of {length}, and the limit is {MOST_CHARACTERS}; send less")
-
-
-@contextmanager
-def _blaming(field: str) -> Iterator[None]:
-    try:
-        yield
-    except PredictorError as error:
-        raise _refusal(field, error) from None
-
-
-def _refusal(field: str, error: PredictorError) -> ApiError:
-    return ApiError(400, f"{field}: {error}", field, TOO_LONG if isinstance(error, PromptTooLong) else None)

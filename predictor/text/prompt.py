@@ -1,7 +1,7 @@
-"""What a prompt may be, and cutting a conversation down to a number of tokens."""
+"""What a prompt may be, whether it fits a model, and cutting a conversation down to a number of tokens."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, TypeAlias
@@ -23,13 +23,48 @@ class EncodedPrompt:
 class PromptTooLong(PredictorError):
     """The prompt leaves no room for an answer."""
 
+    size: int | None = None  # its tokens, if they were all counted
+
+
+class UnknownToken(PredictorError):
+    """A token id that the model has no row for."""
+
+    token: int
+
 
 def too_long(size: int | str, context: int, other_mend: str = "") -> PromptTooLong:
     """LangChain knows this fault by its first words, and LiteLLM by those on the context."""
-    return PromptTooLong(
+    error = PromptTooLong(
         f"the prompt is too long: it has {size} tokens, and this model's maximum context length is "
         f"{context} tokens, with the answer; {other_mend}shorten it, or cut it with src_length"
     )
+    error.size = size if isinstance(size, int) else None
+    return error
+
+
+@dataclass(frozen=True)
+class ModelLimits:
+    """What a loaded model can be fed. The server's HTTP process has these too, to refuse before a stream."""
+
+    context: int
+    vocabulary: int
+    other_mend: str = ""  # for a prompt that is too long
+
+    def require_fit(self, prompt: EncodedPrompt) -> None:
+        if len(prompt.token_ids) >= self.context:
+            raise too_long(len(prompt.token_ids), self.context, self.other_mend)
+        self.require_known(prompt.token_ids)
+
+    def require_known(
+        self,
+        tokens: Collection[int],
+        complaint: str = "the model has no token {}; use the tokenizer that came with it",
+    ) -> None:
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self.vocabulary:
+                error = UnknownToken(complaint.format(token))
+                error.token = token
+                raise error
 
 
 def as_messages(prompt: object) -> Messages:
