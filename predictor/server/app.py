@@ -12,13 +12,14 @@ from starlette.exceptions import HTTPException
 
 from predictor.arguments import PredictorArgument
 from predictor.server import llama_api, openai_api
+from predictor.server.answer import Answer
 from predictor.server.arguments import ServerArgument
 from predictor.server.encoding import Json, to_json
 from predictor.server.errors import ApiError
 from predictor.server.exchange import Exchange
 from predictor.server.fields import Fields
 from predictor.server.gate import Gate
-from predictor.server.replies import Answer, error_response, json_response
+from predictor.server.replies import error_response, json_response
 from predictor.server.service import Service
 from predictor.server.texts import Texts
 

@@ -8,7 +8,7 @@ from benchmarks.server.process import events_of
 from predictor.arguments import REQUEST_OPTIONS
 from predictor.server.encoding import json_pieces, to_json
 from predictor.server.field_names import ALIASES, LACKING, SAMPLER_ORDERS
-from predictor.server.replies import LONGEST_WRITE
+from predictor.server.writing import LONGEST_WRITE
 
 PATHS = ["/completion", "/v1/completions", "/v1/chat/completions"] * 2 + ["/tokenize", "/detokenize"]
 NAMES = [*ALIASES, *REQUEST_OPTIONS, *sorted(LACKING)[::8], "speculative", "samplers", "temperature\n"]
