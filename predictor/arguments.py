@@ -29,15 +29,19 @@ from predictor.options.kinds import (
     TokenBiases,
 )
 from predictor.options.layering import layered
+from predictor.options.paddlenlp_flags import (
+    REFUSED_DEVICES,
+    REFUSED_METHODS,
+    REFUSED_QUANT_TYPES,
+    REFUSED_STRATEGIES,
+    PaddleNLPFlags,
+    PaddleNLPModelFlags,
+)
 
 MAX_TOKENS = 2**31 - 1  # positions and token ids are int32 in the ops
 LONGEST_DRAFT = 256
 SEEDS = Integer(0, 2**63 - 1)
 QUANT_TYPES = Choice(("", "weight_only_int8", "weight_only_int4"))
-CALIBRATED_QUANT_TYPES = dict.fromkeys(
-    ("a8w8", "a8w8c8", "a8w8c4", "a8w8_fp8", "a8w8_fp8_c8"),
-    "it needs a calibrated checkpoint, so use weight_only_int8 or weight_only_int4",
-)
 # A request's settings that decide its text only where the verifier lets drafts do so.
 DRAFT_SETTINGS = (
     "speculate_max_draft_token_num",
@@ -53,8 +57,6 @@ SAMPLING = Group("Sampling", "answer")
 SPECULATION = Group("Speculation", "answer")
 BLOCKS = Group("For decode_strategy block_confidence only", "answer")
 RESOURCES = Group("Resources", "speed")
-NO_EFFECT = Group("PaddleNLP flags without effect", "none")
-LACKING = Group("PaddleNLP flags that are refused", "none")
 
 
 @dataclass(kw_only=True)
@@ -91,7 +93,7 @@ class GenerationSettings(CheckedOptions):
         Choice(("sampling", "greedy_search", "block_confidence")),
         "Draw each token at random, or take the most likely one. block_confidence, which is lossy, has a "
         "model that fills in masks draw several at once.",
-        refused={"beam_search": "use sampling or greedy_search"},
+        refused=REFUSED_STRATEGIES,
     )
     temperature: float = SAMPLING.option(
         0.95, Number(0, 1000), "Divides the logits, before the filters. 0 is greedy."
@@ -222,9 +224,7 @@ REQUEST_OPTIONS["speculate_verify_strategy"] = replace(
 
 
 @dataclass(kw_only=True)
-class PredictorArgument(GenerationSettings):
-    """How to load and run a model, and the settings that its requests start from."""
-
+class _OwnOptions(GenerationSettings):
     model_name_or_path: str = MODEL.option(
         "HuggingFaceTB/SmolLM2-360M-Instruct",
         Location("a folder, a GGUF file or a hub name"),
@@ -234,7 +234,7 @@ class PredictorArgument(GenerationSettings):
         None,
         Choice(("cpu", "gpu")),
         "Where the model runs. Detected unless given.",
-        refused=dict.fromkeys(("npu", "xpu", "gcu", "mlu", "dcu"), "use cpu or gpu, or leave it out"),
+        refused=REFUSED_DEVICES,
     )
     dtype: str | None = MODEL.option(
         None,
@@ -242,7 +242,7 @@ class PredictorArgument(GenerationSettings):
         "The type that the weights are stored in. The checkpoint's unless given.",
     )
     quant_type: str = MODEL.option(
-        "", QUANT_TYPES, "Quantize the weights while loading them.", refused=CALIBRATED_QUANT_TYPES
+        "", QUANT_TYPES, "Quantize the weights while loading them.", refused=REFUSED_QUANT_TYPES
     )
     lora_path: str | None = MODEL.option(
         None,
@@ -279,9 +279,7 @@ class PredictorArgument(GenerationSettings):
         "Unless given it is auto, or none where the custom ops are missing. Under none, the other "
         "speculation options have no effect: draft_model_name_or_path is not loaded, and draft_memory is "
         "neither read nor written.",
-        refused=dict.fromkeys(
-            ("eagle", "mtp"), "use auto, with draft_model_name_or_path if you have a draft model"
-        ),
+        refused=REFUSED_METHODS,
     )
     speculate_max_ngram_size: int | None = SPECULATION.option(
         None,
@@ -296,7 +294,7 @@ class PredictorArgument(GenerationSettings):
         "For auto and draft_head: the folder of a head from `predictor train-head`.",
     )
     draft_model_quant_type: str = SPECULATION.option(
-        "", QUANT_TYPES, "Quantize the draft model while loading it.", refused=CALIBRATED_QUANT_TYPES
+        "", QUANT_TYPES, "Quantize the draft model while loading it.", refused=REFUSED_QUANT_TYPES
     )
     reference: str | tuple[str, ...] | None = SPECULATION.option(
         None,
@@ -384,40 +382,11 @@ class PredictorArgument(GenerationSettings):
         effect="answer",
     )
 
-    inference_model: bool = NO_EFFECT.option(False, Boolean(), "Picks fused ops, which are always on here.")
-    block_attn: bool = NO_EFFECT.option(False, Boolean(), "Picks a paged cache, which is always on here.")
-    append_attn: bool = NO_EFFECT.option(False, Boolean(), "Picks an attention kernel.")
-    use_flash_attention: bool = NO_EFFECT.option(False, Boolean(), "Picks an attention kernel.")
-    avx_model: bool = NO_EFFECT.option(False, Boolean(), "Picks AVX kernels, which are detected here.")
-    avx_type: str | None = NO_EFFECT.option(None, Text(), "Picks the type of the AVX kernels.")
-    avx_cachekv_type: str | None = NO_EFFECT.option(None, Text(), "Picks the type of the AVX kernels' cache.")
-    mla_use_matrix_absorption: bool = NO_EFFECT.option(
-        False, Boolean(), "Picks a kernel for DeepSeek models."
-    )
-    output_via_mq: bool = NO_EFFECT.option(True, Boolean(), "Sends tokens through a message queue.")
-    mode: str = NO_EFFECT.option("dynamic", Choice(("dynamic", "static")), "Picks the kind of graph.")
-    dynamic_insert: bool = NO_EFFECT.option(
-        False, Boolean(), "Picks continuous batching, which is always on here."
-    )
-    total_request_num: int | None = NO_EFFECT.option(
-        None, Integer(0, MAX_TOKENS), "Sizes the buffers of continuous batching."
-    )
 
-    model_prefix: str = LACKING.unsupported(
-        "model", "The file prefix of an exported static graph.", "give the checkpoint, not an exported graph"
-    )
-    prefix_path: str | None = LACKING.unsupported(None, "Prefix-tuning weights.", "leave it out")
-    export_precache: bool = LACKING.unsupported(False, "Use a prefix-tuning cache.", "leave it out")
-    cachekv_int8_type: str | None = LACKING.unsupported(
-        None, "Quantize the KV cache.", "leave it out, and bound the cache with kv_cache_memory"
-    )
-    use_fake_parameter: bool = LACKING.unsupported(False, "Run on random weights.", "leave it out")
-    return_full_hidden_states: bool = LACKING.unsupported(False, "Feed an MTP head.", "leave it out")
-    weightonly_group_size: str = LACKING.unsupported(
-        "-1", "The weights that share a scale.", "leave it out, as groups always have 32 weights"
-    )
-    weight_block_size: str | None = LACKING.unsupported(None, "The blocks of fp8 weights.", "leave it out")
-    moe_quant_type: str | None = LACKING.unsupported(None, "Quantize the experts.", "leave it out")
+# A dataclass lists its last base's fields first, so a mistyped name suggests one of ours before PaddleNLP's.
+@dataclass(kw_only=True)
+class PredictorArgument(PaddleNLPFlags, _OwnOptions):
+    """How to load and run a model, and the settings that its requests start from."""
 
     def __post_init__(self) -> None:
         if self.config is not None:
@@ -472,12 +441,9 @@ def request_settings(shared: PredictorArgument, overrides: Mapping[str, object])
 
 
 @dataclass(kw_only=True)
-class ModelArgument(CheckedOptions):
+class ModelArgument(PaddleNLPModelFlags):
     """The files of a run, under the name that PaddleNLP gives this class."""
 
-    model_type: str | None = NO_EFFECT.option(
-        None, Text(), "Names the architecture, which is read from the checkpoint here."
-    )
     data_file: str | None = FILES.option(
         None,
         Location("a path"),

@@ -14,12 +14,13 @@ import yaml
 
 import predictor
 from predictor import Draft, ModelArgument, PredictorArgument, Request, Step
-from predictor.arguments import LACKING, NO_EFFECT, request_settings
+from predictor.arguments import request_settings
 from predictor.checkpoints import hub
 from predictor.cli.main import COMMANDS, main
 from predictor.engine.strategies import built_in_entry
 from predictor.evaluation.internals import engine_of
 from predictor.options.declaration import options_of
+from predictor.options.paddlenlp_flags import LACKING, NO_EFFECT
 from predictor.verifiers._block_confidence import BlockConfidence
 from predictor.verifiers.rejection import ACCEPT_STREAM
 from tests.heads import write_constant_head

@@ -59,5 +59,13 @@ class FlagReference(SphinxDirective):
         return self.parse_text_to_nodes(text, allow_section_headings=True)
 
 
+def show_public_base(app: Sphinx, name: str, cls: type, options: object, bases: list[type]) -> None:
+    """Its direct bases only sort its fields into ours and PaddleNLP's, and have no page."""
+    if cls is PredictorArgument:
+        bases[:] = [GenerationSettings]
+
+
 def setup(app: Sphinx) -> None:
+    app.setup_extension("sphinx.ext.autodoc")
+    app.connect("autodoc-process-bases", show_public_base)
     app.add_directive("flag-reference", FlagReference)
