@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from predictor.errors import PredictorError
+from predictor.files.writing import Paths, numbered
 from predictor.options.built_in import built_in_names
 from predictor.options.config_file import read_config
 from predictor.options.declaration import CheckedOptions, Group, given_names, options_of, refuse_unknown
@@ -402,9 +403,13 @@ _ALL_OPTIONS = options_of(PredictorArgument)
 def reference_files(arguments: PredictorArgument) -> dict[str, str]:
     """Their paths, by the names that a message would give them."""
     paths = [arguments.reference] if isinstance(arguments.reference, str) else arguments.reference or ()
-    return {
-        f"reference {number}" if number > 1 else "reference": path for number, path in enumerate(paths, 1)
-    }
+    return numbered("reference", paths)
+
+
+def written_files(arguments: PredictorArgument) -> Paths:
+    """The files that a loaded model writes, whatever the command."""
+    memory = None if arguments.draft_memory == "none" else arguments.draft_memory
+    return {"trace": arguments.trace, "draft_memory": memory}
 
 
 def _beneath(weaker: Mapping[str, Any], arguments: PredictorArgument) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from predictor.data_file import Example, read_data_file
 from predictor.errors import PredictorError
 from predictor.evaluation.sides import Side, plan_sides
 from predictor.evaluation.tables import render
+from predictor.files.writing import numbered
 from predictor.installation import extra_command
 from predictor.options.config_file import read_config
 from predictor.options.declaration import CheckedOptions, Group, options_of
@@ -61,7 +62,7 @@ def run(words: Sequence[str]) -> int:
         )
     sides = plan_sides(configs, noise_floor=bool(own.compare))
     references = [path for side in sides for path in reference_files(side.arguments).values()]
-    inputs = [data_file, *own.compare, *given.config_paths, *references]
+    inputs = {"data_file": data_file, **numbered("input", [*own.compare, *given.config_paths, *references])}
     output = OutputFile(own.output_file, inputs, resume=False)
     plot = None if output.is_stream else OutputFile(_plot_path(own.output_file), inputs, resume=False)
     examples = read_data_file(data_file)

@@ -17,12 +17,17 @@ from predictor.cli.pending import InOrder, pending_path, write_pending
 from predictor.cli.resume import Record, record_path, refuse_changed_run, write_record
 from predictor.data_file import Example
 from predictor.errors import PredictorError
-from predictor.files.writing import is_one_file, open_like, replace_file, write_all
+from predictor.files.writing import Paths, open_like, refuse_shared_files, replace_file, write_all
 
 
 def companions(path: str) -> tuple[str, str]:
     """The files beside an output that let it be resumed."""
     return record_path(path), pending_path(path)
+
+
+def output_paths(path: str) -> Paths:
+    names = ("output_file", "output_file's resume record", "output_file's pending lines")
+    return {} if path == "-" else dict(zip(names, (path, *companions(path)), strict=True))
 
 
 class OutputFile:
@@ -34,10 +39,8 @@ class OutputFile:
     _file: io.FileIO
     _in_order: InOrder
 
-    def __init__(self, path: str, inputs: Sequence[str], resume: bool) -> None:
-        for source in inputs:
-            if path != "-" and any(_is_input(source, written) for written in (path, *companions(path))):
-                raise PredictorError(f"the output would overwrite the input {source}; change --output_file")
+    def __init__(self, path: str, inputs: Paths, resume: bool) -> None:
+        refuse_shared_files({}, inputs, output_paths(path))
         if os.path.isdir(path) or not os.path.basename(path):
             raise PredictorError(f"--output_file {path} is a folder; name a file in it")
         self._is_stdout = path in ("-", "/dev/stdout")
@@ -133,10 +136,6 @@ class OutputFile:
                 f"cannot write {error.filename or self.path}: {error.strerror}; "
                 "mend that, or change --output_file"
             ) from None
-
-
-def _is_input(source: str, written: str) -> bool:
-    return is_one_file("/dev/stdin" if source == "-" else source, written)
 
 
 def _check_writable(path: str) -> None:

@@ -8,22 +8,21 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from predictor.arguments import ModelArgument, PredictorArgument, reference_files
+from predictor.arguments import ModelArgument, PredictorArgument, reference_files, written_files
 from predictor.cli.console import GREEN, UNCOLORED, progress_bar, say, show
 from predictor.cli.example import EXAMPLE_PROMPT, example_defaults
 from predictor.cli.flags import Given, parse_flags
 from predictor.cli.loading import load_predictor
-from predictor.cli.output_file import OutputFile
+from predictor.cli.output_file import OutputFile, output_paths
 from predictor.cli.output_lines import output_line
-from predictor.cli.pending import pending_path
 from predictor.cli.piped import piped_text
-from predictor.cli.resume import Record, record_path, refuse_changed_run, resumed_arguments
+from predictor.cli.resume import Record, refuse_changed_run, resumed_arguments
 from predictor.cli.summary import Summary, unasked_cut
 from predictor.cluster.arguments import RayDataArgument, refuse_single_process_options
 from predictor.data_file import Example, read_data_file
 from predictor.engine.identity import answer_identity, settings_identity
 from predictor.errors import PredictorError
-from predictor.files.writing import refuse_shared_files
+from predictor.files.writing import Paths, numbered, refuse_shared_files
 from predictor.options.declaration import given_names
 
 if TYPE_CHECKING:
@@ -60,7 +59,7 @@ def _answer_data_file(given: Given) -> int:
     assert files.data_file is not None
     if arguments.color:
         raise PredictorError("color is for the streamed answer to --prompt; leave it out, or use --trace")
-    output = _output_file(given, arguments, files)
+    output = OutputFile(files.output_file, _inputs(given, arguments, files), arguments.resume)
     if output.resumes:
         arguments = resumed_arguments(output.path, given)
         # What can be told at once, before the wait for the model.
@@ -68,7 +67,8 @@ def _answer_data_file(given: Given) -> int:
     cluster = given.build(RayDataArgument)
     if cluster.ray_workers is not None:
         refuse_single_process_options(arguments, "ray_workers")
-    _refuse_shared_files(given, arguments, files.data_file, files.output_file)
+    inputs = _inputs(given, arguments, files)  # a resume record may have added references
+    refuse_shared_files(written_files(arguments), inputs, output_paths(files.output_file))
     examples = read_data_file(files.data_file)
 
     if cluster.ray_workers is None:
@@ -157,8 +157,9 @@ def _answer_prompt(given: Given) -> int:
     if arguments.resume:
         raise PredictorError("--resume goes on with a data file; give --data_file, or leave it out")
     wants_file = "output_file" in given_names(files) or arguments.output_details
-    output = _output_file(given, arguments, files) if wants_file else None
-    _refuse_shared_files(given, arguments, None, files.output_file if wants_file else None)
+    inputs = _inputs(given, arguments, files)
+    output = OutputFile(files.output_file, inputs, resume=False) if wants_file else None
+    refuse_shared_files(written_files(arguments), inputs, output_paths(files.output_file) if output else None)
     read = [
         *given.config_paths,
         *reference_files(arguments).values(),
@@ -209,25 +210,9 @@ def _stream(predictor: Predictor, prompt: str, arguments: PredictorArgument) -> 
     return stream.result
 
 
-def _refuse_shared_files(
-    given: Given, arguments: PredictorArgument, data_file: str | None, output_file: str | None
-) -> None:
-    read = {"data_file": "/dev/stdin" if data_file == "-" else data_file, **reference_files(arguments)}
-    read |= {f"config {n}" if n > 1 else "config": path for n, path in enumerate(given.config_paths, 1)}
-    output_file = None if output_file == "-" else output_file
-    written = {
-        "trace": arguments.trace,
-        "draft_memory": None if arguments.draft_memory == "none" else arguments.draft_memory,
-        "output_file": output_file,
-        "output_file's resume record": output_file and record_path(output_file),
-        "output_file's pending lines": output_file and pending_path(output_file),
-    }
-    refuse_shared_files(written, read)
-
-
-def _output_file(given: Given, arguments: PredictorArgument, files: ModelArgument) -> OutputFile:
-    inputs = [*filter(None, [files.data_file]), *given.config_paths, *reference_files(arguments).values()]
-    return OutputFile(files.output_file, inputs, arguments.resume)
+def _inputs(given: Given, arguments: PredictorArgument, files: ModelArgument) -> Paths:
+    configs = numbered("config", given.config_paths)
+    return {"data_file": files.data_file, **reference_files(arguments), **configs}
 
 
 def _report(summary: Summary, arguments: PredictorArgument) -> None:

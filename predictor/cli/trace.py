@@ -30,7 +30,7 @@ def run(words: Sequence[str]) -> int:
     arguments = parse_flags(words, "predictor trace", ABOUT, TraceArgument).build(TraceArgument)
     if arguments.trace is None:
         raise PredictorError("no trace is given; run `predictor trace FILE` on a file that --trace wrote")
-    output = OutputFile(arguments.output_file, [arguments.trace], resume=False)
+    output = OutputFile(arguments.output_file, {"trace": arguments.trace}, resume=False)
 
     from predictor.evaluation.trace_file import read_trace  # not before now: these load numpy
     from predictor.evaluation.trace_page import render_page

@@ -8,10 +8,12 @@ import itertools
 import os
 import secrets
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from predictor.errors import PredictorError
+
+Paths = Mapping[str, str | None]  # by the name that a message gives each, usually its option's
 
 
 def open_like(path: str | Path, like: str | Path | None, mode: int = 0o666, how: str = "a") -> io.FileIO:
@@ -54,19 +56,30 @@ def is_partial(path: Path) -> bool:
     return path.match(".*.????????.partial")
 
 
-def refuse_shared_files(written: Mapping[str, str | None], read: Mapping[str, str | None]) -> None:
+def numbered(option: str, paths: Iterable[str]) -> dict[str, str]:
+    """The paths of a repeated option, by the names that a message would give them."""
+    return {f"{option} {number}" if number > 1 else option: path for number, path in enumerate(paths, 1)}
+
+
+def refuse_shared_files(written: Paths, read: Paths, output: Paths | None = None) -> None:
     """Keeps a run from writing two things to one file, or to a file that it reads.
 
-    Both map an option's name to its path, which need not exist yet.
+    `output` has the files that --output_file decides, and `written` the others. None need exist yet.
     """
-    pairs = [*itertools.combinations(written, 2), *itertools.product(written, read)]
+    output = output or {}
+    written = {**written, **output}
     paths = {**written, **read}
-    for first, second in pairs:
-        if is_one_file(paths[first], paths[second]):
-            raise PredictorError(f"{first} and {second} are both {paths[first]}; give {first} another file")
+    if paths.get("data_file") == "-":
+        paths["data_file"] = "/dev/stdin"
+    for first, second in [*itertools.combinations(written, 2), *itertools.product(written, read)]:
+        if not _is_one_file(paths[first], paths[second]):
+            continue
+        if first in output and second in read:
+            raise PredictorError(f"the output would overwrite the input {read[second]}; change --output_file")
+        raise PredictorError(f"{first} and {second} are both {paths[first]}; give {first} another file")
 
 
-def is_one_file(first: str | None, second: str | None) -> bool:
+def _is_one_file(first: str | None, second: str | None) -> bool:
     if first is None or second is None:
         return False
     if os.path.exists(first) and os.path.exists(second):  # a terminal or /dev/null may be shared

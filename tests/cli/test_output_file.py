@@ -43,6 +43,9 @@ def test_a_failed_start_leaves_the_output_alone(answer_file, folder, flags):
         (["--output_file", "./in.jsonl"], "would overwrite the input in.jsonl"),
         (["--output_file", "link.jsonl"], "would overwrite the input in.jsonl"),
         (["--output_file", "c.yaml", "--config", "c.yaml"], "would overwrite the input c.yaml"),
+        (["--data_file", "out.jsonl.pending"], "would overwrite the input out.jsonl.pending"),
+        (["--reference", "-", "--output_file", "./-"], "would overwrite the input -"),
+        (["--trace", "out.jsonl.resume"], "trace and output_file's resume record are both"),
         (["--output_file", "."], "is a folder"),
         (["--output_file", "in.jsonl/out.jsonl"], "cannot write in.jsonl/out.jsonl"),
         (["--output_file", "-", "--resume"], "not a file"),
@@ -84,7 +87,7 @@ def test_a_full_disk_gets_one_line(answer_file):
 
 
 def test_a_second_run_on_the_same_output_is_refused(answer_file):
-    running = OutputFile("out.jsonl", [], resume=False)
+    running = OutputFile("out.jsonl", {}, resume=False)
     with running.opened(None, []):
         running.write(b"{}\n")
         assert "another run is writing out.jsonl" in answer_file().err
