@@ -4,10 +4,7 @@ import secrets
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from predictor.arguments import (
-    GenerationSettings,
-    request_settings,
-)
+from predictor.arguments import GenerationSettings, request_settings
 from predictor.engine.job import Job
 from predictor.engine.loading import LoadedModel
 from predictor.ops.noise import derive

@@ -2,13 +2,11 @@
 
 from predictor.server.encoding import Json
 from predictor.server.errors import bad_field
+from predictor.server.field_names import LACKING_IN_MESSAGES, ROLES
 from predictor.server.fields import Fields, text_parts
+from predictor.server.route_fields import MOST_MESSAGES
 from predictor.server.texts import Texts
 from predictor.text.prompt import Messages, as_messages
-
-MOST_MESSAGES = 16384
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_LACKING = ("tool_calls", "function_call", "audio")
 
 
 def read_messages(fields: Fields, texts: Texts) -> Messages:
@@ -27,15 +25,19 @@ def _message(field: str, message: object) -> Json:
     if not isinstance(message, dict):
         raise bad_field(field, "must be an object with role and content")
     role = message.get("role")
-    if not isinstance(role, str) or role not in _ROLES:
+    if not isinstance(role, str) or role not in ROLES:
         lack = "; tools are not supported" if role in ("tool", "function") else ""
-        raise bad_field(f"{field}.role", f"must be one of {', '.join(_ROLES)}{lack}")
-    for name in _LACKING:
+        raise bad_field(f"{field}.role", f"must be one of {', '.join(ROLES)}{lack}")
+    for name in LACKING_IN_MESSAGES:
         if message.get(name):
             raise bad_field(f"{field}.{name}", "is not supported; leave it out")
-    kept = {name: value for name, value in message.items() if value is not None and name not in _LACKING}
+    kept = {
+        name: value
+        for name, value in message.items()
+        if value is not None and name not in LACKING_IN_MESSAGES
+    }
     if not isinstance(kept.get("name", ""), str):
         raise bad_field(f"{field}.name", "must be a string")
     if "content" in kept or role != "assistant":
         text_parts(f"{field}.content", kept.get("content"))
-    return kept | {"role": _ROLES[role]}
+    return kept | {"role": ROLES[role]}

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from predictor.arguments import MAX_TOKENS
+from predictor.server import route_fields as declared
 from predictor.server.encoding import Json
 from predictor.server.errors import bad_field
-from predictor.server.fields import MOST_CHOICES, Fields
+from predictor.server.fields import Fields
 from predictor.server.logprobs import Aligner, News
 from predictor.server.messages import Ending, Ready, Submit, Update
+from predictor.server.route_fields import MOST_CHOICES, Field
 from predictor.server.texts import Texts
 from predictor.text.prompt import EncodedPrompt
 
@@ -21,14 +23,26 @@ class Exchange(ABC):
 
     defaults: ClassVar[Mapping[str, Any]]
     """For the settings that neither a field nor a flag nor the model gives."""
+    takes: ClassVar[tuple[Field[Any], ...]] = (
+        declared.STREAM,
+        declared.N,
+        declared.N_CMPL,
+        declared.CACHE_SALT,
+        declared.PREDICTION,
+        declared.SAMPLERS,
+        declared.DO_SAMPLE,
+        declared.ADD_SPECIAL_TOKENS,
+        declared.ADD_SPECIAL,
+    )
+    """The fields that it reads, besides the settings."""
     stream_end: ClassVar[bytes] = b""
 
     def __init__(self, fields: Fields, model: Ready, texts: Texts, scope: str | None) -> None:
         self.texts = texts
         self.model_name = model.name
         self.settings = fields.settings(model.arguments, self.defaults, texts)
-        self.is_streamed = fields.switch("stream")
-        self.choices_each = fields.integer("n_cmpl" if fields.get("n_cmpl") else "n", 1, 1, MOST_CHOICES)
+        self.is_streamed = fields.switch(declared.STREAM)
+        self.choices_each = fields.integer(declared.N_CMPL if fields.get("n_cmpl") else declared.N, 1)
         self.top_logprob_count: int | None = None  # None if no logprobs are wanted
         self.read_options(fields)
         self.prompts, has_crlf = self.read_prompts(fields)

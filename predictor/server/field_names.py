@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from predictor.arguments import MAX_TOKENS, REQUEST_OPTIONS, PredictorArgument
+from predictor.options.declaration import options_of
+
 # A setting also answers to its own name. Where a request gives several names, the first here wins.
 ALIASES = {
     "n_predict": "max_length",
@@ -20,6 +23,22 @@ ALIASES = {
     "speculative.n_min": "speculate_min_draft_token_num",
     "speculative.p_min": "speculate_min_confidence",
 }
+SETTING_OF = ALIASES | {name: name for name in REQUEST_OPTIONS}
+START_UP_ONLY = options_of(PredictorArgument).keys() - REQUEST_OPTIONS.keys() - {"prompt", "verbose", "mode"}
+
+# The protocols' special integers for a field, as our values. None leaves the setting alone.
+_SPECIAL_OF_SETTING: dict[str, dict[int, int | None]] = {
+    "max_length": {-1: None, -2: MAX_TOKENS},
+    "penalty_window": {-1: MAX_TOKENS},
+    "top_k": {-1: 0},
+    "seed": {-1: None, 2**32 - 1: None},
+}
+SPECIAL_VALUES = {field: _SPECIAL_OF_SETTING.get(setting, {}) for field, setting in SETTING_OF.items()}
+SPECIAL_VALUES["n_predict"] = SPECIAL_VALUES["n_predict"] | {0: 1}
+WRAPPED_SEEDS = range(-(2**63), 2**64)  # any signed or unsigned 64 bits, which are taken modulo 2**63
+
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+LACKING_IN_MESSAGES = ("tool_calls", "function_call", "audio")
 
 SAMPLER_ORDERS = {  # by temperature_last
     True: ["penalties", "top_k", "top_p", "min_p", "temperature"],

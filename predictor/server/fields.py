@@ -3,11 +3,11 @@
 import difflib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 from predictor.arguments import (
-    MAX_TOKENS,
     REQUEST_OPTIONS,
     GenerationSettings,
     PredictorArgument,
@@ -16,26 +16,30 @@ from predictor.arguments import (
     with_model_defaults,
 )
 from predictor.errors import PredictorError
-from predictor.options.declaration import options_of
+from predictor.options.kinds import Boolean, Integer, TokenBiases
+from predictor.server import route_fields as declared
 from predictor.server.errors import ApiError, bad_field
-from predictor.server.field_names import ALIASES, LACKING, SAMPLER_ORDERS
+from predictor.server.field_names import (
+    LACKING,
+    SAMPLER_ORDERS,
+    SETTING_OF,
+    SPECIAL_VALUES,
+    START_UP_ONLY,
+    WRAPPED_SEEDS,
+)
+from predictor.server.route_fields import LONGEST_SALT, MOST_CHOICES, Field
 from predictor.server.texts import RawPrompt, Texts
 
 MOST_FIELDS = 256
-MOST_CHOICES = 128  # of one request: its prompts times n
-MOST_BIASES = 16384
+BIASES = cast(TokenBiases, REQUEST_OPTIONS["logit_bias"].kind)
 LONGEST_BIASED_TEXT = 256
-LONGEST_SALT = 1024
 
-_SETTING_OF = ALIASES | {name: name for name in REQUEST_OPTIONS}
-_START_UP_ONLY = options_of(PredictorArgument).keys() - REQUEST_OPTIONS.keys() - {"prompt", "verbose", "mode"}
 _TAKE_TEXT = ("stop", "decode_strategy", "speculate_verify_strategy", "confidence_measure")
 _KNOWN = (
-    *_SETTING_OF,
+    *SETTING_OF,
     *("messages", "prompt", "stream", "prediction", "logprobs", "top_logprobs", "n_probs"),
     *("cache_salt", "add_special_tokens", "do_sample"),
 )
-_RANDOM_SEEDS = (-1, 2**32 - 1)  # llama.cpp's
 
 
 class Fields:
@@ -65,17 +69,22 @@ class Fields:
     def get(self, name: str) -> Any:
         return self._values.get(name)
 
-    def switch(self, name: str) -> bool:
-        value = self._values.get(name, False)
-        if not isinstance(value, bool):
-            raise bad_field(name, "must be true or false")
-        return value
+    def has(self, field: Field[Any]) -> bool:
+        return field.name in self._values
 
-    def integer(self, name: str, default: int, least: int, most: int) -> int:
-        value = _whole(self._values.get(name, default))
-        if type(value) is not int or not least <= value <= most:
-            raise bad_field(name, f"must be an integer from {least} to {most}")
-        return value
+    def switch(self, field: Field[Boolean]) -> bool:
+        return bool(self._scalar(field, bool, False))
+
+    def integer(self, field: Field[Integer], default: int = 0) -> int:
+        return self._scalar(field, int, default)
+
+    def _scalar(self, field: Field[Boolean] | Field[Integer], json_type: type, default: int) -> int:
+        """A kind would also take the value as text, as in a flag."""
+        value = _whole(self._values.get(field.name, default))
+        if type(value) is json_type:
+            with suppress(ValueError):
+                return field.takes.normalise(value)
+        raise bad_field(field.name, f"must be {field.takes.accepts}")
 
     def salt(self) -> str | None:
         salt = self._values.get("cache_salt")
@@ -85,7 +94,7 @@ class Fields:
 
     def adds_special_tokens(self, default: bool) -> bool:
         """Under vLLM's name or llama.cpp's."""
-        given = [name for name in ("add_special_tokens", "add_special") if name in self._values]
+        given = [field for field in (declared.ADD_SPECIAL_TOKENS, declared.ADD_SPECIAL) if self.has(field)]
         return self.switch(given[0]) if given else default
 
     def raw_prompts(self) -> list[RawPrompt]:
@@ -110,7 +119,7 @@ class Fields:
         """From the fields, the user's flags, the model's own settings, and last the protocol's `defaults`."""
         own: dict[str, Any] = {}
         spelt: dict[str, str] = {}
-        for field, setting in _SETTING_OF.items():
+        for field, setting in SETTING_OF.items():
             if field not in self._values or setting in own:
                 continue
             value = _whole(self._values[field])
@@ -121,14 +130,13 @@ class Fields:
                 own[setting], spelt[setting] = _checked(field, setting, value), field
         if "samplers" in self._values:
             own.setdefault("temperature_last", _puts_temperature_last(self._values["samplers"]))
-        if "do_sample" in self._values:
-            own.setdefault("decode_strategy", "sampling" if self.switch("do_sample") else "greedy_search")
+        if self.has(declared.DO_SAMPLE):
+            strategy = "sampling" if self.switch(declared.DO_SAMPLE) else "greedy_search"
+            own.setdefault("decode_strategy", strategy)
         left = {name: value for name, value in defaults.items() if name not in texts.settings_of_model}
         shared = with_model_defaults(arguments, left)
-        longest = own.get("max_length", shared.max_length)
-        if own.get("min_length", 0) > longest:
-            limit = spelt.get("max_length", "the server's max_length")
-            raise bad_field(spelt["min_length"], f"is above {limit}, which is {longest}; lower it")
+        if "min_length" in own:
+            _require_room_for_least(own["min_length"], own.get("max_length", shared.max_length), spelt)
         settings = request_settings(shared, own)
         texts.require_known("logit_bias", settings.logit_bias)
         texts.require_known("stop_token_ids", settings.stop_token_ids)
@@ -161,7 +169,7 @@ def pieces_of(field: str, value: object) -> RawPrompt:
 @lru_cache(maxsize=1024)
 def _complaint_about_unknown(name: str) -> str | None:
     """Clients send many fields meant for other servers, so only one surely meant for us is refused."""
-    if name in _START_UP_ONLY:
+    if name in START_UP_ONLY:
         mend = "send the text as prediction" if name == "reference" else "leave it out"
         return f"can be set only when the server starts; {mend}"
     if close := difflib.get_close_matches(name, _KNOWN, n=1, cutoff=0.9):
@@ -180,25 +188,18 @@ def _translated(field: str, setting: str, value: Any) -> Any:
         return [text for text in value if text != ""] if isinstance(value, list) else value or []
     if type(value) is not int:
         return value
-    if setting == "seed":
-        return None if value in _RANDOM_SEEDS else value % 2**63 if -(2**63) <= value < 2**64 else value
-    special = {
-        ("max_length", -1): None,
-        ("max_length", -2): MAX_TOKENS,
-        ("max_length", 0): 1 if field == "n_predict" else 0,
-        ("penalty_window", -1): MAX_TOKENS,
-        ("top_k", -1): 0,
-    }
-    return special.get((setting, value), value)
+    if value in SPECIAL_VALUES[field]:
+        return SPECIAL_VALUES[field][value]
+    return value % 2**63 if setting == "seed" and value in WRAPPED_SEEDS else value
 
 
 def _biases(value: object, texts: Texts) -> dict[int, Any]:
     """OpenAI's mapping or llama.cpp's pairs, where text stands for its tokens and false bans one."""
     pairs: Any = list(map(list, value.items())) if isinstance(value, dict) else value
     wrong = bad_field(
-        "logit_bias", f"must map up to {MOST_BIASES} token ids to numbers, or be a list of such pairs"
+        "logit_bias", f"must map up to {BIASES.most} token ids to numbers, or be a list of such pairs"
     )
-    if not isinstance(pairs, list) or len(pairs) > MOST_BIASES:
+    if not isinstance(pairs, list) or len(pairs) > BIASES.most:
         raise wrong
     biases = {}
     for pair in pairs:
@@ -222,6 +223,14 @@ def _puts_temperature_last(samplers: object) -> bool:
                 return is_last
     orders = " or ".join(map(json.dumps, SAMPLER_ORDERS.values()))
     raise bad_field("samplers", f"must keep the order {orders}")
+
+
+def _require_room_for_least(least: int, longest: int, spelt: Mapping[str, str]) -> None:
+    try:
+        GenerationSettings(min_length=least, max_length=longest)
+    except PredictorError:
+        limit = spelt.get("max_length", "the server's max_length")
+        raise bad_field(spelt["min_length"], f"is above {limit}, which is {longest}; lower it") from None
 
 
 def _checked(field: str, setting: str, value: object) -> object:

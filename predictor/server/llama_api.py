@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from predictor.arguments import MAX_TOKENS, GenerationSettings
+from predictor.server import route_fields as declared
 from predictor.server.conversation import read_messages
 from predictor.server.encoding import Json
 from predictor.server.errors import bad_field
@@ -13,11 +14,20 @@ from predictor.server.fields import Fields, pieces_of
 from predictor.server.logprobs import News, entries
 from predictor.server.texts import Texts, refuse_long_text
 
-MOST_PROBS = 100
-_INPUTS = ("content", "prompt", "messages")
+TOKENIZE_TAKES = (
+    *declared.INPUTS,
+    declared.ADD_SPECIAL_TOKENS,
+    declared.ADD_SPECIAL,
+    declared.RETURN_TOKEN_STRS,
+    declared.WITH_PIECES,
+    *declared.FOREIGN_INPUTS,
+)
+DETOKENIZE_TAKES = (declared.TOKENS,)
+_INPUTS = [field.name for field in declared.INPUTS]
 
 
 class Completion(Exchange):
+    takes = (declared.PROMPT, *Exchange.takes, declared.N_PROBS, declared.RETURN_TOKENS)
     defaults = SERVING_DEFAULTS | {
         "temperature": 0.8,
         "top_k": 40,
@@ -28,8 +38,8 @@ class Completion(Exchange):
     }
 
     def read_options(self, fields: Fields) -> None:
-        self.top_logprob_count = fields.integer("n_probs", 0, 0, MOST_PROBS) or None
-        self._returns_tokens = fields.switch("return_tokens")
+        self.top_logprob_count = fields.integer(declared.N_PROBS) or None
+        self._returns_tokens = fields.switch(declared.RETURN_TOKENS)
         self._streamed: Counter[int] = Counter()  # tokens, of each choice
         self._with_new_line: set[int] = set()
 
@@ -115,7 +125,7 @@ def parameters(settings: GenerationSettings) -> Json:
 
 def tokenize(fields: Fields, texts: Texts) -> Json:
     """llama.cpp's takes `content`. vLLM's takes what a completion or a chat would, and gives its tokens."""
-    given = [name for name in (*_INPUTS, "text", "input", "inputs") if fields.get(name) is not None]
+    given = [field.name for field in (*declared.INPUTS, *declared.FOREIGN_INPUTS) if fields.has(field)]
     field = given[-1] if given else "content"
     if len(given) > 1 or field not in _INPUTS:
         raise bad_field(field, f"would be ignored; give just one of {', '.join(_INPUTS)}")
@@ -130,9 +140,9 @@ def tokenize(fields: Fields, texts: Texts) -> Json:
     reply: Json = {"tokens": tokens}
     if field != "content":
         reply.update(count=len(tokens), max_model_len=texts.context)
-    if fields.switch("return_token_strs"):
+    if fields.switch(declared.RETURN_TOKEN_STRS):
         reply["token_strs"] = map(texts.spelling, tokens)
-    if fields.switch("with_pieces"):
+    if fields.switch(declared.WITH_PIECES):
         reply["tokens"] = ({"id": token, "piece": _piece(texts.spelt_bytes(token))} for token in tokens)
     return reply
 

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
+from predictor.server import route_fields as declared
 from predictor.server.conversation import read_messages
 from predictor.server.encoding import Json
 from predictor.server.errors import bad_field
@@ -15,11 +16,10 @@ from predictor.server.logprobs import News, columns, entries
 from predictor.server.messages import Ending
 from predictor.text.prompt import EncodedPrompt
 
-MOST_TOP_LOGPROBS = 20
-
 
 class _OpenAiExchange(Exchange):
     defaults = SERVING_DEFAULTS | {"temperature": 1.0, "top_p": 1.0}
+    takes = (*Exchange.takes, declared.STREAM_OPTIONS)
     stream_end = b"data: [DONE]\n\n"
     id_prefix: ClassVar[str]
     reply_object: ClassVar[str]
@@ -97,6 +97,7 @@ class _OpenAiExchange(Exchange):
 
 
 class TextCompletion(_OpenAiExchange):
+    takes = (declared.PROMPT, *_OpenAiExchange.takes, declared.LOGPROB_COUNT)
     id_prefix = "cmpl"
     reply_object = event_object = "text_completion"
     always_streams_usage = True  # as llama.cpp does
@@ -104,7 +105,7 @@ class TextCompletion(_OpenAiExchange):
     def read_options(self, fields: Fields) -> None:
         super().read_options(fields)
         if fields.get("logprobs") is not None and fields.get("logprobs") is not False:
-            self.top_logprob_count = fields.integer("logprobs", 0, 0, MOST_TOP_LOGPROBS)
+            self.top_logprob_count = fields.integer(declared.LOGPROB_COUNT)
 
     def choice(self, index: int, news: News) -> Json:
         if not self._has_logprobs(news):
@@ -114,14 +115,15 @@ class TextCompletion(_OpenAiExchange):
 
 
 class ChatCompletion(_OpenAiExchange):
+    takes = (declared.MESSAGES, *_OpenAiExchange.takes, declared.LOGPROBS, declared.TOP_LOGPROBS)
     id_prefix = "chatcmpl"
     reply_object = "chat.completion"
     event_object = "chat.completion.chunk"
 
     def read_options(self, fields: Fields) -> None:
         super().read_options(fields)
-        count = fields.integer("top_logprobs", 0, 0, MOST_TOP_LOGPROBS)
-        if fields.switch("logprobs"):
+        count = fields.integer(declared.TOP_LOGPROBS)
+        if fields.switch(declared.LOGPROBS):
             self.top_logprob_count = count
         elif count:
             raise bad_field("top_logprobs", "needs logprobs; set that to true")
