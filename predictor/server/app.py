@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from predictor.arguments import PredictorArgument
-from predictor.server import llama_api, openai_api
+from predictor.server import llama_api, openai_api, openapi, operations
 from predictor.server.answer import Answer
 from predictor.server.arguments import ServerArgument
 from predictor.server.encoding import Json, to_json
@@ -52,7 +52,7 @@ def create_app(
 
     app = FastAPI(
         lifespan=lifespan,
-        openapi_url=None,
+        openapi_url=None,  # FastAPI's would know no field, since the routes read their own bodies
         redirect_slashes=False,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         exception_handlers={ApiError: _refuse, HTTPException: _refuse_route, Exception: _apologise},
@@ -60,30 +60,34 @@ def create_app(
     app.state.service = service
     app.add_middleware(Gate, server=server, metrics=service.metrics)
     routes = Routes(service)
+    chat, text = openai_api.ChatCompletion, openai_api.TextCompletion
     openai_routes = (
-        ("POST", "/chat/completions", partial(routes.generate, openai_api.ChatCompletion)),
-        ("POST", "/completions", partial(routes.generate, openai_api.TextCompletion)),
-        ("GET", "/models", routes.models),
-        ("GET", "/models/{name:path}", routes.model),
-        ("GET", "/health", routes.health),
+        ("/chat/completions", operations.CHAT, partial(routes.generate, chat)),
+        ("/completions", operations.TEXT, partial(routes.generate, text)),
+        ("/models", operations.MODELS, routes.models),
+        ("/models/{name:path}", operations.MODEL, routes.model),
+        ("/health", operations.HEALTH, routes.health),
     )
-    for method, path, endpoint in (
-        *((method, f"/v1{path}", endpoint) for method, path, endpoint in openai_routes),
+    for path, operation, endpoint in (
+        *((f"/v1{path}", operation, endpoint) for path, operation, endpoint in openai_routes),
         *openai_routes,
-        ("POST", "/completion", partial(routes.generate, llama_api.Completion)),
-        ("POST", "/tokenize", partial(routes.convert, llama_api.tokenize)),
-        ("POST", "/detokenize", partial(routes.convert, llama_api.detokenize)),
-        ("GET", "/props", routes.props),
-        ("GET", "/slots", routes.slots),
-        ("GET", "/metrics", routes.metrics),
+        ("/completion", operations.COMPLETION, partial(routes.generate, llama_api.Completion)),
+        ("/tokenize", operations.TOKENIZE, partial(routes.convert, llama_api.tokenize)),
+        ("/detokenize", operations.DETOKENIZE, partial(routes.convert, llama_api.detokenize)),
+        ("/props", operations.PROPS, routes.props),
+        ("/slots", operations.SLOTS, routes.slots),
+        ("/metrics", operations.METRICS, routes.metrics),
+        ("/openapi.json", operations.OPENAPI, routes.schema),
     ):
-        app.add_route(path, endpoint, [method])
+        app.add_route(path, endpoint, [operation.method])
+        routes.operations[path] = operation
     return app
 
 
 class Routes:
     def __init__(self, service: Service) -> None:
         self._service = service
+        self.operations: dict[str, operations.Operation] = {}  # by path
 
     async def generate(self, kind: type[Exchange], request: Request) -> Response:
         service = self._service
@@ -162,6 +166,13 @@ class Routes:
 
     async def metrics(self, _: Request) -> Response:
         return Response(generate_latest(self._service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def schema(self, _: Request) -> Response:
+        return Response(self._document, media_type="application/json")
+
+    @cached_property
+    def _document(self) -> bytes:
+        return to_json(openapi.document(self.operations, has_keys=bool(self._service.server.api_keys)))
 
     def _model(self) -> Json:
         service = self._service

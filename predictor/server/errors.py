@@ -2,6 +2,8 @@
 
 from typing import Any
 
+TOO_LONG = "exceed_context_size_error"
+_OTHER_TYPE = "invalid_request_error"
 _TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -10,7 +12,8 @@ _TYPES = {
     500: "server_error",
     503: "unavailable_error",
 }
-_HEADERS = {
+ERROR_TYPES = (_OTHER_TYPE, TOO_LONG, *_TYPES.values())
+HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     408: {"Connection": "close"},
     429: {"Retry-After": "1"},
@@ -23,8 +26,8 @@ class ApiError(Exception):
         message = " ".join(message.splitlines())  # it may quote the client, or a template
         super().__init__(message)
         self.status = status
-        self.headers = _HEADERS.get(status)
-        kind = kind or _TYPES.get(status, "invalid_request_error")
+        self.headers = HEADERS.get(status)
+        kind = kind or _TYPES.get(status, _OTHER_TYPE)
         self.body: dict[str, Any] = {
             "error": {"code": status, "message": message, "type": kind, "param": field}
         }

@@ -14,7 +14,7 @@ from predictor.server.errors import ApiError
 from predictor.server.metrics import Metrics
 from predictor.server.replies import error_response
 
-_OPEN_PATHS = ("/health", "/v1/health")
+OPEN_PATHS = ("/health", "/v1/health")
 _APP_SCHEMES = ("app", "tauri", "vscode-file", "vscode-webview")  # no web page can have these
 _CONTAINERS_NAMES = ("host.docker.internal", "host.containers.internal")  # for the machine that they run on
 
@@ -79,7 +79,7 @@ class Gate(CORSMiddleware):
         offered = token.strip() if scheme.lower() == b"bearer" else headers.get(b"x-api-key", b"")
         matches = [key for key in self._keys if hmac.compare_digest(offered, key.encode())]
         app = self._routes
-        if self._keys and not matches and scope["path"] not in _OPEN_PATHS:
+        if self._keys and not matches and scope["path"] not in OPEN_PATHS:
             app = error_response(ApiError(401, "the API key is missing or wrong; send it as a bearer token"))
         scope["auth"] = matches[0] if matches else None
         await app(scope, receive, send)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from predictor.arguments import MAX_TOKENS, GenerationSettings
 from predictor.server import route_fields as declared
@@ -14,7 +15,7 @@ from predictor.server.fields import Fields, pieces_of
 from predictor.server.logprobs import News, entries
 from predictor.server.texts import Texts, refuse_long_text
 
-TOKENIZE_TAKES = (
+TOKENIZE_TAKES: tuple[declared.Field[Any], ...] = (
     *declared.INPUTS,
     declared.ADD_SPECIAL_TOKENS,
     declared.ADD_SPECIAL,

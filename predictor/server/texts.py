@@ -6,14 +6,13 @@ from dataclasses import replace
 
 from predictor.errors import PredictorError
 from predictor.models.opening import open_model
-from predictor.server.errors import ApiError, bad_field
+from predictor.server.errors import TOO_LONG, ApiError, bad_field
 from predictor.server.messages import Ready
 from predictor.text.decoding import IncrementalDecoder
 from predictor.text.prompt import EncodedPrompt, Messages, ModelLimits, PromptTooLong, UnknownToken, too_long
 from predictor.text.references import ReferenceEncoder, reference_texts
 
 MOST_CHARACTERS = 1 << 20  # of a text that no context bounds: a prediction, or one for /tokenize
-TOO_LONG = "exceed_context_size_error"
 _MARGIN = 256  # tokens
 _THINKING_TOKENS = ("<think>", "[THINK]")
 

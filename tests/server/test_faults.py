@@ -19,6 +19,7 @@ from predictor.cli.serve import REFUSED, parse_arguments
 from predictor.installation import extra_command
 from tests.scripted import load
 from tests.server.conftest import SMALL
+from tests.server.test_openapi import Document
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 
@@ -161,6 +162,13 @@ def test_a_plugins_failure_leaves_the_others_running(guarded):
     assert guarded.settled()["kv_cache_used_blocks"] == 0
     assert "the puppet broke" in guarded.log
     assert "secret" not in guarded.log
+
+
+@pytest.mark.parametrize("path", ["/completion", "/v1/completions"])
+def test_a_failure_fits_the_openapi_schema(guarded, path):
+    document, boom = Document(guarded.json("/openapi.json")), {"prompt": "boom", "ignore_eos": True}
+    document.fetch(guarded, path, boom, 500)
+    assert document.fetch(guarded, path, boom | {"stream": True})[-1]["error"]["code"] == 500
 
 
 def test_a_preempted_request_resumes_unchanged(guarded, solo):

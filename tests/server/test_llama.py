@@ -101,7 +101,7 @@ def test_health_props_and_idle_slots(server):
     assert slots == [(number, CONTEXT, False, True) for number in range(4)]
     assert [server.fetch(path).status for path in ("/docs", "/openapi.json", "/completion")] == [
         404,
-        404,
+        200,
         405,
     ]
 
