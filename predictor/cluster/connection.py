@@ -1,6 +1,7 @@
 """Joins the user's Ray cluster, or starts a private one that contacts nothing beyond loopback.
 
-Ray has no switch for some of what is turned off here, so the `ray` extra pins one minor version.
+Ray has no switch for its API server, and some variables here are undocumented, so the `ray` extra pins one
+minor version.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import os
 import secrets
 import signal
 import socket
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -27,7 +29,13 @@ _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_BACKEND_LOG_LEVEL": "fatal",
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
+    # Even without log_to_driver, Ray prints workers' deaths to standard output, among the answers.
+    "RAY_DEDUP_LOGS": "1",
+    "RAY_DEDUP_LOGS_SKIP_REGEX": "^",
+    "RAY_DEDUP_LOGS_ALLOW_REGEX": "",
 }
+# Ray's threads outlive the connection, and a call from one would start a cluster that is open to the network.
+_NO_AUTOMATIC_START = {"RAY_ENABLE_AUTO_CONNECT": "0"}
 # Despite the name it holds on Linux too: Ray takes 127.0.0.1 for its address, and listens there alone.
 # Otherwise it finds its address by opening a socket towards a public DNS server.
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -41,22 +49,21 @@ _PATIENT_SERVE = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
 
 @contextlib.contextmanager
 def connected(address: str | None, workers: int, library: str) -> Iterator[None]:
-    """Inside, Ray and its `library` are ready, and Ray's errors are one line."""
+    """Inside, Ray and its `library` are ready, and Ray's errors are one line. A process connects once."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_exported(_environment(address)))
+        stack.enter_context(_exported(_QUIET | _NO_AUTOMATIC_START | _environment(address)))
         stack.enter_context(warnings.catch_warnings())
         _import_ray(library)
         warnings.simplefilter("ignore")  # after the import, which adds filters
         import ray
 
-        _forbid_automatic_start()
         for name in ("ray", "ray.data", "ray.serve"):  # Serve resets levels and handlers, but not filters
             logging.getLogger(name).setLevel(logging.CRITICAL)
             logging.getLogger(name).addFilter(lambda _: False)
         folder = None if address else stack.enter_context(_temp_folder())
         stack.callback(_shut_down, _descendants())
         try:
-            with _unobtrusive(), _muted_stderr():
+            with _own_sigterm(), _muted_stderr():
                 _join(address) if address else _start(workers, folder)
         except PredictorError:
             raise
@@ -81,8 +88,8 @@ def _environment(address: str | None) -> dict[str, str]:
     if address is None:
         # Whoever can reach Ray's ports can run code, so other users of this machine must not.
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        return _QUIET | _LOOPBACK | _PLAIN_SERVE | _PATIENT_SERVE | token
-    return _QUIET | (_LOOPBACK if _is_loopback(_host_and_port(address)[0]) else {})
+        return _LOOPBACK | _PLAIN_SERVE | _PATIENT_SERVE | token
+    return _LOOPBACK if _is_loopback(_host_and_port(address)[0]) else {}
 
 
 @contextlib.contextmanager
@@ -94,21 +101,6 @@ def _exported(variables: dict[str, str]) -> Iterator[None]:
     finally:
         os.environ.clear()
         os.environ.update(kept)
-
-
-@contextlib.contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Raises if Ray no longer has the name, rather than leave on what must be off."""
-    kept = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, kept)
-
-
-def _skip(*_: object, **__: object) -> None:
-    pass
 
 
 def _host_and_port(address: str) -> tuple[str, int]:
@@ -124,22 +116,18 @@ def _is_loopback(host: str) -> bool:
 
 
 def _import_ray(library: str) -> None:
+    """Ray reads its variables as it is imported, so an earlier import has missed ours."""
+    was_imported = "ray" in sys.modules
     try:
         importlib.import_module(library)
     except ImportError as error:
         raise PredictorError(
             f"{library} cannot be imported ({brief(error)}); run {extra_command('ray')}"
         ) from None
-
-
-def _forbid_automatic_start() -> None:
-    """A Ray call after the shutdown would start a cluster at Ray's defaults, open to the network.
-
-    Ray's threads outlive the connection, so this is never undone.
-    """
-    from ray._private import auto_init_hook
-
-    auto_init_hook.enable_auto_connect = False
+    if was_imported:
+        raise PredictorError(
+            "Ray was imported before predictor could set it up; run predictor in a process of its own"
+        )
 
 
 def _temp_folder() -> tempfile.TemporaryDirectory[str]:
@@ -150,14 +138,17 @@ def _temp_folder() -> tempfile.TemporaryDirectory[str]:
 
 
 @contextlib.contextmanager
-def _unobtrusive() -> Iterator[None]:
-    """Ray would take over SIGTERM, and print workers' deaths to standard output, among the answers."""
-    from ray._private import utils, worker
-
+def _own_sigterm() -> Iterator[None]:
+    """`ray.init` takes SIGTERM over, with a handler that exits. Ours is put back, and gets that signal."""
     handler = signal.getsignal(signal.SIGTERM)
-    with _replaced(utils, "set_sigterm_handler", _skip), _replaced(worker, "listen_error_messages", _skip):
-        yield
-    signal.signal(signal.SIGTERM, handler)
+    try:
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, handler)
+    except SystemExit:
+        signal.raise_signal(signal.SIGTERM)
+        raise
 
 
 @contextlib.contextmanager
@@ -190,15 +181,23 @@ def _shut_down(earlier: set[Any]) -> None:
                 process.kill()
 
 
+@contextlib.contextmanager
+def _without_api_server() -> Iterator[None]:
+    """Even without a dashboard or usage statistics, it asks cloud metadata addresses and reports to Ray."""
+    from ray._private.node import Node
+
+    start = Node.start_api_server  # raises if Ray no longer has it, rather than leave on what must be off
+    Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        Node.start_api_server = start  # type: ignore[method-assign]
+
+
 def _start(workers: int, folder: str | None) -> None:
     import ray
-    from ray._private import node, ray_constants
 
-    # Even without a dashboard, Ray starts its API server, which asks cloud metadata addresses where it is.
-    with (
-        _replaced(node.Node, "start_api_server", _skip),
-        _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),  # if Ray was imported earlier
-    ):
+    with _without_api_server():
         ray.init(
             "local",  # whatever RAY_ADDRESS says
             num_cpus=workers,

@@ -68,9 +68,10 @@ def _free_port(host: str, port: int) -> int:
 
 def _deploy(placement: Placement, replicas: int, server: ServerArgument, port: int) -> str:
     """Waits for every replica's model, and gives the start-up line."""
+    import ray
     from ray import serve
 
-    from predictor.server.replica import Replica, description
+    from predictor.server.replica import Replica
 
     logs = {"log_level": "WARNING", "enable_access_log": False}
     deployment: Any = serve.deployment(
@@ -93,7 +94,15 @@ def _deploy(placement: Placement, replicas: int, server: ServerArgument, port: i
         ours = re.findall(r"PredictorError: (.*)", cause)  # Serve hands on a traceback's text only
         line = ours[-1] if ours else f"Ray Serve did not start: {brief(cause or error)}"
         raise PredictorError(line) from error
-    return description()
+    return str(ray.get(ray.remote(num_cpus=0, max_calls=1)(_description).remote()))
+
+
+def _description() -> object:
+    """Runs in a process that then ends: calling a replica starts a router thread, which outlives Ray."""
+    from ray import serve
+
+    handle: Any = serve.get_app_handle(APPLICATION)
+    return handle.description.remote().result()
 
 
 def _watch(replicas: int) -> None:

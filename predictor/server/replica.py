@@ -5,15 +5,12 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import ray
 from fastapi import FastAPI
-from ray.experimental import internal_kv
 from ray.serve._private import replica as serve_replica
 
 from predictor.cluster.placement import Placement
 from predictor.errors import PredictorError
 from predictor.server.app import create_app
 from predictor.server.arguments import ServerArgument
-
-_DESCRIPTION_KEY = b"predictor.description"
 
 
 class Replica:
@@ -26,8 +23,6 @@ class Replica:
         """Starts the app's lifespan here, since Serve would drop the reason why a model can't be loaded."""
         started = AsyncExitStack()
         await started.enter_async_context(self._app.router.lifespan_context(self._app))
-        line = self._app.state.service.model.description
-        internal_kv._internal_kv_put(_DESCRIPTION_KEY, line.encode(errors="backslashreplace"))
 
         @asynccontextmanager
         async def rest_of_lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -37,6 +32,9 @@ class Replica:
         self._app.router.lifespan_context = rest_of_lifespan
         return self._app
 
+    async def description(self) -> str:
+        return str(self._app.state.service.model.description)
+
     async def check_health(self) -> None:
         """Serve replaces a replica that fails this."""
         if self._is_dead:
@@ -44,14 +42,6 @@ class Replica:
 
     def _note_death(self) -> None:
         self._is_dead = True
-
-
-def description() -> str:
-    """The replicas' start-up line, from the cluster's store.
-
-    Calling a replica would start a router thread in the caller, which polls on after Ray is shut down.
-    """
-    return bytes(internal_kv._internal_kv_get(_DESCRIPTION_KEY)).decode()
 
 
 def _keep_to_loopback() -> None:

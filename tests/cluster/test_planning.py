@@ -60,6 +60,32 @@ def test_an_address_where_nothing_listens_is_one_line(runs):
     assert "no Ray cluster answers at 127.0.0.1" in line
 
 
+AFTER_MOCKING_INIT = """
+import signal, sys
+from predictor.cli.main import main
+from predictor.cluster import connection
+
+def start(*_):
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(number))  # as ray.init does
+    signal.raise_signal(signal.SIGTERM)
+
+connection._start = start
+{}
+sys.exit(main(["--data_file", "in.jsonl", "--ray_workers", "1"]))
+"""
+
+
+@needs_ray
+@pytest.mark.parametrize(
+    ("before", "code", "words"), [("", 143, "stopped"), ("import ray", 1, "Ray was imported before")]
+)
+def test_sigterm_or_an_earlier_import_ends_the_start_in_one_line(runs, before, code, words):
+    process = runs.start("-c", AFTER_MOCKING_INIT.format(before))
+    (line,) = process.communicate()[1].splitlines()
+    assert process.returncode == code
+    assert words in line
+
+
 def test_shares_cover_the_remaining_lines_once_and_in_order():
     draw = random.Random(0)
     for _ in range(200):
