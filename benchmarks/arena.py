@@ -13,9 +13,9 @@ from benchmarks.report import Report
 from benchmarks.targets import OWN_FORMAT
 from benchmarks.worker import NotRunError, Worker
 from benchmarks.workloads import prose, useless_model
-from predictor.checkpoints.checkpoint import open_checkpoint
 from predictor.evaluation.sides import in_turn
-from predictor.models.config import parse_config
+from predictor.model_loader.families import record
+from predictor.model_loader.loading import open_checkpoint
 
 OURS, LLAMA_CPP = "ours", "llama_cpp"
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
@@ -66,7 +66,7 @@ class Arena(contextlib.ExitStack):
         self.options, self.format, self.report = options, format, report
         self.target_format = OWN_FORMAT.get(format, format)
         self.model = Path(model).name
-        self.checkpoint = open_checkpoint(MODELS.get(model, model), parse_config)
+        self.checkpoint = open_checkpoint(MODELS.get(model, model), record)
         self._gguf_folder = (options.gguf_folder or options.cache_folder).absolute()
         self.tuned: dict[str, dict[str, Any]] = {}  # each peer's fastest settings for decoding
         self._workers: dict[str, Worker | NotRunError] = {}
@@ -171,7 +171,7 @@ class Arena(contextlib.ExitStack):
         options.update(pair.partition("=")[::2] for pair in pairs)
         if draft := str(options.pop("draft", "")):
             source = MODELS["135M"] if draft == "useless" else MODELS.get(draft, draft)
-            folder = open_checkpoint(source, parse_config).folder
+            folder = open_checkpoint(source, record).folder
             if draft == "useless":
                 folder = useless_model(folder, self.options.cache_folder.absolute() / "135M-useless")
             options["draft_model_name_or_path"] = str(folder)

@@ -213,10 +213,6 @@ class GenerationSettings(CheckedOptions):
         )
 
 
-def fills_blocks(settings: GenerationSettings) -> bool:
-    return settings.decode_strategy == "block_confidence"
-
-
 # As one request may set them: no request may name code to load.
 REQUEST_OPTIONS = dict(options_of(GenerationSettings))
 REQUEST_OPTIONS["speculate_verify_strategy"] = replace(

@@ -7,6 +7,7 @@ import numpy as np
 from predictor.cli.main import main
 from predictor.drafters.head.file import HeadFile, write_head
 from predictor.evaluation.internals import engine_of
+from predictor.runtime.hidden_states import HiddenStates
 from tests.cli.conftest import with_defaults
 from tests.scripted import load
 
@@ -54,3 +55,8 @@ def write_constant_head(folder, model, rows):
     head = HeadFile([target.config.num_layers], weights | {"vocabulary": np.array(vocabulary, np.int32)})
     write_head(folder, head, target, "constant", {})
     return folder
+
+
+def hidden_states(ops, array):
+    """From [rows, depths, hidden_size]."""
+    return HiddenStates(ops.tensor(array.reshape(len(array), -1)), array.shape[1], range(len(array)))

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from predictor.drafters.model.advisor import ModelAdvisor
+from predictor.drafters.draft_model import DraftModel
 from predictor.evaluation.internals import engine_of
 
 
@@ -16,30 +16,29 @@ def fill_with_nan(storage):
 
 
 def poison_cache(predictor):
-    fill_with_nan(engine_of(predictor).runner.cache.storage)
+    for group in engine_of(predictor).runner.cache.groups:
+        fill_with_nan(group.storage)
 
 
 def block_bytes(predictor):
-    return engine_of(predictor).runner.block_bytes
+    return engine_of(predictor).runner.cache.block_bytes
 
 
 def is_idle(predictor):
-    """No request is left, and every block is free, in the draft model's cache too."""
-    scheduler = engine_of(predictor).scheduler
-    is_free = all(runner.cache.free_blocks == runner.cache.total_blocks for runner in _runners(predictor))
+    """No request is left, and every block is free."""
+    scheduler, cache = engine_of(predictor).scheduler, engine_of(predictor).runner.cache
+    is_free = cache.free_blocks == cache.total_blocks and not cache.tables
     return is_free and not scheduler.running and not scheduler.waiting
 
 
-def _advisor(predictor):
-    drafter = engine_of(predictor).speculation.drafter
-    advisor = getattr(drafter, "_advisor", None)
-    return advisor if isinstance(advisor, ModelAdvisor) else None
-
-
-def _runners(predictor):
+def runners(predictor):
     """The target's, then any draft model's."""
-    advisor = _advisor(predictor)
-    return [engine_of(predictor).runner, *([advisor._runner] if advisor else [])]
+    drafter = engine_of(predictor).speculation.drafter
+    sources = getattr(drafter, "sources", [drafter])
+    return [
+        engine_of(predictor).runner,
+        *(one.model.runner for one in sources if isinstance(one, DraftModel)),
+    ]
 
 
 def simulate_time(predictor, monkeypatch, *costs):
@@ -57,16 +56,16 @@ def simulate_time(predictor, monkeypatch, *costs):
 
         return run
 
-    for index, runner in enumerate(_runners(predictor)):
+    for index, runner in enumerate(runners(predictor)):
         runner.logits = charged(index, runner.logits)
-    for module in ("engine.loop", "engine.speculation", "drafters.model.advisor"):
+    for module in ("engine.timing", "engine.speculation", "drafters.model.runner"):
         monkeypatch.setattr(f"predictor.{module}.time", clock)
     return clock
 
 
-def record_passes(predictor):
+def record_passes(predictor, of_draft_model=False):
     """A list that gains the feeds of each pass."""
-    passes, runner = [], engine_of(predictor).runner
+    passes, runner = [], runners(predictor)[of_draft_model]
     logits = runner.logits
     runner.logits = lambda feeds, *rest, **more: passes.append(feeds) or logits(feeds, *rest, **more)
     return passes

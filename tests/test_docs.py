@@ -17,13 +17,13 @@ from predictor import Draft, ModelArgument, PredictorArgument, Request, Step
 from predictor.arguments import request_settings
 from predictor.checkpoints import hub
 from predictor.cli.main import COMMANDS, main
-from predictor.engine.strategies import built_in_entry
+from predictor.decoding.block_confidence import BlockConfidence
+from predictor.engine.entries import built_in_entry
 from predictor.evaluation.internals import engine_of
 from predictor.options.declaration import options_of
 from predictor.options.paddlenlp_flags import LACKING, NO_EFFECT
-from predictor.verifiers._block_confidence import BlockConfidence
 from predictor.verifiers.rejection import ACCEPT_STREAM
-from tests.heads import write_constant_head
+from tests.heads import hidden_states, write_constant_head
 from tests.promises.surface import options_of_command
 from tests.scripted import Once, load, write_markov_model
 from tests.tiny_model import write_tiny_model
@@ -227,9 +227,10 @@ def draft_example(example, folder):
     # auto reads an answer step by step, so it is given this one as the end of its prompt.
     prompt_length = len(prompt) + (len(answer) if example["drafter"] == "auto" else 0)
     request = Request(prompt + answer, prompt_length, own, 0, references)
+    engine.runner.cache.resize(engine.runner.cache.tables.setdefault(request, []), len(request.tokens))
     drafter.start(request, True)
     if example["drafter"] == "draft_head":
-        rows = SimpleNamespace(hidden=np.ones((1, 1, 64), np.float32))
+        rows = SimpleNamespace(hidden=hidden_states(engine.runner.ops, np.ones((1, 1, 64), np.float32)))
         drafter.observe(request, Step(draft=Draft(), path=(), tokens=answer[-1:], rows=rows))
     draft = drafter.propose(request, own.speculate_max_draft_token_num)
     names = {token: word for word, token in words.items()}

@@ -13,7 +13,6 @@ import tokenizers
 from safetensors.numpy import save_file
 
 from predictor import ModelArgument, PredictorArgument, PredictorError
-from predictor.checkpoints.checkpoint import open_checkpoint
 from predictor.checkpoints.gguf.header import read_header
 from predictor.cli.finished import read_finished
 from predictor.cli.flags import parse_flags
@@ -21,7 +20,8 @@ from predictor.cli.main import COMMANDS
 from predictor.cli.output_lines import encode_line
 from predictor.cli.resume import refuse_changed_run, resumed_arguments
 from predictor.data_file import read_data_file
-from predictor.models.config import parse_config
+from predictor.model_loader.families import record
+from predictor.model_loader.loading import open_checkpoint
 from predictor.options.declaration import options_of
 from predictor.text.backend_parts import framer, sentencepiece_decoder
 from predictor.text.tokenizer import Tokenizer
@@ -145,7 +145,7 @@ def test_a_config_with_every_setting(scaling):
     windows = {"use_sliding_window": True, "sliding_window": 8, "layer_types": ["sliding_attention"] * 2}
     others = {"auto_map": {"AutoModelForCausalLM": "a.B"}, "quantization_config": {}, "paddlenlp_version": 3}
     change_config(Path("model"), model_type="qwen3", architectures=None, **rotary, **windows, **others)
-    fuzz(Path("model/config.json"), damage_json, lambda: open_checkpoint("model", parse_config), 150)
+    fuzz(Path("model/config.json"), damage_json, lambda: open_checkpoint("model", record), 150)
 
 
 def test_paddlenlp_s_weights_and_their_index():

@@ -12,7 +12,8 @@ from benchmarks.cuda.check_products import (
     rms_norm,
     swiglu,
 )
-from predictor.ops.interface import CacheShape, Layer, LayerStack, LowRank, Plan
+from benchmarks.programs import LayerWeights, run_attention, run_layers
+from predictor.ops.operands import CacheShape, LowRank, Plan
 from predictor.state.batch import Feed, flatten
 from predictor.state.draft import Draft
 
@@ -36,8 +37,8 @@ class Attention:
     def run(self, qkv, plan, window=0):
         """`plan` is a Plan, or feeds of sequences 0 and 1 in order."""
         ops, plan = self.ops, plan if isinstance(plan, Plan) else flatten(plan, self.ops).plan
-        out = ops.attention(
-            ops.tensor(qkv), ops.tensor(self.frequencies), plan, self.cache, 1, self.heads, window
+        out = run_attention(
+            ops, ops.tensor(qkv), ops.tensor(self.frequencies), plan, self.cache, 1, self.heads, window
         )
         what = f"{self.cache.shape}, {self.heads} heads, window {window}"
         assert_close(out.numpy(), self.reference(qkv, plan, window), TOLERANCES[self.cache.shape.dtype], what)
@@ -157,13 +158,15 @@ def check_layers(ops):
         norm, bias, *head_norms = (
             1 + normal(7, length) / 4 for length in (size, own.width, head_dim, head_dim)
         )
-        plain = Layer(ops.tensor(norm), *matrices[:2], ops.tensor(norm), *matrices[2:])
-        varied = Layer(*plain[:6], *map(ops.tensor, (bias, *head_norms)), 9, tuple(adapters))
+        plain = LayerWeights(ops.tensor(norm), *matrices[:2], ops.tensor(norm), *matrices[2:])
+        varied = LayerWeights(*plain[:6], *map(ops.tensor, (bias, *head_norms)), 9, tuple(adapters))
         count = 70 if size < 100 else 3
         feeds = [own.feed(0, 0, count), own.feed(1, 0, 2, Draft([0, 0, 0], [-1, -1, 1]))]
         plan, x = flatten(feeds, ops).plan, normal(8, count + 5, size)
-        stack = LayerStack([plain, varied], 0, 4, ops.tensor(own.frequencies), EPSILON)
-        out = ops.layers(ops.tensor(x), stack, plan, own.cache).numpy()
+        frequencies = ops.tensor(own.frequencies)
+        out = run_layers(
+            ops, ops.tensor(x), [plain, varied], 4, frequencies, EPSILON, plan, own.cache
+        ).numpy()
         for is_varied in (False, True):
             qkv, attention_out, gate_up, down = zip(
                 matrices, adapters if is_varied else [None] * 4, strict=True

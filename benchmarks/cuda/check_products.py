@@ -4,7 +4,8 @@ import ml_dtypes
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
-from predictor.ops.interface import FORMAT_BITS, SIGN_GROUP, LowRank, MatrixShape, round_up
+from benchmarks.programs import run_linear
+from predictor.ops.operands import FORMAT_BITS, SIGN_GROUP, LowRank, MatrixShape, round_up
 
 EPSILON = 1e-5
 
@@ -51,7 +52,7 @@ def random_matrix(ops, seed, format, outputs, inputs):
 
 
 def stored(ops, matrix):
-    return ops.embed(ops.tensor(np.arange(matrix.outputs, dtype=np.int32)), matrix).numpy()
+    return ops.embed(range(matrix.outputs), matrix).numpy()
 
 
 def as_multiplied(weights, format):
@@ -75,7 +76,7 @@ def product(ops, x, matrix, adapter=None):
 
 def linear(ops, x, matrix, **options):
     tensors = {name: ops.tensor(own) if isinstance(own, np.ndarray) else own for name, own in options.items()}
-    return ops.linear(ops.tensor(x), matrix, epsilon=EPSILON, **tensors).numpy()
+    return run_linear(ops, ops.tensor(x), matrix, epsilon=EPSILON, **tensors).numpy()
 
 
 def check_pack_and_embed(ops):
@@ -168,7 +169,7 @@ def check_gates_and_adapters(ops):
             whole = linear(ops, x, matrix, norm=norm, adapter=beside)
             assert_close(whole, expected, 2e-3, format)
             assert_same(linear(ops, x[9:10], matrix, norm=norm, adapter=beside), whole[9:10], format)
-            assert_close(linear(ops, x, matrix, norm=norm, adapter=beside, gated=True), swiglu(whole), 1e-5)
+            assert_close(linear(ops, x, matrix, norm=norm, adapter=beside, swiglu=True), swiglu(whole), 1e-5)
 
 
 def check_rows_and_staging(ops):

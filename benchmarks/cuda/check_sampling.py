@@ -5,6 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from benchmarks.cuda.check_products import normal
 from predictor.ops.noise import race_times
+from predictor.ops.operands import Sampling
 from predictor.ops.row_settings import RowSettings
 
 
@@ -37,7 +38,7 @@ def summarise(raw, settings, pool, biases, top_count):
 
 def sample(ops, logits, settings, pool, biases, top_count):
     operands = (logits, np.array(settings, np.float64), pool.astype(np.int32), biases.astype(np.float64))
-    return ops.sample(*map(ops.tensor, operands), top_count, settings[0].asked_count).numpy()
+    return ops.sample(Sampling(*map(ops.tensor, operands), top_count, settings[0].asked_count)).numpy()
 
 
 def compared(ops, logits, settings, *others):

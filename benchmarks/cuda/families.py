@@ -9,10 +9,10 @@ import transformers
 
 from benchmarks.cuda.check_products import packed, stored
 from benchmarks.cuda.models import STORAGES, TINY, random_tokens, text_of, write_tokenizer
-from predictor.checkpoints.families import FAMILIES
 from predictor.evaluation.internals import engine_of
 from predictor.evaluation.passes import forced_logits
-from predictor.models.storage import QUANTIZED_FORMATS
+from predictor.model_loader.families import all_families
+from predictor.model_loader.storage import QUANTIZED_FORMATS
 
 # Of a row of logits, over its length.
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2, "int8": 6e-2, "int4": 6e-2}
@@ -75,6 +75,6 @@ def compare(rig, family, storage):
 def checks(rig):
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    for family in FAMILIES:
+    for family in all_families():
         for storage in ("float32", "int4") if rig.is_emulated else STORAGES:
             yield f"{family.name} in {storage}", partial(compare, rig, family, storage)

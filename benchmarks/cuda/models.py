@@ -8,10 +8,9 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from predictor.models import layout
-from predictor.models.config import parse_config
-from predictor.models.decoder import Decoder
-from predictor.models.loading import open_target
+from predictor.model_loader.decoder import Decoder
+from predictor.model_loader.families import record
+from predictor.model_loader.loading import open_target
 
 # No size is a multiple of a tile, and three query heads share each KV head.
 TINY = {
@@ -60,13 +59,16 @@ class RandomWeights:
     """bfloat16 of any size, cut from one small pool, so that a large model needs no file."""
 
     def __init__(self, config):
-        self._shapes, self._random = layout.tensor_shapes(parse_config(config)), np.random.default_rng(0)
+        self._shapes, self._random = record(config).graph.tensor_shapes(), np.random.default_rng(0)
         size = min(1 << 23, 64 * config["vocab_size"] * config["hidden_size"])
         spread = 1.3 / config["hidden_size"] ** 0.5
         self._pool = (spread * self._random.standard_normal(size, np.float32)).astype(ml_dtypes.bfloat16)
 
     def __contains__(self, name):
         return name in self._shapes
+
+    def __iter__(self):
+        return iter(self._shapes)
 
     def shape(self, name):
         return self._shapes[name]

@@ -5,8 +5,7 @@ from functools import partial
 import torch
 
 from benchmarks.cuda.models import LLAMA_8B, TINY
-from predictor.models import layout
-from predictor.models.config import parse_config
+from predictor.model_loader.families import record
 
 
 def time_copy(rig, random):
@@ -19,8 +18,8 @@ def time_copy(rig, random):
 
 def time_matrices(rig, random):
     """A prefill scores one row, so it leaves out the output layer."""
-    config = parse_config({"model_type": "llama"} | (TINY if rig.is_emulated else LLAMA_8B))
-    weights = [random(own.outputs, own.inputs).mul_(0.02) for own in layout.all_matrices(config)[:-1]]
+    graph = record({"model_type": "llama"} | (TINY if rig.is_emulated else LLAMA_8B)).graph
+    weights = [random(own.outputs, own.inputs).mul_(0.02) for own in graph.products]
 
     def multiply(inputs, matrices):
         for matrix in matrices:

@@ -110,9 +110,6 @@ class StandIn:
     def share(self, values):
         return Tensor(values.ctypes.data, values.shape, values.dtype, False, values.copy)
 
-    def take_rows(self, x, rows):
-        return self.share(x.numpy()[rows.numpy()])
-
     def empty(self, shape, dtype):
         dtype = np.dtype("uint16" if isinstance(dtype, str) and dtype == "bfloat16" else dtype)
         size = math.prod(shape) * dtype.itemsize

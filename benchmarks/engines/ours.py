@@ -14,7 +14,7 @@ from benchmarks.engines.gguf_files import SHARED_FILE_FORMATS
 from predictor import Predictor, PredictorArgument
 from predictor.evaluation.internals import DraftingClock, SharedModels, engine_of, submit, tokenizer_of
 from predictor.evaluation.passes import forced_logits, measure_passes
-from predictor.ops.interface import Matrix
+from predictor.ops.operands import Matrix
 
 STORAGE = {
     "float32": {"dtype": "float32"},
@@ -130,7 +130,7 @@ class Engine:
         runner = engine_of(self._sides[side][0]).runner
         return {
             "peak": int(words[words.index("VmHWM:") + 1]) * 1024,
-            "cache": runner.cache.touched_blocks * runner.block_bytes,
+            "cache": runner.cache.touched_blocks * runner.cache.block_bytes,
         }
 
     def _logits(self, windows: list[list[int]]) -> Iterator[NDArray[Any]]:

@@ -2,11 +2,9 @@
 #pragma once
 
 #include <algorithm>
-#include <vector>
 
 #include "bindings/checks.h"
 #include "common/cache_layout.h"
-#include "common/layer.h"
 
 namespace predictor::bindings {
 
@@ -55,56 +53,9 @@ inline int HeadSize(const Tensor& frequencies, int heads, const Cache& cache) {
   return head_dim;
 }
 
-inline int AsWindow(int window) {
-  Require(window >= 0, "window", "must not be negative");
-  return window;
-}
-
-// For each layer, `weights` holds its six tensors and then its optional ones. The bits of its `parts` say
-// which those are, from the lowest: the bias, the query norm, the key norm, and each matrix's adapter (two
-// tensors).
-inline std::vector<Layer> AsLayers(const std::vector<Tensor>& weights, const std::vector<int>& parts,
-                                   const std::vector<int>& windows, const Cache& cache, int first_layer,
-                                   int size, int intermediate_size, int heads, int head_dim, float epsilon) {
-  const int count = static_cast<int>(parts.size()), qkv_size = (heads + 2 * cache.kv_heads) * head_dim;
-  Require(windows.size() == parts.size(), "windows", "must have one entry a layer");
-  Require(first_layer >= 0 && first_layer <= cache.layers - count, "first_layer", "is not in the cache");
-  auto unread = weights.begin();
-  auto next = [&]() -> const Tensor& {
-    Require(unread != weights.end(), "weights", "holds too few tensors");
-    return *unread++;
-  };
-  std::vector<Layer> layers;
-  layers.reserve(count);
-  for (int index = 0; index < count; ++index) {
-    Layer layer{Floats(next(), "attention_norm", {size}),
-                AsMatrix(next(), "qkv", qkv_size, size),
-                AsMatrix(next(), "attention_out", size, heads * head_dim),
-                Floats(next(), "mlp_norm", {size}),
-                AsMatrix(next(), "gate_up", 2 * static_cast<int64_t>(intermediate_size), size),
-                AsMatrix(next(), "down", size, intermediate_size)};
-    int bit = 0;
-    auto has_next = [&] { return (parts[index] >> bit++ & 1) != 0; };
-    auto floats = [&](const char* name, int length) {
-      return has_next() ? Floats(next(), name, {length}) : nullptr;
-    };
-    auto adapter = [&](const Matrix& base, int inputs) {
-      if (!has_next()) return LowRank{};
-      const Tensor& down = next();
-      return AsLowRank(down, next(), base, inputs);
-    };
-    layer.qkv_bias = floats("qkv_bias", qkv_size);
-    layer.variant = {floats("query_norm", head_dim), floats("key_norm", head_dim), epsilon,
-                     AsWindow(windows[index])};
-    layer.qkv_adapter = adapter(layer.qkv, size);
-    layer.attention_out_adapter = adapter(layer.attention_out, heads * head_dim);
-    layer.gate_up_adapter = adapter(layer.gate_up, size);
-    layer.down_adapter = adapter(layer.down, intermediate_size);
-    Require(parts[index] >> bit == 0, "parts", "names a part that no layer has");
-    layers.push_back(layer);
-  }
-  Require(unread == weights.end(), "weights", "holds too many tensors");
-  return layers;
+inline const Move* AsMoves(const Tensor& moves, const Cache& cache) {
+  return reinterpret_cast<const Move*>(
+      Indices(moves, "moves", {kAnySize, 2}, cache.blocks * cache.BlockTokens()));
 }
 
 }  // namespace predictor::bindings

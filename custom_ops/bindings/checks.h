@@ -4,7 +4,7 @@
 #include <initializer_list>
 
 #include "bindings/paddle.h"
-#include "common/layer.h"
+#include "common/program.h"
 #include "common/weight_layout.h"
 
 namespace predictor::bindings {
@@ -66,13 +66,16 @@ inline const float* Floats(const Tensor& tensor, const char* name, std::initiali
   return Data<float>(tensor, name, DataType::FLOAT32, shape);
 }
 
+inline void RequireBelow(const int32_t* indices, int64_t count, const char* name, int64_t limit) {
+  for (int64_t i = 0; i < count; ++i)
+    Require(indices[i] >= 0 && indices[i] < limit, name, "holds an index out of range");
+}
+
 // A list of indices, each in [0, limit).
 inline const int32_t* Indices(const Tensor& tensor, const char* name, std::initializer_list<int64_t> shape,
                               int64_t limit) {
   const int32_t* indices = Data<int32_t>(tensor, name, DataType::INT32, shape, phi::CPUPlace());
-  for (int64_t i = 0, count = tensor.numel(); i < count; ++i) {
-    Require(indices[i] >= 0 && indices[i] < limit, name, "holds an index out of range");
-  }
+  RequireBelow(indices, tensor.numel(), name, limit);
   return indices;
 }
 

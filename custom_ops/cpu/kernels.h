@@ -5,35 +5,33 @@
 #include <vector>
 
 #include "common/cache_layout.h"
-#include "common/layer.h"
+#include "common/program.h"
 #include "common/sampling.h"
 #include "common/weight_layout.h"
 #include "cpu/team.h"
 
 namespace predictor::cpu {
 
-// out = finish(rms_norm(x) @ weight^T + addend) + bias
+// out = finish(RMSNorm(x) @ weight^T + addend) + bias
 struct LinearJob {
   enum Finish {
     kStore,
-    kAdd,    // onto what `out` holds
-    kGated,  // silu(gate) * up, where each panel is 16 gate outputs and their 16 up outputs
+    kAdd,     // onto what `out` holds
+    kSwiGlu,  // silu(gate) * up, where each panel is 16 gate outputs and their 16 up outputs
   };
 
   const float* x;  // [rows][inputs]
   int rows, inputs;
-  const float* norm;  // [inputs], or null for no norm
-  float epsilon;
+  RmsNorm norm;
   Matrix weight;
   Finish finish;
   float* out;  // [rows][outputs]
   int outputs;
-  LowRank adapter{};              // AdaptedLinear turns it into `addend`; the kernels don't read it
   const float* bias = nullptr;    // [outputs]
   const float* addend = nullptr;  // [rows][weight.panels][kPanel]
 };
 
-// Rotates queries and keys, stores keys and values in the cache, and attends.
+// Applies RoPE, stores keys and values in the cache, and attends.
 struct AttentionJob {
   const float* qkv;       // [rows][heads + 2 * kv_heads][head_dim]
   const float* rotation;  // [rows][cos, sin][head_dim / 2]

@@ -323,12 +323,4 @@ void Attend(const AttentionPass& pass, int layer, const Parts& qkv, const float*
                MergeJob{schedule.split_rows.data, partials, job.weights, pass.head_dim, kernel_head, out});
 }
 
-void Attention(const AttentionJob& job, Device& device) {
-  const AttentionPass pass =
-      BeginAttention(job.plan, job.cache, job.heads, job.head_dim, job.frequencies, {job.window}, device);
-  const Parts qkv{job.qkv, 1, (job.heads + 2 * job.cache.kv_heads) * job.head_dim, 0};
-  Attend(pass, job.layer, qkv, nullptr, {nullptr, nullptr, 0, job.window},
-         PlainRows(job.out, job.heads * job.head_dim), device);
-}
-
 }  // namespace predictor::cuda

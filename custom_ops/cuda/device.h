@@ -37,8 +37,9 @@ HostSpan<T> SpanOf(const std::vector<T>& values) {
 }
 
 enum class Scratch {
+  kValues,  // of a program
   kNormed,
-  kInner,  // what attention or the gate gives to the next product
+  kInner,  // what attention or SwiGLU gives to the next product
   kParts,
   kAdapterInput,
   kAdapterParts,

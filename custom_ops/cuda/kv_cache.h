@@ -4,7 +4,7 @@
 // slot][padded head size], so that a key is a plain row and a block's keys are one run.
 #pragma once
 
-#include "common/layer.h"
+#include "common/program.h"
 #include "cuda/activations.h"
 #include "cuda/attention_plan.h"
 

@@ -1,4 +1,3 @@
-#include "cuda/kernels.h"
 #include "cuda/linear.h"
 #include "cuda/strips.h"
 
@@ -24,7 +23,7 @@ __global__ void __launch_bounds__(kMostNormThreads, kIsAligned ? 2 : 1) NormKern
       LoadFour<kIsAligned>(to + i, from + offset + column + i, job.width - column - i);
   };
   float x[8] = {}, weight[8], squares = 0;
-  load(weight, job.weight, 0, first);
+  load(weight, job.norm.weight, 0, first);
   AwaitEarlierKernels();
 #pragma unroll 1
   for (int column = first; column < job.width; column += stride) {
@@ -40,27 +39,28 @@ __global__ void __launch_bounds__(kMostNormThreads, kIsAligned ? 2 : 1) NormKern
       if (job.sum) StoreFour<kIsAligned>(job.sum + start + column + i, x + i, job.width - column - i);
   }
   if (!job.out.data) return;
-  const float factor = job.weight ? rsqrtf(AcrossBlock(squares, Add{}) / job.width + job.epsilon) : 1;
+  const float factor =
+      job.norm.weight ? rsqrtf(AcrossBlock(squares, Add{}) / job.width + job.norm.epsilon) : 1;
 #pragma unroll 1
   for (int column = first; column < end; column += stride) {
     if (stride < end) {  // the row does not fit the registers
       load(x, job.sum ? job.sum : job.residual, start, column);
-      load(weight, job.weight, 0, column);
+      load(weight, job.norm.weight, 0, column);
     }
 #pragma unroll
-    for (int i = 0; i < 8; ++i) x[i] = job.weight ? x[i] * weight[i] * factor : x[i];
+    for (int i = 0; i < 8; ++i) x[i] = job.norm.weight ? x[i] * weight[i] * factor : x[i];
     job.out.Store(row, column, x);
   }
   job.cleared.ClearPadding(row);
 }
 
-struct GateJob {
+struct SwiGluJob {
   Parts parts;  // each panel is 16 gates and their 16 ups
   Activations out;
 };
 
 // Grid: [rows][runs of outputs]. A thread takes four.
-__global__ void __launch_bounds__(kThreads) GateKernel(GateJob job) {
+__global__ void __launch_bounds__(kThreads) SwiGluKernel(SwiGluJob job) {
   LetNextKernelStart();
   const int first = 4 * (blockIdx.y * kThreads + threadIdx.x), column = first / 16 * kPanel + first % 16;
   AwaitEarlierKernels();
@@ -105,7 +105,7 @@ void Adapt(Activations x, int rows, const LowRank& adapter, float* out, Device& 
   }
   const Parts narrow = MultiplyInParts(x, rows, adapter.down, 0, Scratch::kAdapterParts, device);
   x = InputsFor(adapter.up, rows, narrow.stride, Scratch::kAdapterInput, device);
-  Norm({rows, narrow.stride, nullptr, narrow, nullptr, nullptr, 0, x, {}}, device);
+  Norm({rows, narrow.stride, nullptr, narrow, nullptr, {}, x, {}}, device);
   Multiply({adapter.up, x, rows, 1, out, adapter.PaddedOutputs(), {}}, device);
 }
 
@@ -114,9 +114,9 @@ void Adapt(Activations x, int rows, const LowRank& adapter, float* out, Device& 
 void Norm(const NormJob& job, Device& device) {
   const int eights = CeilDiv(std::max(job.width, job.out.padded), 8),
             runs = CeilDiv(eights, kMostNormThreads);
-  const bool is_aligned = job.width % 8 == 0 && AreAligned(job.residual, job.sum, job.weight);
+  const bool is_aligned = job.width % 8 == 0 && AreAligned(job.residual, job.sum, job.norm.weight);
   device.Chain("the norm", is_aligned ? NormKernel<true> : NormKernel<false>,
-               dim3(job.rows, job.weight ? 1 : runs), RoundUp(CeilDiv(eights, runs), kLanes), job);
+               dim3(job.rows, job.norm.weight ? 1 : runs), RoundUp(CeilDiv(eights, runs), kLanes), job);
 }
 
 Parts Project(const Activations& x, int rows, const Matrix& weight, const LowRank& adapter, Device& device) {
@@ -126,24 +126,12 @@ Parts Project(const Activations& x, int rows, const Matrix& weight, const LowRan
   return parts;
 }
 
-void ProjectGated(const Activations& x, int rows, const Matrix& weight, const LowRank& adapter,
-                  const Activations& out, Device& device) {
+void ProjectSwiGlu(const Activations& x, int rows, const Matrix& weight, const LowRank& adapter,
+                   const Activations& out, Device& device) {
   if (!adapter.IsPresent() && x.type != Format::kFloat32 && out.type == x.type)
     return Multiply({weight, x, rows, 1, nullptr, 0, out}, device);
-  const GateJob job{Project(x, rows, weight, adapter, device), out};
-  device.Chain("the gate", GateKernel, dim3(rows, CeilDiv(out.inputs, 4 * kThreads)), kThreads, job);
-}
-
-void Linear(const LinearJob& job, Device& device) {
-  const int rows = job.rows;
-  const Activations x = InputsFor(job.weight, rows, job.inputs, Scratch::kNormed, device);
-  Norm({rows, job.inputs, job.x, {}, nullptr, job.norm, job.epsilon, x, {}}, device);
-  if (job.gated)
-    return ProjectGated(x, rows, job.weight, job.adapter, PlainRows(job.out, job.outputs), device);
-  if (!job.residual && !job.adapter.IsPresent() && PartsFor(job.weight) == 1 && job.outputs % 2 == 0)
-    return Multiply({job.weight, x, rows, 1, job.out, job.outputs, {}}, device);
-  const Parts parts = Project(x, rows, job.weight, job.adapter, device);
-  Norm({rows, job.outputs, job.residual, parts, job.out, nullptr, 0, {}, {}}, device);
+  const SwiGluJob job{Project(x, rows, weight, adapter, device), out};
+  device.Chain("SwiGLU", SwiGluKernel, dim3(rows, CeilDiv(out.inputs, 4 * kThreads)), kThreads, job);
 }
 
 }  // namespace predictor::cuda

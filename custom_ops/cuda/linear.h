@@ -1,7 +1,7 @@
 // A matrix with its adapter, and the small kernels between products.
 #pragma once
 
-#include "common/layer.h"
+#include "common/program.h"
 #include "cuda/product.h"
 
 namespace predictor::cuda {
@@ -10,17 +10,16 @@ namespace predictor::cuda {
 Parts Project(const Activations& x, int rows, const Matrix& weight, const LowRank& adapter, Device& device);
 
 // silu(gate) * up of the same, without its padding.
-void ProjectGated(const Activations& x, int rows, const Matrix& weight, const LowRank& adapter,
-                  const Activations& out, Device& device);
+void ProjectSwiGlu(const Activations& x, int rows, const Matrix& weight, const LowRank& adapter,
+                   const Activations& out, Device& device);
 
 // The residual, RMSNorm and rounding. Each pointer may be null, which leaves its step out.
 struct NormJob {
   int rows, width;
   const float* residual;  // [rows][width]
   Parts added;
-  float* sum;  // of those two, which may be `residual`; needed if both `added` and `weight` are given
-  const float* weight;  // [width]
-  float epsilon;
+  float* sum;  // of those two, which may be `residual`; needed if both `added` and `norm` are given
+  RmsNorm norm;
   Activations out;
   Activations cleared;  // another product's inputs, whose padding is written
 };

@@ -1,6 +1,7 @@
 """What every kind of checkpoint offers, whichever files it came from."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,6 +21,11 @@ class TensorSource(Protocol):
     """Tensors under transformers' names and in its layout: a linear weight is [outputs, inputs]."""
 
     def __contains__(self, name: object) -> bool: ...
+
+    def __iter__(self) -> Iterator[str]: ...
+
+    def stored_name(self, name: str) -> str:
+        """What the file calls it, for messages."""
 
     def shape(self, name: str) -> tuple[int, ...]: ...
 
@@ -42,6 +48,8 @@ class Checkpoint:
     config: dict[str, Any]  # as in transformers' config.json
     end_token_ids: frozenset[int]
     weights: TensorSource
+    weight_files: Sequence[Path]
+    tokenizer_class: str | None = field(default=None, kw_only=True)  # its family's, if no file names one
 
     def fingerprint(self) -> str:
         return folder_fingerprint(self.folder, self.weights.fingerprint())

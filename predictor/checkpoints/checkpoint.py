@@ -1,7 +1,7 @@
 """Finds a model by its folder, file or hub name."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,33 +10,34 @@ import numpy as np
 from predictor.checkpoints import files, generation, paddlenlp
 from predictor.checkpoints.base import EMBEDDING, OUTPUT, Checkpoint, TensorSource
 from predictor.checkpoints.gguf.checkpoint import open_gguf
+from predictor.checkpoints.naming import Naming
 from predictor.checkpoints.safetensors import SafetensorsWeights
 from predictor.errors import PredictorError
 
 _COMPARED_ROWS = 1024
 
 
-def open_checkpoint(
-    name_or_path: str, check_config: Callable[[dict[str, Any]], object] | None = None
+def read_checkpoint(
+    name_or_path: str, families: Sequence[Naming], check: Callable[[dict[str, Any]], object]
 ) -> Checkpoint:
-    """Open a folder or a hub name. `check_config` sees config.json before any weights are fetched."""
+    """`check` sees config.json before any weights are fetched."""
     name = os.fspath(name_or_path)
-    check = check_config or (lambda config: None)
     if files.is_gguf(name):
-        return open_gguf(name, check)
+        return open_gguf(name, families, check)
     folder = _local_folder(name)
     if folder is None:
         from predictor.checkpoints.hub import fetch_model  # a folder need not wait for the hub's imports
 
         folder = fetch_model(name, check)
     config = files.read_json(_require(folder, files.CONFIG))
-    is_paddlenlp = paddlenlp.holds_its_weights(folder)
+    model_types = [family.model_type for family in families]
+    is_paddlenlp = paddlenlp.holds_its_weights(folder, model_types)
     config = paddlenlp.standard_config(config, is_paddlenlp)
     check(config)
     paths = files.weight_files(_require(folder, *files.WEIGHT_FILES))
     weights: TensorSource
     if is_paddlenlp:
-        weights = stored = paddlenlp.PaddleNLPWeights(paths, config)
+        weights = stored = paddlenlp.PaddleNLPWeights(paths, config, model_types)
         if stored.has_own_output_layer:
             config["tie_word_embeddings"] = False
     else:
@@ -44,7 +45,7 @@ def open_checkpoint(
         if config.get("tie_word_embeddings") is True and _stores_two_tables(weights):
             config["tie_word_embeddings"] = False
     _require(folder, *files.TOKENIZER_FILES)
-    return Checkpoint(name, folder, config, generation.end_tokens(folder), weights)
+    return Checkpoint(name, folder, config, generation.end_tokens(folder), weights, paths)
 
 
 def _stores_two_tables(weights: TensorSource) -> bool:

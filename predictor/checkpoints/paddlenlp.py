@@ -1,6 +1,6 @@
 """PaddleNLP's checkpoints, under transformers' names and in its layout."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from predictor.checkpoints import files
 from predictor.checkpoints.base import EMBEDDING, OUTPUT, float_type
-from predictor.checkpoints.families import family_of_type
 from predictor.checkpoints.fingerprint import weights_fingerprint
 from predictor.checkpoints.pdparams import index_pdparams
 from predictor.checkpoints.safetensors import describe_safetensors, index_safetensors
@@ -22,7 +21,7 @@ _EMBEDDING, _OUTPUT = f"{EMBEDDING}.weight", f"{OUTPUT}.weight"
 _BAND_BYTES = 32 << 20
 
 
-def holds_its_weights(folder: Path) -> bool:
+def holds_its_weights(folder: Path, model_types: Collection[str]) -> bool:
     """Whether a folder's weights are PaddleNLP's. A damaged file is reported when it is read."""
     first = files.first_present(folder, files.WEIGHT_FILES)
     if first is None or ".pdparams" in first.name:
@@ -33,13 +32,13 @@ def holds_its_weights(folder: Path) -> bool:
         return False
     if any(name.startswith("model.") for name in names):  # other programs write "np" too
         return False
-    return saved_as in ("np", "pd") or any(_standard_name(name) != name for name in names)
+    return saved_as in ("np", "pd") or any(_standard_name(name, model_types) != name for name in names)
 
 
-def _standard_name(name: str) -> str:
+def _standard_name(name: str, model_types: Collection[str]) -> str:
     """PaddleNLP begins a tensor's name with the model_type, where transformers has "model"."""
     first, dot, rest = name.partition(".")
-    return f"model.{rest}" if dot and family_of_type(first) else name
+    return f"model.{rest}" if dot and first in model_types else name
 
 
 def standard_config(raw: Mapping[str, Any], is_paddlenlp: bool = False) -> dict[str, Any]:
@@ -80,13 +79,18 @@ class _View(NamedTuple):
 class PaddleNLPWeights:
     """Reads slices straight from the files, whether pdparams or safetensors."""
 
-    def __init__(self, paths: Sequence[Path], config: Mapping[str, Any]) -> None:
+    def __init__(
+        self, paths: Sequence[Path], config: Mapping[str, Any], model_types: Collection[str] = ()
+    ) -> None:
+        """Tensors of these `model_types` are renamed. The others are for PaddleNLP's own code to run."""
         self._folder = paths[0].parent
         self.stored: dict[str, StoredArray] = {}  # under PaddleNLP's own names
         for path in paths:
             self.stored |= index_pdparams(path) if path.suffix == ".pdparams" else index_safetensors(path)
         arrays = {
-            _standard_name(name): array for name, array in self.stored.items() if array.shape and array.nbytes
+            _standard_name(name, model_types): array
+            for name, array in self.stored.items()
+            if array.shape and array.nbytes
         }
         # A tied output layer is the embedding, [vocabulary, hidden]. Some families ignore the setting.
         output, embedding = arrays.get(_OUTPUT), arrays.get(_EMBEDDING)
@@ -97,10 +101,19 @@ class PaddleNLPWeights:
             if name != _EMBEDDING and not (name == _OUTPUT and is_tied):
                 array = array.transposed() if len(array.shape) == 2 else array
             self._views |= _unfuse(name, array, config)
+        self._prefix = next(
+            (first for name in self.stored if (first := name.partition(".")[0]) in model_types), "model"
+        )
         self._bands: dict[tuple[StoredArray, int], NDArray[Any]] = {}
 
     def __contains__(self, name: object) -> bool:
         return name in self._views
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._views)
+
+    def stored_name(self, name: str) -> str:
+        return self._prefix + name.removeprefix("model") if name.startswith("model.") else name
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._find(name).shape

@@ -1,7 +1,7 @@
 """Tensors in safetensors files, read a slice at a time."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,12 @@ class SafetensorsWeights:
 
     def __contains__(self, name: object) -> bool:
         return name in self.stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.stored)
+
+    def stored_name(self, name: str) -> str:
+        return name
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._find(name).shape

@@ -95,7 +95,7 @@ def _method_configs(given: Given, own: BenchArgument) -> dict[str, dict[str, Any
     methods = own.methods or (given.build(PredictorArgument).speculate_method or "auto",)
     configs = {method: given.values | {"speculate_method": method} for method in methods}
     if given.values.get("draft_model_name_or_path"):
-        from predictor.engine.strategies import built_in_entry  # not before now: this loads numpy
+        from predictor.engine.entries import built_in_entry  # not before now: this loads numpy
 
         entries = {method: built_in_entry("drafters", method) for method in methods}
         others = [method for method, entry in entries.items() if not (entry and entry.takes_draft_model)]

@@ -16,6 +16,7 @@ UNCUT_LENGTH = 5  # of a draft, when neither the request nor the policy sizes it
 class Setup:
     arguments: PredictorArgument
     runner: ModelRunner  # the target's
+    draft_runner: ModelRunner | None  # the draft model's, on the same cache
     tokenizer: Tokenizer
     end_tokens: Collection[int]
     policy_cuts: bool

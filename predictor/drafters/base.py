@@ -80,13 +80,3 @@ class Drafter(ABC):
 
     def save(self) -> None:  # noqa: B027
         """Called as each call of the predictor ends: the time to store anything that should outlast it."""
-
-
-class BatchDrafter(Drafter):
-    """A drafter whose work is in `propose_batch`."""
-
-    def propose(self, request: Request, limit: int) -> Draft | Sequence[int]:
-        return self.propose_batch([Order(request=request, limit=limit, takes_trees=True, terms=Terms())])[0]
-
-    @abstractmethod
-    def propose_batch(self, orders: Sequence[Order]) -> Sequence[Draft]: ...

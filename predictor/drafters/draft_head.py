@@ -1,103 +1,82 @@
-"""Drafts a block from the target's hidden states, with one pass of a trained head."""
+"""Drafts several tokens from the target's hidden states, with one pass of a trained head."""
 
+import contextlib
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
 
 from predictor.arguments import PredictorArgument
 from predictor.drafters._entry import DrafterEntry, Setup
-from predictor.drafters.base import BatchDrafter, Order, Step
-from predictor.drafters.head.advisor import HeadAdvisor, load_head, refuse_quantized_head
+from predictor.drafters._payoff import Payoff
+from predictor.drafters._source import BatchSource, MergedTree
+from predictor.drafters.base import Order, Step
+from predictor.drafters.head.file import is_head, read_head
+from predictor.drafters.head.network import HeadNetwork
+from predictor.drafters.head.record import Record
+from predictor.drafters.head.tree import Growth
 from predictor.errors import PredictorError
+from predictor.runtime.hidden_states import HiddenStates
 from predictor.runtime.row import RAW_LOGPROB, TOKEN
+from predictor.runtime.runner import require_decoder
 from predictor.state.draft import NO_DRAFT, ROOT, Draft
 from predictor.state.request import Request
 
-MOST_BRANCHES = 4  # nodes of one position that are continued
-LIKELY_CONFIDENCE = 0.5  # hoped of a node's best child, in deciding whether to look for it
+ROUNDS = 2  # in which it is asked after nodes of a merged tree, once it has been at the committed text
+LEAST_GAIN = 0.08  # the chance of coming to a node and missing after it, for which it is asked there
 
 
-class Node(NamedTuple):
-    chance: float
-    token: int
-    parent: int
-    confidence: float
-    margin: float
+@dataclass
+class RequestState:
+    record: Record
+    hidden: Any = None  # of the row that gave the request's last token
+    row: int = 0  # its own, in the head's last pass
+    first_guess: tuple[int, float] | None = None
 
 
-class Growth:
-    """One request's draft, as it gains a position at a time."""
+class DraftHead(BatchSource):
+    name = "draft_head"
 
-    def __init__(self, order: Order, limit: int, trust: float) -> None:
-        self.order, self._limit, self._trust = order, limit, trust
-        self.nodes: list[Node] = []
-        self.tips = [ROOT]  # the nodes to continue
-
-    def extend(self, rows: Sequence[list[list[float]]]) -> None:
-        """Adds the head's top guesses after each of the tips."""
-        order, nodes, first = self.order, self.nodes, len(self.nodes)
-        least, least_confidence = order.terms.least_chance, order.request.settings.speculate_min_confidence
-        for parent, row in zip(self.tips, rows, strict=True):
-            margin = row[0][RAW_LOGPROB] - row[1][RAW_LOGPROB]
-            if parent != ROOT and margin < order.terms.least_margin:
-                continue
-            for entry in row if order.takes_trees else row[:1]:
-                confidence = min(math.exp(entry[RAW_LOGPROB]) * self._trust, 0.98)
-                chance = confidence * (1 if parent == ROOT else nodes[parent].chance)
-                if entry[TOKEN] < 0 or chance < least or confidence < least_confidence:
-                    break
-                nodes.append(Node(chance, int(entry[TOKEN]), parent, confidence, margin))
-        # A node in the last place of the draft leaves no room for a child.
-        likely = (n for n in self._best()[: self._limit - 1] if n >= first)
-        self.tips = [n for n in likely if nodes[n].chance * LIKELY_CONFIDENCE >= least][:MOST_BRANCHES]
-
-    def draft(self) -> Draft:
-        best = self._best()[: self._limit]
-        if not best:
-            return NO_DRAFT
-        renumbered = {ROOT: ROOT} | {node: index for index, node in enumerate(best)}
-        _, tokens, parents, confidences, margins = zip(*(self.nodes[node] for node in best), strict=True)
-        return Draft(
-            tokens,
-            [renumbered[parent] for parent in parents],
-            confidences=confidences,
-            margins=margins,
-            sources=["draft_head"] * len(best),
-        )
-
-    def _best(self) -> list[int]:
-        """The likeliest first. The sort is stable, so a parent comes before its children."""
-        return sorted(range(len(self.nodes)), key=lambda node: -self.nodes[node].chance)
-
-
-class DraftHead(BatchDrafter):
-    def __init__(self, head: HeadAdvisor, usual_limit: int) -> None:
-        self._head = head
+    def __init__(self, network: HeadNetwork, usual_limit: int) -> None:
+        self.payoff = Payoff()
+        self._network = network
         self._usual_limit = usual_limit
+        self._records = {is_greedy: Record() for is_greedy in (False, True)}
+        self._requests: dict[Request, RequestState] = {}
+        self._states: Any = None  # of its last pass
 
     def start(self, request: Request, is_isolated: bool) -> None:
-        self._head.start(request, is_isolated)
+        self._requests[request] = RequestState(
+            Record() if is_isolated else self._records[request.settings.greedy]
+        )
 
     def observe(self, request: Request, step: Step) -> None:
-        self._head.observe(request, step)
+        own = self._requests[request]
+        if own.first_guess:
+            token, probability = own.first_guess
+            own.record.add(probability, token == step.tokens[0])
+        own.hidden, own.first_guess = last_hidden(step), None
 
     def release(self, request: Request) -> None:
-        self._head.release(request)
+        del self._requests[request]
 
     def propose_batch(self, orders: Sequence[Order]) -> list[Draft]:
-        head = self._head
-        growths = {order.request: self._growth(order) for order in head.choose(orders, [1.0] * len(orders))}
+        chosen = self.payoff.choose([(order, self._hit_rate(order)) for order in orders])
+        growths = {order.request: self._growth(order) for order in chosen}
         if growths:
-            with head.drafting(list(growths)) as guesses:
+            with self._drafting(list(growths)) as guesses:
                 growing = list(growths.values())
-                for position in range(1, head.block + 1):
+                for position in range(1, self._network.length + 1):
                     rows = iter(guesses[:, 1:].tolist())
                     for growth in growing:
                         growth.extend([next(rows) for _ in growth.tips])
                     growing = [growth for growth in growing if growth.tips]
-                    if not growing or position == head.block:
+                    if not growing or position == self._network.length:
                         break
-                    guesses = head.guesses(
+                    guesses = self._guesses(
                         [
                             (one.order.request, position, one.nodes[n].token)
                             for one in growing
@@ -106,14 +85,88 @@ class DraftHead(BatchDrafter):
                     )
         return [growths[order.request].draft() if order.request in growths else NO_DRAFT for order in orders]
 
+    def add_guesses(self, trees: Sequence[MergedTree]) -> None:
+        """At the committed text, then after the likeliest doubtful nodes."""
+        tree_of = {tree.order.request: tree for tree in trees}
+        chosen = self.payoff.choose(
+            [(tree.order, self._hit_rate(tree.order) * tree.doubts[0]) for tree in trees]
+        )
+        places = [(tree_of[order.request], 0.0) for order in chosen]
+        if not places:
+            return
+        with self._drafting([order.request for order in chosen]) as guesses:
+            for rounds_left in range(ROUNDS, -1, -1):
+                for (tree, place), entries in zip(places, guesses, strict=True):
+                    tree.inform(place, self.name, entries, len(entries) - 1)
+                informed, places, questions = dict(places), [], []
+                for tree in informed:
+                    tree.regrow()
+                    for node, position in _doubtful_nodes(tree, self._network.length) if rounds_left else ():
+                        places.append((tree, tree.places[node + 1]))
+                        questions.append((tree.order.request, position, tree.draft.tokens[node]))
+                if not places:
+                    break
+                guesses = self._guesses(questions)
+
+    @contextlib.contextmanager
+    def _drafting(self, requests: Sequence[Request]) -> Iterator[NDArray[Any]]:
+        """Runs the head's one pass, and gives its guesses at each request's next token.
+
+        All the time within the context counts as the head's cost.
+        """
+        started, states = time.perf_counter(), [self._requests[request] for request in requests]
+        last = [request.tokens[-1] for request in requests]
+        self._states = self._network.states([own.hidden for own in states], last)
+        guesses = self._network.guesses(self._states, [(row, 0, token) for row, token in enumerate(last)])
+        for row, own in enumerate(states):
+            token, logprob = guesses.item(row, 0, TOKEN), guesses.item(row, 0, RAW_LOGPROB)
+            own.row, own.first_guess = row, (int(token), math.exp(logprob))
+        yield guesses
+        self.payoff.add_pass(time.perf_counter() - started)
+
+    def _guesses(self, places: Sequence[tuple[Request, int, int]]) -> NDArray[Any]:
+        """While `_drafting`: each place is a request, a position of its draft, and the token before it."""
+        rows = [(self._requests[request].row, position, token) for request, position, token in places]
+        return self._network.guesses(self._states, rows)
+
+    def _hit_rate(self, order: Order) -> float:
+        return self._requests[order.request].record.hit_rate
+
     def _growth(self, order: Order) -> Growth:
         wanted = order.request.settings.speculate_max_draft_token_num or self._usual_limit
-        return Growth(order, min(order.limit, wanted), self._head.seats[order.request].record.trust)
+        return Growth(order, min(order.limit, wanted), self._requests[order.request].record.trust)
 
 
-def _create(setup: Setup) -> DraftHead:
-    head = load_head(str(setup.arguments.draft_model_name_or_path), setup.runner)
-    return DraftHead(head, setup.usual_limit(32, uncut=head.block))
+def last_hidden(step: Step) -> HiddenStates:
+    """Of the row that gave the step's last token."""
+    assert step.rows.hidden is not None
+    return step.rows.hidden.part([ROOT, *step.path][len(step.tokens) - 1] + 1, 1)
+
+
+def _doubtful_nodes(tree: MergedTree, length: int) -> list[tuple[int, int]]:
+    """The nodes that the head should be asked after, each with the position of its draft that comes next."""
+    draft, depths, nodes = tree.draft, [0], []
+    for node, (parent, chance) in enumerate(zip(draft.parents, draft.chances(0), strict=True)):
+        if chance < LEAST_GAIN:  # nor is any later node likelier
+            break
+        depths.append(depths[parent + 1] + 1)
+        if depths[-1] < length and chance * tree.doubts[node + 1] >= LEAST_GAIN:
+            nodes.append((node, depths[-1]))
+    return nodes
+
+
+def load_head(setup: Setup) -> DraftHead:
+    """Also has the runner keep the hidden states that the head reads."""
+    target = require_decoder(setup.runner.model)
+    file = read_head(str(setup.arguments.draft_model_name_or_path), target)
+    setup.runner.tap(file.depths)
+    network = HeadNetwork(file.weights, target.embedding, target.ops)
+    return DraftHead(network, setup.usual_limit(32, uncut=network.length))
+
+
+def refuse_quantized_head(arguments: PredictorArgument) -> None:
+    if arguments.draft_model_quant_type and is_head(str(arguments.draft_model_name_or_path)):
+        raise PredictorError("a draft head always runs in 8 bits; leave out draft_model_quant_type")
 
 
 def _refuse_misfits(arguments: PredictorArgument) -> None:
@@ -122,4 +175,4 @@ def _refuse_misfits(arguments: PredictorArgument) -> None:
     refuse_quantized_head(arguments)
 
 
-ENTRY = DrafterEntry(_create, policy="cost", refuse_misfits=_refuse_misfits, takes_draft_model=True)
+ENTRY = DrafterEntry(load_head, policy="cost", refuse_misfits=_refuse_misfits, takes_draft_model=True)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from predictor.arguments import GenerationSettings
 from predictor.drafters._entry import DrafterEntry, Setup
-from predictor.drafters.base import Drafter, Step
+from predictor.drafters._source import Source
+from predictor.drafters.base import Step
 from predictor.errors import PredictorError
 from predictor.state.draft import NO_DRAFT, Draft
 from predictor.state.request import Request
@@ -88,7 +89,9 @@ class NgramIndex:
         return draft
 
 
-class InferenceWithReference(Drafter):
+class InferenceWithReference(Source):
+    name = "reference"
+
     def __init__(self, max_ngram_size: int | None, max_step_tokens: int, free_rows: int = 0) -> None:
         """Drafts fill the device's `free_rows`, except where they decide the text."""
         self.max_step_tokens = max_step_tokens

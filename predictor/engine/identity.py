@@ -33,6 +33,8 @@ def settings_identity(arguments: PredictorArgument) -> dict[str, Any]:
 
 def answer_identity(pipeline: Pipeline) -> dict[str, Any]:
     """An entry that is named after an option holds its value, unless it is the digest of a file."""
+    from predictor.engine import strategy_report
+
     arguments, runner = pipeline.arguments, pipeline.engine.runner
     identity: dict[str, Any] = {
         **settings_identity(arguments),
@@ -48,9 +50,9 @@ def answer_identity(pipeline: Pipeline) -> dict[str, Any]:
         "dtype": None if arguments.quant_type else runner.model.dtype,
         # Free memory may limit the context too, but differs at each start.
         "total_max_length": runner.context if arguments.kv_cache_memory else pipeline.wanted_context,
-        **pipeline.strategies.answer_identity(),
+        **strategy_report.answer_identity(pipeline.strategies),
     }
-    if pipeline.strategies.changes_text:
+    if pipeline.strategies.is_isolated:
         identity["reference"] = hashlib.sha256(json.dumps(pipeline.references).encode()).hexdigest()
         if arguments.draft_model_name_or_path and arguments.speculate_method != "none":
             identity["draft_model"] = _draft_model_digest(arguments.draft_model_name_or_path)
@@ -59,23 +61,15 @@ def answer_identity(pipeline: Pipeline) -> dict[str, Any]:
 
 def _weights_digest(checkpoint: Checkpoint) -> str:
     """`Checkpoint.fingerprint` only samples large files, so it misses a change to some rows."""
-    from predictor.checkpoints import files
     from predictor.checkpoints.fingerprint import content_fingerprint
-    from predictor.checkpoints.gguf.checkpoint import GgufCheckpoint
 
-    if isinstance(checkpoint, GgufCheckpoint):
-        from predictor.checkpoints.gguf.file import part_names
-
-        path = checkpoint.vocabulary.path
-        return content_fingerprint(filter(Path.exists, map(path.with_name, part_names(path.name))))
-    first = files.first_present(checkpoint.folder, files.WEIGHT_FILES)
-    return content_fingerprint(files.weight_files(first) if first else ())
+    return content_fingerprint(checkpoint.weight_files)
 
 
 def _draft_model_digest(name: str) -> str:
-    from predictor.checkpoints.checkpoint import open_checkpoint
     from predictor.checkpoints.fingerprint import content_fingerprint
     from predictor.drafters.head import file as head
+    from predictor.model_loader.loading import open_checkpoint
 
     if head.is_head(name):
         return content_fingerprint(Path(name, file) for file in (head.CONFIG, head.WEIGHTS))

@@ -47,7 +47,8 @@ class Job:
         self.reused = 0  # tokens of the prompt that the cache already held
         self.blocks: list[int] = []
         self.cached = 0  # leading tokens whose keys and values are in `blocks`
-        self.fresh = 0  # last tokens that its next decoding step feeds: one, or all that a block gave
+        self.fresh = 0  # last tokens that its next decoding step feeds: those that no pass has stored
+        self.lookahead = 0  # slots after its text that it must have before it is drafted for
         self.proposal: Draft | None = None  # kept while the job waits, so a drafter is asked once a position
         self._stream = stream
         self._end_tokens = () if request.settings.ignore_eos else end_tokens
@@ -67,6 +68,10 @@ class Job:
         """It gave up its place, and needs none until its pieces have been read."""
         self._is_paused &= bool(self.pieces)
         return self._is_paused
+
+    def fail(self, error: Exception) -> None:
+        """Its first fault is the one that counts."""
+        self.fault = self.fault or as_fault(error)
 
     def pause(self) -> None:
         # Resuming reads the whole text again, so two streams that are read in turn pause ever more rarely.
@@ -134,7 +139,7 @@ def as_fault(error: Exception) -> PredictorError:
     return fault
 
 
-class Failing:
+class fail_on_error:
     """A context in which an error is the fault of these jobs, and of no others."""
 
     def __init__(self, *jobs: Job) -> None:
@@ -147,5 +152,5 @@ class Failing:
         if not isinstance(error, Exception):
             return False
         for job in self._jobs:
-            job.fault = job.fault or as_fault(error)
+            job.fail(error)
         return True

@@ -1,26 +1,25 @@
 """From the options to a model with its tokenizer and engine."""
 
 from predictor.arguments import (
-    GenerationSettings,
     PredictorArgument,
-    fills_blocks,
     reference_files,
     with_model_defaults,
+    written_files,
 )
+from predictor.engine import strategy_report
 from predictor.engine.loop import Engine
 from predictor.engine.scheduler import Scheduler
 from predictor.engine.strategies import Strategies
 from predictor.engine.trace import Tracer
-from predictor.errors import PredictorError
 from predictor.files.reading import read_text
 from predictor.files.writing import refuse_shared_files
-from predictor.models.base import Model
-from predictor.models.loading import load_target
-from predictor.models.opening import open_model
+from predictor.model_loader.base import Model
+from predictor.model_loader.loading import load_target
+from predictor.model_loader.opening import open_model
 from predictor.ops.interface import Ops
 from predictor.ops.loading import load_ops
 from predictor.options.declaration import given_names
-from predictor.runtime.runner import ModelRunner
+from predictor.runtime.runner import runners_on_one_cache
 from predictor.runtime.sampler import Sampler
 from predictor.text.prompt import ModelLimits
 from predictor.text.references import ReferenceEncoder, reference_texts
@@ -34,24 +33,27 @@ class LoadedModel:
 
         Otherwise `ops` stands in for those that `device` and `num_threads` would choose.
         """
-        memory = None if arguments.draft_memory == "none" else arguments.draft_memory
         files = reference_files(arguments)
-        refuse_shared_files({"trace": arguments.trace, "draft_memory": memory}, files)
+        refuse_shared_files(written_files(arguments), files)
         ops = model.ops if model else ops or load_ops(arguments.num_threads, device=arguments.device)
         self.references = reference_texts([read_text(path, "reference", 16) for path in files.values()])
         self.checkpoint, self.tokenizer, adapter, self.end_tokens, own = open_model(arguments)
         self.arguments = arguments = with_model_defaults(arguments, own)
         taken = own.keys() - given_names(arguments)
         self._from_model = [name for name in own if name in taken and getattr(arguments, name) == own[name]]
-        self.strategies = Strategies(arguments, ops.bit_exact)
+        self.strategies = Strategies(arguments, ops.is_batch_invariant)
         checkpoint = self.checkpoint
         model = model or load_target(checkpoint, ops, arguments.dtype, arguments.quant_type, adapter)
-        if model.bit_exact != ops.bit_exact:
-            self.strategies = Strategies(arguments, model.bit_exact)
+        if model.is_batch_invariant != ops.is_batch_invariant:
+            self.strategies = Strategies(arguments, model.is_batch_invariant)
         vocabulary, context = model.config.vocab_size, model.config.context_length
         self.wanted_context = min(arguments.total_max_length or context, context)
-        runner = ModelRunner(
-            model, self.wanted_context, arguments.batch_size, arguments.block_size, arguments.kv_cache_memory
+        runner, *_ = runners = runners_on_one_cache(
+            [model, *self.strategies.draft_models(model, self.tokenizer)],
+            self.wanted_context,
+            arguments.batch_size,
+            arguments.block_size,
+            arguments.kv_cache_memory,
         )
         self.engine = Engine(
             runner,
@@ -59,24 +61,14 @@ class LoadedModel:
             Scheduler(
                 runner.cache, arguments.batch_size, arguments.prefill_chunk_size or ops.prefill_chunk_size
             ),
-            self.strategies.speculation(runner, self.tokenizer, self.end_tokens, checkpoint.config),
+            self.strategies.speculation(runners, self.tokenizer, self.end_tokens, checkpoint.config),
         )
-        self._refuse_misfit_blocks(arguments)
+        self.strategies.require_decodable(arguments)
         mend = "raise kv_cache_memory, " if runner.context < self.wanted_context else ""
         self.limits = ModelLimits(runner.context, vocabulary, mend)
         self.reference_encoder = ReferenceEncoder(self.tokenizer, vocabulary)
         if arguments.trace or arguments.verbose:
             self.engine.listeners.append(Tracer(self.tokenizer, arguments.trace, arguments.verbose))
-
-    def _refuse_misfit_blocks(self, settings: GenerationSettings) -> None:
-        if not fills_blocks(settings):
-            return
-        if not self.engine.runner.model.takes_trees:
-            raise PredictorError(
-                "decode_strategy block_confidence needs our own decoder, which lacks this model's family; "
-                "use sampling or greedy_search"
-            )
-        self.engine.speculation.blocks.require_mask_token()
 
     def describe(self) -> str:
         runner = self.engine.runner
@@ -87,4 +79,4 @@ class LoadedModel:
         )
         if own := [f"{name} {getattr(self.arguments, name)}" for name in self._from_model]:
             line += f"the model's own {', '.join(own)}; "
-        return line + self.strategies.describe()
+        return line + strategy_report.describe(self.strategies)

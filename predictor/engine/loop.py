@@ -1,29 +1,20 @@
-"""The step loop that prefill, plain decoding, chains, trees and blocks all go through."""
+"""The step loop that prefill, plain decoding, chains and trees all go through."""
 
 import threading
-import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
 from predictor.drafters.base import Step
 from predictor.engine.forking import hold_across_fork
-from predictor.engine.job import Failing, Job, as_fault
-from predictor.engine.scheduler import Scheduler, Turn
+from predictor.engine.job import Job, fail_on_error
+from predictor.engine.scheduler import ScheduledRequest, Scheduler
 from predictor.engine.speculation import Speculation
+from predictor.engine.timing import StepClock, Timing
 from predictor.errors import PredictorError
-from predictor.policies.base import Pass
 from predictor.runtime.row import Rows, require_numbers
 from predictor.runtime.runner import ModelRunner
 from predictor.runtime.sampler import Sampler
 from predictor.state.batch import Feed
 from predictor.state.draft import ROOT
-
-
-class Timing(NamedTuple):
-    """Of a whole step, which all its requests share."""
-
-    seconds: float
-    drafting_seconds: float  # the part of that in the drafter and the policy
 
 
 class Engine:
@@ -87,7 +78,7 @@ class Engine:
             self._step()
         except Exception as error:  # that is no one job's fault. Some must leave, or it might come again
             for job in self.scheduler.running or list(self._jobs)[:1]:
-                job.fault = job.fault or as_fault(error)
+                job.fail(error)
             self._mend()
         self._leaving += [job for job in self._jobs if job.has_ended]
 
@@ -97,7 +88,7 @@ class Engine:
             job.fault = PredictorError("it was interrupted while a token was being added; ask again")
         for job in self._jobs:
             job.proposal = None
-            with Failing(job):
+            with fail_on_error(job):
                 self.speculation.release(job)
         self._jobs = {job: None for job in self._jobs if not job.has_ended}
         self.scheduler.restart(list(self._jobs))
@@ -109,65 +100,56 @@ class Engine:
             self._leaving.append(job)
 
     def _step(self) -> None:
-        started = time.perf_counter()
-        turns = self.speculation.draft(self.scheduler.schedule())
-        drafting_seconds = time.perf_counter() - started
-        turns = self.scheduler.reserve(turns)
-        if not turns:
+        clock = StepClock()
+        scheduled = self.scheduler.reserve(self.speculation.draft(self.scheduler.schedule()))
+        if not scheduled:
             return
-        timed = [(job.stats, job.request.output_length > 0) for job in self.scheduler.running]
-        is_decoding = all(turn.is_decoding for turn in turns)
-        steps: dict[Job, Step] = {}
-        with Failing(*(turn.job for turn in turns)):
-            for turn, rows in self._forward(turns):
-                with Failing(turn.job):
-                    require_numbers(rows)
-                    self._committing = turn.job
-                    steps[turn.job] = self._commit(turn, rows)
-                self._committing = None
-
-        committed = time.perf_counter()
+        is_decoding = all(one.is_decoding for one in scheduled)
+        clock.start_pass(self.scheduler.running)
+        steps = self._run(scheduled)
+        clock.end_pass()
         for job, step in steps.items():
-            with Failing(job):
+            with fail_on_error(job):
                 self.speculation.observe(job, step)
         if is_decoding and steps and self.speculation.drafter is not None:
-            finished = Pass(
-                requests=len(turns),
-                rows=sum(1 + len(turn.draft) for turn in turns),
-                seconds=committed - started - drafting_seconds,
-                drafting_seconds=drafting_seconds + time.perf_counter() - committed,
-                tokens=sum(len(step.tokens) for step in steps.values()),
-            )
-            with Failing(*steps):
-                self.speculation.observe_pass(finished)
-        ended = time.perf_counter()
-        for stats, had_token in timed:
-            if had_token:
-                stats.decode_s += ended - started
-            else:
-                stats.prefill_s += ended - started
-        timing = Timing(ended - started, drafting_seconds + ended - committed)
+            with fail_on_error(*steps):
+                self.speculation.observe_pass(clock.measured_pass(scheduled, steps.values()))
+        timing = clock.stop()
         for listener in self.listeners:
             for job, step in steps.items():
-                with Failing(job):
+                with fail_on_error(job):
                     listener(job, step, timing)
 
-    def _forward(self, turns: Sequence[Turn]) -> Iterable[tuple[Turn, Rows]]:
-        """One pass. Returns the turns that emit, with their rows."""
-        logits = self.runner.logits([_feed(turn) for turn in turns])
-        for turn in turns:
-            if not turn.emits:
-                turn.job.cached += turn.count
-        emitting = [turn for turn in turns if turn.emits]
+    def _run(self, scheduled: Sequence[ScheduledRequest]) -> dict[Job, Step]:
+        steps: dict[Job, Step] = {}
+        with fail_on_error(*(one.job for one in scheduled)):
+            for one, rows in self._forward(scheduled):
+                with fail_on_error(one.job):
+                    require_numbers(rows)
+                    self._committing = one.job
+                    steps[one.job] = self._commit(one, rows)
+                self._committing = None
+        return steps
+
+    def _forward(self, scheduled: Sequence[ScheduledRequest]) -> Iterable[tuple[ScheduledRequest, Rows]]:
+        """One pass. Returns those that emit, with their rows."""
+        logits = self.runner.logits([_feed(one) for one in scheduled])
+        self.speculation.read(scheduled, self.runner.hidden)
+        for one in scheduled:
+            if not one.emits:
+                one.job.cached += one.count
+        emitting = [one for one in scheduled if one.emits]
         if not emitting:
             return ()
-        drafts = [(turn.job.request, turn.draft) for turn in emitting]
-        tops = [max(self.speculation.top_count(turn.job), turn.job.top_logprob_count) for turn in emitting]
-        return zip(emitting, self.sampler.rows(logits, drafts, tops, hidden=self.runner.hidden), strict=True)
+        drafts = [(one.job.request, one.draft) for one in emitting]
+        tops = [max(self.speculation.top_count(one.job), one.job.top_logprob_count) for one in emitting]
+        return zip(
+            emitting, self.sampler.rows(logits, drafts, tops, hidden=self.runner.scored_hidden), strict=True
+        )
 
-    def _commit(self, turn: Turn, rows: Rows) -> Step:
-        job, cache = turn.job, self.runner.cache
-        draft, (path, closing) = self.speculation.verify(job, turn.draft, rows)
+    def _commit(self, one: ScheduledRequest, rows: Rows) -> Step:
+        job, cache = one.job, self.runner.cache
+        draft, (path, closing) = self.speculation.verify(job, one.draft, rows)
         length, job.new_pieces = len(job.request.tokens), []
         for depth, parent in enumerate([ROOT, *path]):
             token = draft.tokens[path[depth]] if depth < len(path) else closing
@@ -179,7 +161,7 @@ class Engine:
         job.stats.steps += 1
         job.stats.drafted += len(draft)
         job.stats.accepted += len(path)
-        stored = path if turn.keeps_nodes else ()
+        stored = path if draft is one.draft else ()
         cache.keep_path(job.blocks, length, stored)
         job.cached, job.fresh = length + len(stored), len(emitted) - len(stored)
         cache.resize(job.blocks, job.cached)
@@ -189,13 +171,13 @@ class Engine:
         while self._leaving:
             if (job := self._leaving[0]) in self._jobs:
                 self.scheduler.remove(job)
-                with Failing(job):
+                with fail_on_error(job):
                     self.speculation.release(job)
                 del self._jobs[job]
             del self._leaving[0]
 
 
-def _feed(turn: Turn) -> Feed:
-    job = turn.job
-    tokens = job.request.tokens[job.cached : job.cached + turn.count]
-    return Feed(tokens, job.cached, job.blocks, turn.draft, scored=1 + len(turn.draft) if turn.emits else 0)
+def _feed(one: ScheduledRequest) -> Feed:
+    job = one.job
+    tokens = job.request.tokens[job.cached : job.cached + one.count]
+    return Feed(tokens, job.cached, job.blocks, one.draft, scored=1 + len(one.draft) if one.emits else 0)

@@ -50,7 +50,7 @@ class Pipeline(LoadedModel):
         self.limits.require_known(
             settings.logit_bias, "logit_bias names token {}, which the model lacks; leave it out"
         )
-        self._refuse_misfit_blocks(settings)
+        self.strategies.require_decodable(settings)
         seed = settings.seed
         if seed is None:
             shared = self.arguments.seed

@@ -1,25 +1,24 @@
 """Decides which jobs take part in a pass, and gives them cache blocks."""
 
 from collections import deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from predictor.engine.job import Job
-from predictor.state.draft import NO_DRAFT, Draft, slots_of
+from predictor.state.draft import NO_DRAFT, Draft
 from predictor.state.kv_cache import KVCache
 from predictor.state.prefix_index import Prefix
 
 
 @dataclass
-class Turn:
+class ScheduledRequest:
     """One job's part in a step."""
 
     job: Job
     count: int  # committed tokens to feed
     emits: bool
     draft: Draft = NO_DRAFT
-    may_cut: bool = True  # false where the text depends on the draft
-    keeps_nodes: bool = True  # false where the draft's slots hold masks, and not the tokens that are accepted
+    is_isolated: bool = False  # its text depends on its draft, so only its own settings may cut that
 
     @property
     def is_decoding(self) -> bool:
@@ -46,16 +45,19 @@ class Scheduler:
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
 
-    def schedule(self) -> list[Turn]:
+    def schedule(self) -> list[ScheduledRequest]:
+        """Each has room for its text, and for what a drafter must write after that."""
         while self.waiting and self._admit_one():
             pass
-        chunks, turns = self._share_prefill(), []
+        chunks, scheduled = self._share_prefill(), []
         for job in self.running:
             if job not in chunks:
-                turns.append(Turn(job, job.fresh, emits=True))
+                scheduled.append(ScheduledRequest(job, job.fresh, emits=True))
             elif count := chunks[job]:
-                turns.append(Turn(job, count, emits=job.cached + count == len(job.request.tokens)))
-        return turns
+                scheduled.append(
+                    ScheduledRequest(job, count, emits=job.cached + count == len(job.request.tokens))
+                )
+        return self._fit(scheduled, lambda one: one.job.lookahead if one.is_decoding else 0)
 
     def _share_prefill(self) -> dict[Job, int]:
         """Half of a chunk goes to the shortest prompts and the rest to the oldest, so neither starves."""
@@ -68,22 +70,32 @@ class Scheduler:
                 budget -= count
         return chunks
 
-    def reserve(self, turns: Sequence[Turn]) -> list[Turn]:
-        """The turns that fit. Drafts that may be cut get what room is left; else the newest job yields."""
+    def reserve(self, scheduled: Sequence[ScheduledRequest]) -> list[ScheduledRequest]:
+        """Those whose drafts fit. An isolated one gets all its room, and the others share what is left."""
+        cache = self._cache
+        for job in self.running:  # a drafter's own nodes have served
+            cache.resize(job.blocks, min(len(job.request.tokens), len(job.blocks) * cache.block_size))
+        placed = self._fit(scheduled, lambda one: len(one.draft.fed) if one.is_isolated else 0)
+        for one in placed:
+            if one.draft and not one.is_isolated:
+                length = len(one.job.request.tokens)
+                one.cut(cache.room(one.job.blocks) - length)
+                cache.resize(one.job.blocks, length + len(one.draft))
+        return placed
+
+    def _fit(
+        self, scheduled: Sequence[ScheduledRequest], further: Callable[[ScheduledRequest], int]
+    ) -> list[ScheduledRequest]:
+        """Gives each room for its text and some further slots. The newest jobs yield, and are left out."""
         cache, placed = self._cache, []
-        for turn in turns:
-            job = turn.job
-            needed = len(job.request.tokens) + (0 if turn.may_cut else slots_of(turn.draft))
+        for one in scheduled:
+            job = one.job
+            needed = min(len(job.request.tokens) + further(one), cache.total_blocks * cache.block_size)
             while job.blocks and needed > cache.room(job.blocks):
                 self._preempt()
             if job.blocks:
                 cache.resize(job.blocks, needed)
-                placed.append(turn)
-        for turn in placed:
-            if turn.draft and turn.may_cut:
-                length = len(turn.job.request.tokens)
-                turn.cut(cache.room(turn.job.blocks) - length)
-                cache.resize(turn.job.blocks, length + len(turn.draft))
+                placed.append(one)
         return placed
 
     def remove(self, job: Job) -> None:
@@ -144,8 +156,9 @@ class Scheduler:
         if not job.request.output_length:
             job.reused = job.cached
         self._cache.resize(job.blocks, len(job.request.tokens))
+        self._cache.tables[job.request] = job.blocks
         self.running.append(job)
-        if job.caller is not None:  # its other jobs go to the back, so that callers take turns
+        if job.caller is not None:  # its other jobs go to the back, so that callers alternate
             self.waiting = deque(sorted(self.waiting, key=lambda other: other.caller == job.caller))
 
     def _preempt(self) -> None:
@@ -157,6 +170,7 @@ class Scheduler:
         if job.request.settings.cache_prompt or _twins(job, self.waiting):
             self._keep(job, job.cached)
         self._cache.resize(job.blocks, 0)
+        self._cache.tables.pop(job.request, None)
         job.cached = 0
 
     def _keep(self, job: Job, length: int) -> None:

@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from predictor.drafters.base import Step
 from predictor.engine.job import Job
-from predictor.engine.loop import Timing
+from predictor.engine.timing import Timing
 from predictor.errors import PredictorError
 from predictor.text.tokenizer import Tokenizer
 

@@ -60,7 +60,7 @@ class Checks:
     def run(self) -> Iterator[tuple[str, Finding]]:
         runner, arguments = self._engine.runner, self._arguments
         ops = f"{runner.ops.name}, {runner.ops.threads} thread{'s' * (runner.ops.threads > 1)}"
-        if runner.ops.bit_exact:
+        if runner.ops.is_batch_invariant:
             yield "ops", Finding("ok", f"custom ops, instruction set {ops}")
         else:
             yield "ops", Finding("FAIL", f"{ops}; the custom ops are not in use, so install them again")
@@ -107,7 +107,7 @@ class Checks:
         arguments = plain_arguments(self._values)
         arguments.speculate_method, arguments.speculate_verify_strategy = drafter, verifier
         return _compare(
-            self._answer(self._models.fresh(arguments), settings), plain, verifier, model.bit_exact
+            self._answer(self._models.fresh(arguments), settings), plain, verifier, model.is_batch_invariant
         )
 
     def _check_drafter(self, settings: Mapping[str, Any], plain: Generation) -> Finding:
@@ -126,7 +126,7 @@ class Checks:
             result = self._answer(self.predictor, settings)
         finally:
             speculation.verifier_for = usual
-        return _compare(result, plain, verifier, self._engine.runner.model.bit_exact)
+        return _compare(result, plain, verifier, self._engine.runner.model.is_batch_invariant)
 
     def _matching_verifier(self, settings: Mapping[str, Any]) -> Verifier:
         """The user's verifier where it promises the plain text, and otherwise `exact`."""

@@ -3,9 +3,10 @@
 from predictor.arguments import PredictorArgument
 from predictor.drafters.base import Step
 from predictor.engine.job import Job
-from predictor.engine.loop import Engine, Timing
+from predictor.engine.loop import Engine
 from predictor.engine.pipeline import Pipeline
-from predictor.models.base import Model
+from predictor.engine.timing import Timing
+from predictor.model_loader.base import Model
 from predictor.predictor import Predictor, Settings, pipeline_of, predictor_on
 from predictor.text.tokenizer import Prompt, Tokenizer
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from predictor.ops.interface import Tensor
 from predictor.ops.machine import free_memory, reserve_memory
+from predictor.ops.operands import Tensor
 from predictor.runtime.runner import ModelRunner
 from predictor.state.batch import Feed
 

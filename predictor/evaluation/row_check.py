@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from predictor.errors import PredictorError
 from predictor.evaluation.finding import Finding
 from predictor.evaluation.passes import prefilled
-from predictor.ops.interface import Tensor
+from predictor.ops.operands import Tensor
 from predictor.runtime.runner import ModelRunner
 from predictor.state.batch import Feed
 from predictor.state.draft import ROOT, Draft
@@ -56,7 +56,7 @@ def check_rows(runner: ModelRunner, prompt: Sequence[int], parents: Sequence[int
     """Tries every leading part of a draft of this shape, since each row count takes other kernel paths."""
     if tuple(parents) != CHAIN and not runner.model.takes_trees:
         return Finding("skip", "the model takes chains only")
-    is_exact = runner.model.bit_exact
+    is_exact = runner.model.is_batch_invariant
     tokens = np.random.default_rng(0).integers(runner.model.config.vocab_size, size=len(parents))
     draft = Draft(tokens.tolist(), parents)
     with cached(runner, prompt) as context:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from predictor.arguments import PredictorArgument
+from predictor.options.built_in import built_in_names
 from predictor.options.declaration import options_of
 
 
@@ -18,7 +19,7 @@ class Side:
 
 def plain_arguments(values: Mapping[str, Any]) -> PredictorArgument:
     kept = {name: value for name, value in values.items() if not name.startswith(("speculate_", "draft_"))}
-    if kept.get("decode_strategy") == "block_confidence":
+    if kept.get("decode_strategy") in built_in_names("decoding"):
         del kept["decode_strategy"]
     return PredictorArgument(**kept, speculate_method="none")
 

@@ -1,1 +1,1 @@
-"""The decoder, and how a checkpoint becomes its weights."""
+"""The architectures, one to a file. A file that defines `FAMILY` is found by being here."""

@@ -14,20 +14,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.errors import PredictorError
-from predictor.ops.interface import (
+from predictor.ops.interface import Framework, GpuMemory
+from predictor.ops.native import FLOAT_STORAGE, HOST_IS_FULL, USE_LESS_MEMORY, NativeOps
+from predictor.ops.operands import (
     FORMAT_BITS,
     GROUP,
     PANEL,
     Cache,
     CacheShape,
-    Framework,
-    GpuMemory,
     Matrix,
     MatrixShape,
     Tensor,
     round_up,
 )
-from predictor.ops.native import FLOAT_STORAGE, HOST_IS_FULL, USE_LESS_MEMORY, NativeOps
 
 # Of a strip, which has as many weights as a block, as in custom_ops/cuda/strips.h.
 SCALE_BYTES = {"int8": 64, "int6": 64, "int4": 64, "int1": 32}
@@ -93,9 +92,6 @@ class CudaOps(NativeOps):
     def tensor(self, array: NDArray[Any]) -> Tensor:
         array = np.ascontiguousarray(array)
         return self._upload(array) if array.dtype == np.float32 else self._share(array)
-
-    def take_rows(self, x: Tensor, rows: Sequence[int]) -> Tensor:
-        return self.call("take_rows", x, self._share(np.array(rows, np.int32)))[0]
 
     @staticmethod
     def _tiling(shape: MatrixShape) -> tuple[int, int]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from predictor.errors import PredictorError
 from predictor.installation import extra_command
-from predictor.ops.interface import Tensor
+from predictor.ops.operands import Tensor
 
 
 @contextlib.contextmanager
@@ -73,7 +73,3 @@ def copy_to(array: NDArray[Any], place: Any) -> Tensor:
     tensor = paddle.Tensor.__new__(paddle.Tensor)
     _construct(tensor, np.ascontiguousarray(array), place, False, False)
     return tensor
-
-
-def take_rows(x: Tensor, rows: Tensor) -> Tensor:
-    return paddle._C_ops.index_select(x, rows, 0)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from predictor.errors import PredictorError
 from predictor.ops.cuda import summary_of
 from predictor.ops.framework import copy_to, paddle, silenced
-from predictor.ops.interface import Tensor
+from predictor.ops.operands import Tensor
 
 SELECTED = "FLAGS_selected_gpus"
 

@@ -8,24 +8,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.errors import PredictorError
-from predictor.ops.interface import (
+from predictor.ops.interface import Framework, Ops
+from predictor.ops.machine import reserve_memory
+from predictor.ops.operands import (
     FORMAT_BITS,
     GROUP,
     PANEL,
     SIGN_GROUP,
     Cache,
     CacheShape,
-    Framework,
-    LayerStack,
-    LowRank,
     Matrix,
     MatrixShape,
-    Ops,
-    Plan,
+    Sampling,
     Tensor,
     round_up,
 )
-from predictor.ops.machine import reserve_memory
+from predictor.ops.program import Call, Program
 
 PAGE_TOKENS = 16
 COMPACT_BYTES, SPILL_BYTES = 1552, 512  # for each block of a compact bfloat16 matrix
@@ -38,7 +36,7 @@ USE_LESS_MEMORY = (
 
 
 class NativeOps(Ops):
-    bit_exact = True
+    is_batch_invariant = True
 
     def __init__(self, framework: Framework, instruction_set: str, index: int, threads: int) -> None:
         self._framework, self._share = framework, framework.share
@@ -64,9 +62,6 @@ class NativeOps(Ops):
         return self._share(
             array if array.flags.aligned else array.copy()
         )  # a file's tensor may start at any byte
-
-    def take_rows(self, x: Tensor, rows: Sequence[int]) -> Tensor:
-        return self._framework.take_rows(x, self._share(np.array(rows, np.int32)))
 
     def _is_compact(self, shape: MatrixShape) -> bool:
         # Without a byte shuffle, expanding the weights would cost more than reading fewer of them saves.
@@ -104,24 +99,6 @@ class NativeOps(Ops):
         source = self._share(np.ascontiguousarray(blocks).view(np.uint8))
         self.call("pack", matrix.data, source, matrix.inputs, first_row)
 
-    def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
-        return self.call("embed", tokens, matrix.data, matrix.outputs, matrix.inputs)[0]
-
-    def linear(
-        self,
-        x: Tensor,
-        matrix: Matrix,
-        *,
-        norm: Tensor | None = None,
-        epsilon: float = 0.0,
-        residual: Tensor | None = None,
-        gated: bool = False,
-        adapter: LowRank | None = None,
-    ) -> Tensor:
-        beside = adapter.tensors_beside(matrix) if adapter else (None, None)
-        outputs = matrix.outputs // 2 if gated else matrix.outputs
-        return self.call("linear", x, matrix.data, norm, residual, *beside, outputs, epsilon, gated)[0]
-
     @staticmethod
     def _block_shape(shape: CacheShape) -> tuple[int, ...]:
         pages = shape.block_size // PAGE_TOKENS
@@ -134,37 +111,21 @@ class NativeOps(Ops):
         memory = reserve_memory(blocks * self.block_bytes(shape))
         return Cache(self._share(memory.view(shape.dtype).reshape(blocks, *self._block_shape(shape))), shape)
 
-    def attention(
-        self,
-        qkv: Tensor,
-        frequencies: Tensor,
-        plan: Plan,
-        cache: Cache,
-        layer: int,
-        heads: int,
-        window: int = 0,
-    ) -> Tensor:
-        return self.call("attention", qkv, frequencies, *plan, cache.data, layer, heads, window)[0]
-
-    def layers(self, hidden: Tensor, stack: LayerStack, plan: Plan, cache: Cache) -> Tensor:
-        weights, parts, windows = stack.operands
-        inputs = (hidden, weights, stack.frequencies, *plan, cache.data)
-        sizes = (stack.first_layer, stack.heads, stack.layers[0].down.inputs)
-        return self.call("layers", *inputs, *sizes, stack.epsilon, parts, windows)[0]
+    def run(self, program: Program, call: Call) -> Sequence[Tensor]:
+        words, weights = program.code
+        operands = [self._share(words), *call.inputs, *weights, *(call.plan or ())]
+        operands += [cache.data for cache in call.caches]
+        indices: list[int] = []
+        for own in call.indices:
+            indices += (len(own), *own)
+        outputs: Sequence[Tensor] = self.call("run", operands, indices)
+        return outputs
 
     def move_slots(self, cache: Cache, moves: Sequence[tuple[int, int]]) -> None:
         self.call("move_slots", cache.data, self._share(np.array(moves, np.int32)))
 
-    def sample(
-        self,
-        logits: Tensor,
-        settings: Tensor,
-        tokens: Tensor,
-        biases: Tensor,
-        top_count: int,
-        asked_width: int,
-    ) -> Tensor:
-        return self.call("sample", logits, settings, tokens, biases, top_count, asked_width)[0]
+    def sample(self, operands: Sampling) -> Tensor:
+        return self.call("sample", *operands)[0]
 
     def read_memory(self, buffer: Tensor) -> int:
         return int(self.call("read_memory", buffer)[0].item())

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.ops.framework import paddle, share
-from predictor.ops.interface import Tensor
 from predictor.ops.noise import race_times
+from predictor.ops.operands import Tensor
 from predictor.ops.row_settings import RowSettings
 
 

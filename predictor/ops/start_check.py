@@ -11,18 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.errors import PredictorError
+from predictor.ops import program as code
 from predictor.ops.cuda import summary_of
-from predictor.ops.interface import (
-    CacheShape,
-    Layer,
-    LayerStack,
-    LowRank,
-    Matrix,
-    MatrixShape,
-    Ops,
-    Plan,
-    Tensor,
-)
+from predictor.ops.interface import Ops
+from predictor.ops.operands import CacheShape, LowRank, Matrix, MatrixShape, Plan, Sampling, Tensor
 from predictor.ops.row_settings import RowSettings
 
 HIDDEN, HEADS, RANK = 128, 2, 8
@@ -36,7 +28,7 @@ class Case(NamedTuple):
     format: str
     head_dim: int
     tolerance: float  # of a row's error, over its length. The CPU rounds the inputs of integers to 8 bits
-    is_varied: bool = False  # with a bias, head norms, a window and an adapter
+    is_varied: bool = False  # with a bias, head norms, a window, an adapter and the small instructions
     inner: int = 1024
     vocabulary: int = 192
 
@@ -93,29 +85,40 @@ class _TinyModel:
         format, head_dim = case.format, case.head_dim
         working_type = "float32" if format == "float32" else "float16"
         self._cache_shape = CacheShape(1, 1, head_dim, BLOCK_SIZE, working_type)
-        self._table = self._matrix(format, case.vocabulary, HIDDEN)
-        self._norm = self._vector(HIDDEN)
-        layer = Layer(
-            self._norm,
-            self._matrix(format, (HEADS + 2) * head_dim, HIDDEN),
-            self._matrix(format, HIDDEN, HEADS * head_dim),
-            self._norm,
-            self._matrix(format, 2 * case.inner, HIDDEN),
-            self._matrix(format, HIDDEN, case.inner),
+        self._instructions: list[code.Instruction] = []
+        table, norm = self._matrix(format, case.vocabulary, HIDDEN), self._norm(HIDDEN)
+        x = self._add(code.Embed(HIDDEN, table, 0))
+        qkv = code.Linear(
+            (HEADS + 2) * head_dim, x, self._matrix(format, (HEADS + 2) * head_dim, HIDDEN), norm
         )
+        out = self._matrix(format, HIDDEN, HEADS * head_dim)
+        gate_up, down = self._matrix(format, 2 * case.inner, HIDDEN), self._matrix(format, HIDDEN, case.inner)
+        adapter = None
+        variant: tuple[Any, ...] = ()
         if case.is_varied:
             adapter = LowRank(
                 self._matrix(working_type, RANK, HIDDEN), self._matrix(working_type, 2 * case.inner, RANK)
             )
-            layer = layer._replace(
-                qkv_bias=self._vector(layer.qkv.outputs),
-                query_norm=self._vector(head_dim),
-                key_norm=self._vector(head_dim),
-                window=70,
-                adapters=(None, None, adapter, None),
-            )
+            qkv = qkv._replace(bias=self._vector(qkv.width))
+            variant = (self._norm(head_dim), self._norm(head_dim), 70)
         frequencies = ops.tensor(np.geomspace(1, 1e-3, head_dim // 2, dtype=np.float32))
-        self._stack = LayerStack([layer], 0, HEADS, frequencies, 1e-5)
+        mixed = self._add(
+            code.Attention(out.inputs, self._add(qkv), frequencies, HEADS, code.Group(0), 0, *variant)
+        )
+        x = self._add(code.Linear(HIDDEN, mixed, out, add=x))
+        inner = self._add(code.Linear(case.inner, x, gate_up, norm, adapter, is_swiglu=True))
+        x = self._add(code.Linear(HIDDEN, inner, down, add=x))
+        if case.is_varied:
+            normed = self._add(code.Norm(HIDDEN, self._add(code.Join(HIDDEN, [x])), norm, HIDDEN // 2))
+            x = self._add(code.Elementwise(HIDDEN, code.ADD, x, normed))
+        self._add(code.Linear(case.vocabulary, x, table, norm))
+
+    def _add(self, instruction: code.Instruction) -> code.Value:
+        self._instructions.append(instruction)
+        return code.Value(len(self._instructions) - 1, instruction.width)
+
+    def _norm(self, length: int) -> code.RmsNorm:
+        return code.RmsNorm(self._vector(length), 1e-5)
 
     def _normal(self, count: int) -> NDArray[np.float32]:
         self._taken += 101
@@ -131,7 +134,7 @@ class _TinyModel:
 
     def logits(self, chunks: Sequence[int]) -> NDArray[np.float32]:
         ops, start, pieces = self._ops, 0, []
-        cache = ops.new_cache(self._cache_shape, len(TABLE))
+        program, cache = code.Program.of(*self._instructions), ops.new_cache(self._cache_shape, len(TABLE))
 
         def indices(values: Any) -> Tensor:
             return ops.tensor(np.array(values, np.int32))
@@ -143,8 +146,7 @@ class _TinyModel:
                 for at in positions
             ]
             plan = Plan(indices(rows), indices([TABLE]), indices([at + 1 for at in positions]))
-            hidden = ops.layers(ops.embed(indices(positions), self._table), self._stack, plan, cache)
-            pieces.append(ops.linear(hidden, self._table, norm=self._norm, epsilon=1e-5).numpy())
+            pieces.append(ops.run(program, code.Call([positions], (), plan, [cache]))[0].numpy())
             if is_displaced:
                 ops.move_slots(cache, [(_cache_slot(at + 1), _cache_slot(at)) for at in positions])
             start += count
@@ -162,4 +164,4 @@ def _summary(ops: Ops, logits: NDArray[np.float32]) -> Any:
         RowSettings(1, 40, 1, 0.01, 1.3, 0.2, 0, 3, 4, output_count=2500, banned_count=9),
     ]
     lines, tokens = ops.tensor(np.array(settings, np.float64)), ops.tensor(np.arange(2500, dtype=np.int32))
-    return ops.sample(ops.tensor(logits), lines, tokens, ops.tensor(np.zeros(1)), 3, 0).numpy()
+    return ops.sample(Sampling(ops.tensor(logits), lines, tokens, ops.tensor(np.zeros(1)), 3, 0)).numpy()

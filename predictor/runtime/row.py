@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from predictor.errors import PredictorError
 from predictor.ops.noise import derive, noise_key, race_times, uniforms
+from predictor.runtime.hidden_states import HiddenStates
 
 TOKEN, PROBABILITY, RAW_LOGPROB = range(3)
 
@@ -142,9 +143,9 @@ class Rows(Sequence[Row]):
         seed: int,
         positions: Sequence[int],
         describe_all: Callable[[int], NDArray[Any]],
-        hidden: NDArray[Any] | None = None,
+        hidden: HiddenStates | None = None,
     ) -> None:
-        self.hidden = hidden  # [rows, depths, hidden_size], if the runner taps any
+        self.hidden = hidden  # if the runner taps any
         self.entries = entries  # [rows, entries, 3], as Ops.sample returns them
         self.top_count = top_count
         self._seed = seed

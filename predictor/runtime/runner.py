@@ -1,68 +1,76 @@
-"""A model together with its KV cache."""
+"""A model together with its groups of the KV cache."""
 
 import math
 from collections.abc import Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
 from predictor.errors import PredictorError
-from predictor.models.base import Model
-from predictor.models.decoder import Decoder
-from predictor.ops.interface import LayerStack, Tensor
+from predictor.model_loader.base import Model
+from predictor.model_loader.decoder import Decoder
+from predictor.ops.operands import Tensor
+from predictor.runtime.hidden_states import HiddenStates
 from predictor.state.batch import Feed, flatten
+from predictor.state.cache_groups import CacheGroup, OpaqueGroup, TrailingGroup
 from predictor.state.kv_cache import KVCache
 
 MOST_SLOTS = 1 << 28  # what the ops can index
 
 
 class ModelRunner:
-    def __init__(
-        self, model: Model, context: int, sequences: int, block_size: int, memory: int | None
-    ) -> None:
-        """The cache may grow to `sequences` full contexts, within `memory` bytes or half of what is free."""
+    def __init__(self, model: Model, cache: KVCache, groups: Sequence[CacheGroup], context: int) -> None:
         self.model = model
         self.ops = model.ops
-        shape = model.cache_shape(block_size)
-        self.block_bytes = self.ops.block_bytes(shape)
-        memory = self.ops.free_memory() // 2 if memory is None else memory
-        wanted = sequences * math.ceil(context / block_size)
-        blocks = min(wanted, memory // self.block_bytes, MOST_SLOTS // block_size)
-        if blocks < 1:
-            raise PredictorError(
-                f"the KV cache has {memory} bytes, and one block takes {self.block_bytes}; "
-                "raise kv_cache_memory or lower block_size"
-            )
-        self.cache = KVCache(self.ops, shape, blocks, moves_slots=model.takes_trees)
-        self.context = min(context, blocks * block_size)
-        self._pieces: list[LayerStack] = []
-        self.hidden: NDArray[np.float32] | None = None
-        """After `tap`: the last pass's [scored rows, depths, hidden_size]."""
-
-    def decoder(self) -> Decoder:
-        """The model, for a draft head to read."""
-        if not isinstance(self.model, Decoder):
-            raise PredictorError(
-                "a draft head reads hidden states, which a wrapped PaddleNLP model does not give; "
-                "use a model of a built-in family, or another speculate_method"
-            )
-        return self.model
+        self.cache = cache
+        self.groups = groups
+        self.context = min(context, model.config.context_length, cache.total_blocks * cache.block_size)
+        self._storages = [group.storage for group in groups]
+        self._depths: tuple[int, ...] = ()
+        self.hidden: list[HiddenStates] = []
+        """After `tap`: for each feed of the last pass, its rows."""
+        self.scored_hidden: HiddenStates | None = None
+        """The same for the rows of its logits."""
 
     def tap(self, depths: Sequence[int]) -> None:
-        """From now on, keeps the hidden states after each of these numbers of layers, and after the last."""
-        self._pieces = self.decoder().pieces(depths)
+        """From now on, keeps the hidden states after each of these numbers of layers."""
+        require_decoder(self.model)
+        self._depths = tuple(depths)
 
     def logits(self, feeds: Sequence[Feed]) -> Tensor | None:
         """One pass. Returns the logits of each feed's scored rows, in order, or None if there are none."""
         batch = flatten(feeds, self.ops)
-        if self._pieces:
-            states = self.decoder().forward_in_pieces(batch, self.cache.storage, self._pieces)
-            self.hidden = np.stack([state.numpy() for state in states], axis=1)[batch.scored_rows]
-            hidden = states[-1]
-        else:
-            hidden = self.model.forward(batch, self.cache.storage)
-        if not batch.scored_rows:
-            return None
-        if len(batch.scored_rows) < batch.row_count:
-            hidden = self.ops.take_rows(hidden, batch.scored_rows)
-        return self.model.logits(hidden)
+        logits, tapped = self.model.forward(batch, self._storages, self._depths)
+        if depths := len(self._depths):
+            self.hidden = [HiddenStates(tapped, depths, rows) for rows in batch.feed_rows]
+            self.scored_hidden = HiddenStates(tapped, depths, batch.scored_rows)
+        return logits if batch.scored_rows else None
+
+
+def require_decoder(model: Model) -> Decoder:
+    """For a draft head to read."""
+    if not isinstance(model, Decoder):
+        raise PredictorError(
+            "a draft head reads hidden states, which a wrapped PaddleNLP model does not give; "
+            "use a model of a built-in family, or another speculate_method"
+        )
+    return model
+
+
+def runners_on_one_cache(
+    models: Sequence[Model], context: int, sequences: int, block_size: int, memory: int | None
+) -> list[ModelRunner]:
+    """For the target and then any model that drafts for it.
+
+    The cache may grow to `sequences` full contexts, within `memory` bytes or half of what is free.
+    """
+    ops, shapes = models[0].ops, [model.cache_shapes(block_size) for model in models]
+    block_bytes = sum(ops.block_bytes(shape) for own in shapes for shape in own)
+    memory = ops.free_memory() // 2 if memory is None else memory
+    blocks = min(sequences * math.ceil(context / block_size), memory // block_bytes, MOST_SLOTS // block_size)
+    if blocks < 1:
+        raise PredictorError(
+            f"the KV cache has {memory} bytes, and one block takes {block_bytes}; "
+            "raise kv_cache_memory or lower block_size"
+        )
+    kinds = [CacheGroup if models[0].takes_trees else OpaqueGroup, *[TrailingGroup] * len(models[1:])]
+    groups = [[kind(ops, shape, blocks) for shape in own] for kind, own in zip(kinds, shapes, strict=True)]
+    cache = KVCache([group for own in groups for group in own])
+    return [ModelRunner(model, cache, own, context) for model, own in zip(models, groups, strict=True)]

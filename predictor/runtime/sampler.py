@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from predictor.ops.interface import Ops, Tensor
+from predictor.ops.interface import Ops
 from predictor.ops.noise import noise_key
+from predictor.ops.operands import Sampling, Tensor
 from predictor.ops.row_settings import RowSettings
+from predictor.runtime.hidden_states import HiddenStates
 from predictor.runtime.row import Rows, step_key
 from predictor.state.draft import Draft
 from predictor.state.request import Request
@@ -49,13 +51,13 @@ class Sampler:
         *,
         counts: Sequence[int] | None = None,
         stream: int = 0,
-        hidden: NDArray[Any] | None = None,
+        hidden: HiddenStates | None = None,
     ) -> list[Rows]:
         """For each request, the row after its committed text and then the row after each draft node.
 
         With `counts`, the logits hold only that many of each request's last rows. A `stream` above 0 picks
         a drafter's noise in place of plain decoding's; a draft that has all its rows is then emitted text.
-        `hidden` has an item for each row of the logits, and is handed on.
+        `hidden` has a row for each row of the logits, and is handed on.
         """
         most = min(max(top_counts), self._vocabulary)
         table = _Table([], [*self._bans, 0], [0.0])  # an op takes no empty tensor
@@ -72,7 +74,7 @@ class Sampler:
                     entries, np.r_[1 + top_count : 1 + most, 1 + most + top_count : 1 + 2 * most], 1
                 )
             describe_all = partial(self._describe_all, logits, table, first)
-            states = None if hidden is None else hidden[first : first + len(own)]
+            states = hidden and hidden.part(first, len(own))
             rows.append(Rows(entries, min(top_count, most), request.seed, own, describe_all, states))
             first += len(own)
         return rows
@@ -113,9 +115,8 @@ class Sampler:
         asked_width = int(max(line[ASKED_COUNT] for line in table.lines))
         arrays = map(np.array, table, (np.float64, np.int32, np.float64))
         settings, tokens, biases = map(self._ops.tensor, arrays)
-        summary: NDArray[Any] = self._ops.sample(
-            logits, settings, tokens, biases, top_count, asked_width
-        ).numpy()
+        operands = Sampling(logits, settings, tokens, biases, top_count, asked_width)
+        summary: NDArray[Any] = self._ops.sample(operands).numpy()
         return summary
 
     def _describe_all(self, logits: Tensor, table: _Table, first: int, row: int) -> NDArray[Any]:

@@ -11,7 +11,6 @@ from predictor.arguments import (
     REQUEST_OPTIONS,
     GenerationSettings,
     PredictorArgument,
-    fills_blocks,
     request_settings,
     with_model_defaults,
 )
@@ -140,8 +139,8 @@ class Fields:
         settings = request_settings(shared, own)
         texts.require_known("logit_bias", settings.logit_bias)
         texts.require_known("stop_token_ids", settings.stop_token_ids)
-        if fills_blocks(settings) and texts.refusal_of_blocks:
-            raise ApiError(400, texts.refusal_of_blocks, "decode_strategy")
+        if refusal := texts.refusals.get(settings.decode_strategy):
+            raise ApiError(400, refusal, "decode_strategy")
         return settings
 
 

@@ -41,7 +41,7 @@ class Ready(NamedTuple):
     vocabulary: int
     total_blocks: int
     speculates: bool  # at the server's own settings
-    refusal_of_blocks: str | None  # why no request may ask for block_confidence
+    refusals: dict[str, str]  # by decode_strategy: why the model can't take it
     arguments: PredictorArgument  # with the model's own settings filled in
 
 

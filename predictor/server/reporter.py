@@ -8,7 +8,8 @@ from typing import Literal
 
 from predictor.drafters.base import Step
 from predictor.engine.job import Job, as_fault
-from predictor.engine.loop import Engine, Timing
+from predictor.engine.loop import Engine
+from predictor.engine.timing import Timing
 from predictor.errors import PredictorError
 from predictor.server import messages
 from predictor.server.messages import Ending, Status, Update

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from predictor.errors import PredictorError
-from predictor.models.opening import open_model
+from predictor.model_loader.opening import open_model
 from predictor.server.errors import TOO_LONG, ApiError, bad_field
 from predictor.server.messages import Ready
 from predictor.text.decoding import IncrementalDecoder
@@ -27,7 +27,7 @@ class Texts:
         self._limits = ModelLimits(model.context, model.vocabulary)
         self.context = model.context
         self.settings_of_model = opened.sampling.keys()
-        self.refusal_of_blocks = model.refusal_of_blocks
+        self.refusals = model.refusals
         self._spellings = self._bare.vocabulary()
         self._longest_token = max(map(len, self._spellings))
         self.can_think = any(token in self._spellings for token in _THINKING_TOKENS)

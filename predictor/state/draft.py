@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 ROOT = -1
 T = TypeVar("T")
+View = tuple[int, int, Sequence[int]]  # a row's position; it sees that many leading slots, and then these
 _EXTRAS = ("confidences", "margins", "sources", "distributions")
 
 
@@ -115,30 +116,50 @@ class Draft:
             setattr(cut, name, (values := getattr(self, name)) and values[:count])
         return cut
 
+    # How the target is fed. A source whose rows are not its nodes overrides these four.
 
-class Block(Draft):
-    """Masks for the model to fill in. With a second copy of the last token before them, they see each other.
+    @property
+    def fed(self) -> Sequence[int]:
+        """The tokens that take the slots after the committed text.
 
-    Row i predicts the i-th next token, and none of them stays in the cache. If the block `is_verified`, row 0
-    is that of the last token's first copy, as in plain decoding, and the others are only guesses.
-    """
+        :meta private:
+        """
+        return self.tokens
 
-    def __init__(self, mask_token: int, size: int, is_verified: bool) -> None:
-        super().__init__([mask_token] * (size - 1))
-        self.size = size
-        self.is_verified = is_verified
+    def views(self, end: int) -> list[View]:
+        """What each of those sees, after `end` committed tokens.
 
-    def filled(self, draws: Sequence[int]) -> Draft:
-        """What this step may accept, given each row's draw."""
-        return NO_DRAFT if self.is_verified else Draft(draws[:-1], sources=["block"] * len(self))
+        :meta private:
+        """
+        views: list[View] = [(end - 1, end, ())]
+        for slot, parent in enumerate(self.parents, end):
+            position, prefix, further = views[parent + 1]
+            # A node that lies at its own position, as in a chain, just extends the prefix.
+            views.append(
+                (position + 1, prefix + 1, ()) if slot == prefix else (position + 1, prefix, (*further, slot))
+            )
+        return views[1:]
+
+    def scored_rows(self, end: int, count: int) -> Iterable[int]:
+        """The `count` rows of the pass that give logits, if its last is before `end`.
+
+        :meta private:
+        """
+        return range(end - count, end)
+
+    def filled(self, rows: Sequence[Any]) -> "Draft":
+        """What is verified, once the pass has given its rows. Only this very draft stays cached.
+
+        :meta private:
+        """
+        return self
 
 
 NO_DRAFT = Draft()
 
 
-def slots_of(draft: Draft) -> int:
-    """The room that it takes in the cache during a pass."""
-    return draft.size if isinstance(draft, Block) else len(draft)
+def as_draft(proposal: Draft | Sequence[int]) -> Draft:
+    return proposal if isinstance(proposal, Draft) else Draft(proposal)
 
 
 def first_chain(draft: Draft) -> Draft:

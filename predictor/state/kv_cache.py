@@ -1,23 +1,22 @@
-"""The paged KV cache: which blocks belong to which sequences."""
+"""The paged KV cache: groups of like layers over one budget, and which blocks belong to which sequences."""
 
 import heapq
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Sequence
 
-from predictor.ops.interface import CacheShape, Ops
+from predictor.state.cache_groups import CacheGroup
 from predictor.state.prefix_index import Prefix, PrefixIndex
+from predictor.state.request import Request
 
 
 class KVCache:
-    """A sequence's blocks are a plain list, which the methods here grow and shrink."""
+    """A sequence's block table is a plain list, which the methods here grow and shrink."""
 
-    def __init__(self, ops: Ops, shape: CacheShape, blocks: int, moves_slots: bool = True) -> None:
-        """Without `moves_slots` the layout is the model's own, so only whole blocks can be reused."""
-        self._ops = ops
-        self._moves_slots = moves_slots
-        self.storage = ops.new_cache(shape, blocks)
-        self.block_size = shape.block_size
-        self.total_blocks = blocks
+    def __init__(self, groups: Sequence[CacheGroup]) -> None:
+        self.groups = groups
+        self.block_size = groups[0].block_size
+        self.total_blocks = groups[0].total_blocks
+        self.block_bytes = sum(group.block_bytes for group in groups)
         self.touched_blocks = 0
         self.reset()
 
@@ -27,6 +26,8 @@ class KVCache:
         self._released = list(range(self.touched_blocks))
         self.prefixes = PrefixIndex(self.block_size)
         """The blocks that are offered to other sequences. They must not be written again."""
+        self.tables: dict[Request, list[int]] = {}
+        """The block table of each running request, for a drafter that has a group here."""
         self._sharers: Counter[int] = Counter()  # a block's users beyond the first
         self._kept: OrderedDict[int, None] = OrderedDict()  # unused but indexed; the oldest goes first
 
@@ -51,6 +52,8 @@ class KVCache:
             self._release(blocks.pop())
         while len(blocks) < needed:
             blocks.append(self._take())
+            for group in self.groups:
+                group.reserve(blocks[-1])
 
     def keep_path(self, blocks: Sequence[int], start: int, path: Sequence[int]) -> None:
         """Moves accepted nodes, stored at `start + node`, to their positions from `start` on."""
@@ -59,8 +62,8 @@ class KVCache:
             return blocks[slot // self.block_size] * self.block_size + slot % self.block_size
 
         moves = [(locate(start + n), locate(start + depth)) for depth, n in enumerate(path) if n != depth]
-        if moves:
-            self._ops.move_slots(self.storage, moves)
+        for group in self.groups if moves else ():
+            group.commit(moves)
 
     def forget(self, scope: Hashable) -> None:
         for block in self.prefixes.blocks_of(scope):
@@ -84,11 +87,11 @@ class KVCache:
             if self._kept.pop(block, True):
                 self._sharers[block] += 1
             blocks.append(block)
-        if not (rest and self._moves_slots):
+        if not (rest and all(group.copies_slots for group in self.groups)):
             return length - rest
         blocks.append(self._take())  # perhaps the very block that is copied
-        source, target = found[whole] * self.block_size, blocks[-1] * self.block_size
-        self._ops.move_slots(self.storage, [(source + slot, target + slot) for slot in range(rest)])
+        for group in self.groups:
+            group.reuse(found[whole], blocks[-1], rest)
         return length
 
     def _take(self) -> int:

@@ -53,7 +53,7 @@ def token_spellings(checkpoint: Checkpoint) -> list[str]:
 def _vocabulary(checkpoint: Checkpoint, pre_tokenizer: str | None) -> Vocabulary:
     if isinstance(checkpoint, GgufCheckpoint):
         return read_gguf_tokenizer(checkpoint.vocabulary, pre_tokenizer)
-    return read_tokenizer(checkpoint.folder)
+    return read_tokenizer(checkpoint.folder, checkpoint.tokenizer_class)
 
 
 def _renamed(vocabulary: Vocabulary, named: Mapping[str, str], folder: Path) -> Vocabulary:

@@ -10,7 +10,6 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from predictor.checkpoints import files
-from predictor.checkpoints.families import family_of_type
 from predictor.errors import PredictorError
 from predictor.options.kinds import is_unicode
 from predictor.text.added_tokens import Added, TokenSettings
@@ -49,17 +48,19 @@ _LLAMA3 = _Kind(
     True,
     word_pattern(3),
 )
-# By tokenizer_class without "Tokenizer" and in lower case, or by the model_type of a family without a row.
-_MERGING_KINDS = dict.fromkeys(("gpt", "gpt2", "gptj", "opt", "codegen"), _GPT2)
-_MERGING_KINDS |= dict.fromkeys(("qwen2", "qwen2_moe"), _QWEN2)
-_SENTENCEPIECE_KINDS = dict.fromkeys(("llama", "mixtral"), _LLAMA) | {"gemma": _GEMMA}
+# By tokenizer_class without "Tokenizer" and in lower case.
+_MERGING_KINDS = dict.fromkeys(("gpt", "gpt2", "gptj", "codegen"), _GPT2)
+_MERGING_KINDS |= {"qwen2": _QWEN2}
+_SENTENCEPIECE_KINDS = {"llama": _LLAMA, "gemma": _GEMMA}
 
 
-def read_tokenizer(folder: Path) -> Vocabulary:
+def read_tokenizer(folder: Path, usual_class: str | None = None) -> Vocabulary:
+    """`usual_class` is that of the model's family, for files that name none."""
     path = files.first_present(folder, files.TOKENIZER_FILES) or folder / files.TOKENIZER
     files.check_file(path)
     settings = TokenSettings(folder)
-    backend, named = (_read_whole if path.name == files.TOKENIZER else _assemble)(path, settings)
+    name = _class_of(folder, settings, usual_class)
+    backend, named = (_read_whole if path.name == files.TOKENIZER else _assemble)(path, settings, name)
     literal_ids = set()
     if isinstance(backend, tokenizers.Tokenizer):
         backend.encode_special_tokens = settings.values.get("split_special_tokens") is True
@@ -71,11 +72,11 @@ def read_tokenizer(folder: Path) -> Vocabulary:
     return Vocabulary(backend, named, literal_ids, settings.controls())
 
 
-def _assemble(path: Path, settings: TokenSettings) -> tuple[Any, dict[str, str]]:
+def _assemble(path: Path, settings: TokenSettings, name: str) -> tuple[Any, dict[str, str]]:
     """A backend from the older files, and its named tokens."""
     is_ranked = path.name != files.VOCABULARY and _RANKED_LINE.match(files.read_bytes(path))
     kinds = _MERGING_KINDS if path.name == files.VOCABULARY else _SENTENCEPIECE_KINDS
-    kind = _LLAMA3 if is_ranked else _find_kind(path, settings, kinds)
+    kind = _LLAMA3 if is_ranked else _find_kind(path, name, kinds)
     named = {**kind.named, **settings.named()}
     added = settings.all_added(named)
     start = named.get("bos_token") if settings.values.get("add_bos_token", kind.adds_start) else None
@@ -96,16 +97,18 @@ def is_library_fault(error: BaseException) -> bool:
     return isinstance(error, Exception) or type(error).__name__ == "PanicException"
 
 
-def _class_of(path: Path, settings: TokenSettings, kinds: Mapping[str, _Kind]) -> tuple[str, _Kind | None]:
-    config = files.read_optional_json(path.parent / files.CONFIG)
+def _class_of(folder: Path, settings: TokenSettings, usual: str | None) -> str:
+    config = files.read_optional_json(folder / files.CONFIG)
     name = settings.values.get("tokenizer_class") or settings.values.get("init_class")
-    family = family_of_type(model_type := config.get("model_type"))
-    name = str(name or config.get("tokenizer_class") or (family.tokenizer_class if family else model_type))
-    return name, kinds.get(name.removesuffix("Fast").removesuffix("Tokenizer").lower())
+    return str(name or config.get("tokenizer_class") or usual or config.get("model_type"))
 
 
-def _find_kind(path: Path, settings: TokenSettings, kinds: Mapping[str, _Kind]) -> _Kind:
-    name, kind = _class_of(path, settings, kinds)
+def _kind_of(name: str, kinds: Mapping[str, _Kind]) -> _Kind | None:
+    return kinds.get(name.removesuffix("Fast").removesuffix("Tokenizer").lower())
+
+
+def _find_kind(path: Path, name: str, kinds: Mapping[str, _Kind]) -> _Kind:
+    kind = _kind_of(name, kinds)
     if kind is None:
         raise PredictorError(
             f"{path} is for a tokenizer of class {name!r:.60}, whose rules are not supported; "
@@ -114,7 +117,7 @@ def _find_kind(path: Path, settings: TokenSettings, kinds: Mapping[str, _Kind]) 
     return kind
 
 
-def _read_whole(path: Path, settings: TokenSettings) -> tuple[Any, dict[str, str]]:
+def _read_whole(path: Path, settings: TokenSettings, name: str) -> tuple[Any, dict[str, str]]:
     text = files.read_text(path)
     try:
         backend = tokenizers.Tokenizer.from_str(text)
@@ -127,7 +130,7 @@ def _read_whole(path: Path, settings: TokenSettings) -> tuple[Any, dict[str, str
         ) from error
     stored = {entry.content: entry for entry in backend.get_added_tokens_decoder().values()}
     backend.add_tokens([token.for_tokenizers() for token in settings.beyond(stored)])
-    _, kind = _class_of(path, settings, _MERGING_KINDS | _SENTENCEPIECE_KINDS)
+    kind = _kind_of(name, _MERGING_KINDS | _SENTENCEPIECE_KINDS)
     defaults = {
         name: text
         for name, text in (kind.named if kind else {}).items()

@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.drafters.base import Drafter, Step
-from predictor.drafters.head.advisor import last_hidden
+from predictor.drafters.draft_head import last_hidden
 from predictor.engine.job import Job
 from predictor.engine.pipeline import Pipeline
 from predictor.errors import PredictorError
-from predictor.ops.head import unit_rms
 from predictor.runtime.row import RAW_LOGPROB, TOKEN
 from predictor.state.request import Request
 from predictor.text.tokenizer import Prompt
+from predictor.training.features import unit_rms
 
 TOP_COUNT = 8
 MOST_HELD_OUT = 32
@@ -52,7 +52,7 @@ class Recorder(Drafter):
     def observe(self, request: Request, step: Step) -> None:
         top = step.rows.entries[0, 1 + TOP_COUNT : 1 + 2 * TOP_COUNT]
         self.seen[request].append(
-            (step.tokens[0], top[:, TOKEN], top[:, RAW_LOGPROB], unit_rms(last_hidden(step)))
+            (step.tokens[0], top[:, TOKEN], top[:, RAW_LOGPROB], unit_rms(last_hidden(step).numpy()[0]))
         )
 
 

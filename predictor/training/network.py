@@ -1,4 +1,4 @@
-"""The head in Paddle, with its starting weights. predictor/ops/head.py runs the result."""
+"""The head in Paddle, with its starting weights. predictor/models/draft_head.py runs the result."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from predictor.models.decoder import Decoder
+from predictor.model_loader.decoder import Decoder
+from predictor.models.draft_head import EPSILON
 from predictor.ops.framework import copy_to, paddle
-from predictor.ops.head import EPSILON, features
-from predictor.ops.interface import Ops, Tensor
+from predictor.ops.interface import Ops
+from predictor.ops.operands import Tensor
 from predictor.training.arguments import TrainingArgument
+from predictor.training.features import features
 from predictor.training.products import Products
 
 Weights = dict[str, NDArray[Any]]
@@ -30,14 +32,12 @@ def starting_weights(records: NDArray[Any], target: Decoder, sizes: TrainingArgu
     vocabulary = np.argsort(-counts, kind="stable")[: sizes.head_vocabulary].astype(np.int32)
     log_counts = np.log1p(np.append(counts[vocabulary], counts.sum() - counts[vocabulary].sum()))
     sample = records[:: -(-len(records) // SAMPLED_ROWS)]
-    joined = features(
-        sample["hidden"].astype(np.float32), sample["token"], target.weights.embedding, target.ops
-    )
+    joined = features(sample["hidden"].astype(np.float32), sample["token"], target)
 
     # The target's own output rows, along their main directions; the last column is the log frequency.
-    ops = target.ops
-    rows = (
-        ops.embed(ops.tensor(vocabulary), target.weights.output).numpy() * target.weights.final_norm.numpy()
+    last = target.products[-1]
+    rows = target.ops.embed(vocabulary.tolist(), last.matrix).numpy() * (
+        last.norm.weight.numpy() if last.norm else 1
     )
     rows -= rows.mean(0)
     variances, directions = np.linalg.eigh(rows.T @ rows)

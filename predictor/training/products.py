@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.ops.framework import paddle
-from predictor.ops.interface import Matrix, MatrixShape, Ops, Tensor
+from predictor.ops.interface import Ops
+from predictor.ops.operands import Matrix, MatrixShape, Tensor
 
 
 class Products:
@@ -17,7 +18,7 @@ class Products:
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         """`x @ weight.T`. A weight that takes no gradient must never change."""
-        if self._ops.device == "cpu" and self._ops.bit_exact:
+        if self._ops.device == "cpu" and self._ops.is_batch_invariant:
             return _Linear.apply(x, weight, self)
         return paddle.matmul(x, weight, transpose_y=True)
 

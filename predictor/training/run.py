@@ -18,6 +18,7 @@ from predictor.drafters.head.file import HeadFile, write_head
 from predictor.engine.identity import answer_identity
 from predictor.engine.pipeline import Pipeline
 from predictor.errors import PredictorError
+from predictor.runtime.runner import require_decoder
 from predictor.text.tokenizer import Prompt
 from predictor.training.answers import Answers, Recorder, record_type
 from predictor.training.arguments import TrainingArgument
@@ -51,7 +52,7 @@ class Run:
         recording = copy.copy(arguments)  # `replace` would count every option as given
         recording.speculate_method = recorder
         self._pipeline = pipeline = Pipeline(recording)
-        self._target = target = pipeline.engine.runner.decoder()
+        self._target = target = require_decoder(pipeline.engine.runner.model)
         self._depths = sorted({math.ceil(share * target.config.num_layers) for share in DEPTH_SHARES})
         pipeline.engine.runner.tap(self._depths)
         self._record = record_type(len(self._depths), target.config.hidden_size)

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.drafters.head.network import output_rows
-from predictor.models.decoder import Decoder
+from predictor.model_loader.decoder import Decoder
 from predictor.ops.framework import paddle
-from predictor.ops.head import features
-from predictor.ops.interface import Tensor
+from predictor.ops.operands import Tensor
+from predictor.training.features import features
 from predictor.training.network import Network, Weights
 
 BATCH_ROWS = 512
@@ -91,7 +91,7 @@ class Trainer:
         places = np.minimum(wanted, last)
         is_real = (wanted <= last) & (self._answers[places] == self._answers[origins])
         hidden, target = self._records["hidden"][starts].astype(np.float32), self._target
-        joined = features(hidden, self._tokens[starts], target.weights.embedding, target.ops)
+        joined = features(hidden, self._tokens[starts], target)
         return self.network.logits(joined, previous), places, is_real
 
     def _update(self, rate: float, number: int) -> None:

@@ -10,8 +10,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from predictor.checkpoints import files
-from predictor.checkpoints.checkpoint import open_checkpoint
-from predictor.models.config import parse_config
+from predictor.model_loader.families import record
+from predictor.model_loader.loading import open_checkpoint
 from tests.checkpoints.faults import refused
 from tests.tiny_model import write_tiny_model
 
@@ -70,7 +70,7 @@ def test_reading_in_slices_does_not_keep_the_file_resident(folder):
     save_file({"big": np.ones((96, 2**18), np.float32)}, folder / files.WEIGHTS)  # 1 MiB a row
     script = f"""
 import re, sys
-from predictor.checkpoints.checkpoint import open_checkpoint
+from predictor.model_loader.loading import open_checkpoint
 peak = lambda: int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) >> 10
 weights = open_checkpoint({str(folder)!r}).weights
 before = peak()
@@ -110,7 +110,7 @@ def test_the_home_folder_is_expanded(folder, monkeypatch):
 def test_the_config_is_checked_before_the_weights(tmp_path):
     (tmp_path / files.CONFIG).write_text('{"model_type": "gpt2"}')
     with refused("gpt2"):
-        open_checkpoint(str(tmp_path), parse_config)
+        open_checkpoint(str(tmp_path), record)
 
 
 def test_the_fingerprint_follows_content_and_not_place_or_time(folder, tmp_path):

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 from huggingface_hub import constants
 
-from predictor.checkpoints.checkpoint import open_checkpoint
-from predictor.models.config import parse_config
+from predictor.model_loader.families import record
+from predictor.model_loader.loading import open_checkpoint
+from predictor.model_loader.tensors import find_tensors
 from predictor.text.loading import load_tokenizer
 from tests.checkpoints.faults import refused
 from tests.checkpoints.test_hub import NAME, downloaded, hub  # noqa: F401
 from tests.gguf_model import stored_as, write_gguf
+from tests.models.recorded import summary_of
 from tests.tiny_model import END_TOKEN_IDS
 
 QUERY, KEY = (f"model.layers.1.self_attn.{part}_proj.weight" for part in "qk")
@@ -20,14 +22,16 @@ ONES = np.ones(64, np.float32)
 def opened(tiny_model, tmp_path):
     def write_and_open(metadata=(), tensors=(), kind="F32"):
         path = write_gguf(tmp_path / "a.gguf", tiny_model, kind, metadata, tensors)
-        return open_checkpoint(str(path), parse_config)
+        checkpoint = open_checkpoint(str(path), record)
+        find_tensors(checkpoint, record(checkpoint.config))
+        return checkpoint
 
     return write_and_open
 
 
 def test_config_and_tokenizer_equal_the_folders(opened, tiny_model):
     checkpoint, folder = opened(), open_checkpoint(str(tiny_model))
-    assert parse_config(checkpoint.config) == parse_config(
+    assert summary_of(checkpoint.config) == summary_of(
         folder.config | {"rms_norm_eps": float(np.float32(1e-5))}
     )
     assert checkpoint.end_token_ids == set(END_TOKEN_IDS)

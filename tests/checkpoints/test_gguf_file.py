@@ -7,11 +7,12 @@ import gguf
 import numpy as np
 import pytest
 
-from predictor.checkpoints.checkpoint import open_checkpoint
 from predictor.checkpoints.gguf import header as gguf_header
 from predictor.checkpoints.gguf.file import GgufFile
 from predictor.errors import PredictorError
-from predictor.models.config import parse_config
+from predictor.model_loader.families import record
+from predictor.model_loader.loading import open_checkpoint
+from predictor.model_loader.tensors import find_tensors
 from predictor.text.loading import load_tokenizer
 from tests.checkpoints.faults import refused
 from tests.gguf_model import stored_as, write_file, write_gguf
@@ -123,7 +124,8 @@ def test_a_mutated_model_opens_or_is_refused_in_one_line(tiny_model, tmp_path):
         )
         path.write_bytes(data)
         try:
-            checkpoint = open_checkpoint(str(path), parse_config)
+            checkpoint = open_checkpoint(str(path), record)
+            find_tensors(checkpoint, record(checkpoint.config))
             checkpoint.weights.read("model.layers.1.self_attn.k_proj.weight")
             load_tokenizer(checkpoint).encode_prompt("hi there")
         except PredictorError as error:

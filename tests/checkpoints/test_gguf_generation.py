@@ -6,9 +6,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from benchmarks.engines.gguf_files import gguf_file
-from predictor.checkpoints.checkpoint import open_checkpoint
 from predictor.evaluation.internals import engine_of
 from predictor.evaluation.passes import forced_logits
+from predictor.model_loader.loading import open_checkpoint
 from tests.gguf_model import llama_cpp_logits, needs_llama_cpp, run_llama_cpp, write_gguf
 from tests.scripted import PROMPTS, answers, load, load_drafting, total
 from tests.tiny_model import write_tiny_model
@@ -81,13 +81,13 @@ def wide(tmp_path_factory):
 def test_blocks_keep_their_values_and_their_size_in_memory(wide, tmp_path, kind, format):
     path = write_gguf(tmp_path / "a.gguf", wide, kind)
     runner, stored = engine_of(load(path)).runner, open_checkpoint(str(path)).weights
-    weights, ops = runner.model.weights, runner.ops
+    matrices, ops = [product.matrix for product in runner.model.products], runner.ops
     for matrix, names in [
-        (weights.output, ["lm_head.weight"]),
-        (weights.layers[1].qkv, [f"model.layers.1.self_attn.{part}_proj.weight" for part in "qkv"]),
-        (weights.layers[0].down, ["model.layers.0.mlp.down_proj.weight"]),
+        (matrices[-1], ["lm_head.weight"]),
+        (matrices[4], [f"model.layers.1.self_attn.{part}_proj.weight" for part in "qkv"]),
+        (matrices[3], ["model.layers.0.mlp.down_proj.weight"]),
     ]:
-        held = ops.embed(ops.tensor(np.arange(matrix.outputs, dtype=np.int32)), matrix).numpy()
+        held = ops.embed(range(matrix.outputs), matrix).numpy()
         np.testing.assert_array_equal(held, np.concatenate([stored.read(name) for name in names]))
         assert matrix.format == format
     assert ops.matrix_bytes(matrix.shape) == stored.read_blocks(names[0]).size

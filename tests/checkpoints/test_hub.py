@@ -17,9 +17,9 @@ from huggingface_hub import constants, errors
 
 from predictor.arguments import PredictorArgument
 from predictor.checkpoints import files, paddlenlp_zoo
-from predictor.checkpoints.checkpoint import open_checkpoint
-from predictor.models.config import parse_config
-from predictor.models.opening import open_model
+from predictor.model_loader.families import record
+from predictor.model_loader.loading import open_checkpoint
+from predictor.model_loader.opening import open_model
 from tests.checkpoints.faults import refused
 from tests.checkpoints.paddlenlp_files import write_paddlenlp_model
 from tests.tiny_model import write_tiny_model
@@ -164,7 +164,7 @@ def test_paddlenlp_files_are_fetched_once(hub, tmp_path, shards, tokenizer):
         (hub.folder / name).write_text(json.dumps({name: 0}))
     needed = {path.name for path in hub.folder.iterdir()}
     (hub.folder / "optimizer.pdopt").write_text("large")
-    assert "model.norm.weight" in open_checkpoint(NAME, parse_config).weights
+    assert "model.norm.weight" in open_checkpoint(NAME, record).weights
     assert downloaded(hub) == needed
     hub.requests.clear()
     open_checkpoint(NAME)
@@ -213,7 +213,7 @@ def test_only_a_name_that_the_hub_lacks_goes_to_the_zoo(hub, monkeypatch, fault)
     else:
         (hub.folder / files.CONFIG).write_text('{"model_type": "gpt2"}')
         with refused("gated|could not be downloaded|gpt2"):
-            open_checkpoint(NAME, parse_config)
+            open_checkpoint(NAME, record)
 
 
 def test_an_adapter_in_a_model_s_repository_comes_with_it(hub):
@@ -244,7 +244,7 @@ def test_an_adapter_s_template_comes_from_the_hub_once(hub, tmp_path):
 def test_an_unsupported_architecture_is_refused_before_the_weights_come(hub):
     (hub.folder / files.CONFIG).write_text('{"model_type": "gpt2"}')
     with refused("gpt2"):
-        open_checkpoint(NAME, parse_config)
+        open_checkpoint(NAME, record)
     assert downloaded(hub) == {files.CONFIG}
 
 

@@ -9,9 +9,8 @@ from safetensors.numpy import save_file
 
 from predictor import PredictorArgument, create_predictor
 from predictor.checkpoints import files, paddlenlp, paddlenlp_package
-from predictor.checkpoints.checkpoint import open_checkpoint
-from predictor.models.config import parse_config
-from predictor.models.loading import open_target
+from predictor.model_loader.families import record
+from predictor.model_loader.loading import open_checkpoint, open_target
 from tests.checkpoints.faults import refused
 from tests.checkpoints.paddlenlp_files import change_config, write_paddlenlp_model
 
@@ -70,7 +69,7 @@ def test_quirks_of_its_configs(tmp_path):
     change_config(
         tmp_path, architectures=["LlamaForCausalLMPipe"], quantization_config=off, tie_word_embeddings=True
     )
-    assert not parse_config(open_target(str(tmp_path)).config).tied_embeddings  # it has an output layer
+    assert not record(open_target(str(tmp_path)).config).config.tied_embeddings  # it has an output layer
     change_config(tmp_path, quantization_config=off | {"weight_quantize_algo": "nf4"})
     with refused("quantization_config"):
         open_target(str(tmp_path))

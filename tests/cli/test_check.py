@@ -127,7 +127,7 @@ def test_a_check_that_had_nothing_to_test_says_so(check, method):
 
 
 def test_ops_that_are_not_exact_fail(check, monkeypatch):
-    monkeypatch.setattr(NativeOps, "bit_exact", False)
+    monkeypatch.setattr(NativeOps, "is_batch_invariant", False)
     outcome = check()
     assert (outcome.code, marked(outcome, "FAIL")) == (1, ["ops"])
 

@@ -97,7 +97,7 @@ def test_a_setting_that_an_older_record_lacks_had_its_default(refusal, answer_fi
 def test_a_run_resumes_though_free_memory_gives_it_another_context(answer_file, monkeypatch):
     for free, context in [(1 << 17, 128), (1 << 18, 256)]:
         monkeypatch.setattr(type(load_ops(1)), "free_memory", lambda self, free=free: free)
-        monkeypatch.setattr("predictor.models.weights.check_memory", lambda *arguments: None)
+        monkeypatch.setattr("predictor.model_loader.weights.check_memory", lambda *arguments: None)
         outcome = answer_file("--resume")
         assert outcome.code == 0
         assert f"context {context} (limited" in outcome.err

@@ -9,7 +9,7 @@ from predictor.engine.loop import Engine
 from predictor.engine.pipeline import Pipeline
 from predictor.errors import PredictorError
 from predictor.evaluation.internals import engine_of
-from predictor.ops.interface import MatrixShape
+from predictor.ops.operands import MatrixShape
 from predictor.predictor import predictor_on
 from predictor.runtime.runner import ModelRunner
 from predictor.state.draft import Draft

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.cuda.libraries import Libraries, sanitizer_environment
 from benchmarks.cuda.parts import run_part
 from custom_ops.compiling import SOURCE
-from predictor.checkpoints.families import FAMILIES
+from predictor.model_loader.families import all_families
 from tests.cuda.builds import prove
 
 pytestmark = pytest.mark.cuda
@@ -26,7 +26,9 @@ def test_the_whole_proof_passes_without_paddle(build_dir, tmp_path):
     assert (record["card"], record["finished"], record["failed"]) == ("emulated", True, 0)
     for path in ("hopper", "portable"):
         assert all(names_in(record, part, path) for part in ("start", "kernels", "bits"))
-        assert {name.split()[0] for name in names_in(record, "families", path)} == {f.name for f in FAMILIES}
+        assert {name.split()[0] for name in names_in(record, "families", path)} == {
+            f.name for f in all_families()
+        }
         assert {"n-grams verified by top1", "n-grams verified by topp_window"} < {
             *names_in(record, "generation", path)
         }
@@ -99,6 +101,14 @@ TILES, SHAPES, WRONG = "every_tile_of_rows", "attention_of_every_shape", "Assert
             "emulation: ",
         ),
         ("kv_cache.cu", "AwaitEarlierKernels();", "", "layers", WRONG),
+        ("rows.cu", "AwaitEarlierKernels();\n  float squares", "float squares", "random_programs", WRONG),
+        (
+            "rows.cu",
+            "AwaitEarlierKernels();\n  for (int i = blockIdx.y",
+            "for (int i = blockIdx.y",
+            "random_programs",
+            WRONG,
+        ),
         ("attention.cu", "AwaitEarlierKernels();  // keys", "//", SHAPES, WRONG),
         (
             "attention.cu",
@@ -130,7 +140,11 @@ def test_a_missing_wait_for_a_stage_is_caught_on_the_portable_path(errors_with):
 
 def test_an_overrun_is_caught(errors_with):
     (error,) = errors_with(
-        "decoder.cu", "i < job.width", "i <= job.width", ["rows_and_staging"], is_sanitized=True
+        "rows.cu",
+        "i < job.width; i += kThreads",
+        "i <= job.width; i += kThreads",
+        ["rows_and_staging"],
+        is_sanitized=True,
     )
     assert "heap-buffer-overflow" in error
 

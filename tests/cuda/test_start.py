@@ -11,7 +11,7 @@ from predictor.errors import PredictorError
 from predictor.ops import framework, loading, start_check
 from predictor.ops.cuda import CudaOps
 from predictor.ops.framework import paddle
-from predictor.ops.interface import FORMAT_BITS
+from predictor.ops.operands import FORMAT_BITS
 from predictor.training.network import FROZEN, Network
 
 pytestmark = pytest.mark.cuda

@@ -6,8 +6,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from benchmarks.cuda.check_products import as_multiplied, rounded
-from predictor.ops.interface import FORMAT_BITS, GGUF_BLOCKS, CacheShape, LayerStack, MatrixShape
-from predictor.ops.plain import PlainOps, _norm
+from benchmarks.programs import run_attention, run_layers, run_linear
+from predictor.ops.framework import share
+from predictor.ops.operands import FORMAT_BITS, GGUF_BLOCKS, CacheShape, MatrixShape, Sampling
+from predictor.ops.plain import PlainOps
+from predictor.ops.plain_program import Interpreter
 from predictor.ops.row_settings import RowSettings
 from predictor.state.batch import Feed, flatten
 from predictor.state.draft import Draft
@@ -26,13 +29,17 @@ from tests.ops.operands import (
 pytestmark = pytest.mark.cuda
 
 
+class GpuRounding(Interpreter):
+    def product(self, x, own):
+        x = share(rounded(x.numpy(), own.matrix.format))
+        weights = share(as_multiplied(own.matrix.data.numpy(), own.matrix.format))
+        return super().product(x, own._replace(matrix=own.matrix._replace(data=weights, format="float32")))
+
+
 class RoundingAsTheGpu(PlainOps):
     """The twin, with a product's operands rounded as the tensor cores get them."""
 
-    def linear(self, x, matrix, *, norm=None, epsilon=0.0, **options):
-        x = self.tensor(rounded(_norm(x, norm, epsilon).numpy(), matrix.format))
-        weights = self.tensor(as_multiplied(matrix.data.numpy(), matrix.format))
-        return super().linear(x, matrix._replace(data=weights, format="float32"), **options)
+    interpreter = GpuRounding
 
 
 @pytest.fixture(params=[False, True], ids=["forward", "reversed"])
@@ -54,9 +61,9 @@ def test_matrix_ops(both, format):
             ops.tensor, (normal(1, 11, inputs), 1 + normal(2, inputs) / 8, normal(3, 11, 96))
         )
         results = (
-            ops.embed(ops.tensor(np.arange(96, dtype=np.int32)), matrix),
-            ops.linear(x, matrix, residual=residual),
-            ops.take_rows(ops.linear(x, matrix, norm=norm, epsilon=1e-5, gated=True), [7, 0, 7]),
+            ops.embed(range(96), matrix),
+            run_linear(ops, x, matrix, residual=residual),
+            ops.take_rows(run_linear(ops, x, matrix, norm=norm, epsilon=1e-5, swiglu=True), [7, 0, 7]),
         )
         return [result.numpy() for result in results]
 
@@ -83,10 +90,10 @@ def test_an_adapter(both):
 def test_varied_layers_over_a_tree(both):
     def work(ops):
         layers = varied_layers(ops, ["float32"] * 4, 40, 48, 4, 2, 8)
-        stack = LayerStack(layers, 0, 4, ops.tensor(np.float32([1, 0.3, 0.1, 0])), 1e-2)
+        settings = (4, ops.tensor(np.float32([1, 0.3, 0.1, 0])), 1e-2)
         plan = flatten([Feed([0] * 11, 0, [0], Draft([1, 2, 3], [-1, -1, 1]))], ops).plan
         cache = ops.new_cache(CacheShape(2, 2, 8, 16, "float32"), 1)
-        return ops.layers(ops.tensor(normal(9, 14, 40)), stack, plan, cache).numpy()
+        return run_layers(ops, ops.tensor(normal(9, 14, 40)), layers, *settings, plan, cache).numpy()
 
     assert_allclose(*both(work), atol=5e-5, equal_nan=False)
 
@@ -101,8 +108,8 @@ def test_attention_over_a_tree_and_after_a_move(both, dtype):
 
         def attend(*feeds):
             batch = flatten(feeds, ops)
-            qkv = ops.tensor(normal(len(outputs), batch.row_count, 10 * 24))
-            outputs.append(ops.attention(qkv, frequencies, batch.plan, cache, 1, 6).numpy())
+            qkv = ops.tensor(normal(len(outputs), len(batch.tokens), 10 * 24))
+            outputs.append(run_attention(ops, qkv, frequencies, batch.plan, cache, 1, 6).numpy())
 
         attend(Feed([0] * 14, 0, [3, 1], tree), Feed([0] * 17, 0, [0, 4]))
         ops.move_slots(cache, [(63, 62), (17, 63), (18, 16)])
@@ -120,7 +127,7 @@ def test_sample(both):
     ]
     pool = np.random.default_rng(0).integers(0, 700, 60, np.int32)
     inputs = (2 * normal(4, 5, 700), np.array(settings, np.float64), pool, np.float64([0, 9, 8]))
-    ours, twin = both(lambda ops: ops.sample(*map(ops.tensor, inputs), 4, 3).numpy())
+    ours, twin = both(lambda ops: ops.sample(Sampling(*map(ops.tensor, inputs), 4, 3)).numpy())
     assert_array_equal(ours[..., 0], twin[..., 0])
     assert_allclose(ours, twin, atol=1e-5)
 

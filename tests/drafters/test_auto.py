@@ -19,7 +19,7 @@ def distinct(count, first=0):
 
 
 def new_auto():
-    return Auto(16, None, remembers=True, file=None)
+    return Auto(16, (), remembers=True, file=None)
 
 
 def start(auto, prompt, references=()):

@@ -8,12 +8,14 @@ from safetensors.numpy import load_file, save_file
 
 from predictor import PredictorError
 from predictor.arguments import GenerationSettings
+from predictor.drafters._payoff import PROBE_SHARE
 from predictor.drafters.base import Order, Step, Terms
-from predictor.drafters.head.advisor import LONGEST_REST, last_hidden
+from predictor.drafters.draft_head import last_hidden
 from predictor.evaluation.internals import engine_of
-from predictor.runtime.runner import ModelRunner
+from predictor.runtime.runner import runners_on_one_cache
 from predictor.state.draft import NO_DRAFT
 from predictor.state.request import Request
+from tests.heads import hidden_states
 from tests.internals import is_idle
 from tests.scripted import POLICIES, PROMPTS, TreeOracle, answers, load, total
 from tests.tiny_model import write_tiny_model
@@ -71,9 +73,9 @@ def test_a_step_has_the_hidden_states_of_its_last_accepted_row(head_target):
     def states(drafter, batch_size):
         predictor = load(head_target, drafter, batch_size=batch_size, prefill_chunk_size=16, **GREEDY)
         engine, seen = engine_of(predictor), {}
-        engine.runner.tap([1, 3])
+        engine.runner.tap([1, 3, 4])
         engine.listeners.append(
-            lambda job, step, _: seen.update({tuple(job.request.tokens): last_hidden(step)})
+            lambda job, step, _: seen.update({tuple(job.request.tokens): last_hidden(step).numpy()[0]})
         )
         return predictor.generate(PROMPTS), seen
 
@@ -98,18 +100,22 @@ def test_a_head_that_does_not_pay_rests_and_is_tried_again(head_target, trained_
     predictor = with_head(head_target, trained_head)
     drafter = engine_of(predictor).speculation.drafter
     request = Request([1, 2], 1, GenerationSettings(), 0)
+    hidden = hidden_states(engine_of(predictor).runner.ops, np.ones((1, 3, 64), "f"))
     drafter.start(request, False)
+    drafter.payoff.seconds, drafter.payoff.add_pass = 1.0, lambda seconds: None
     drafter.observe(
         request,
-        Step(draft=NO_DRAFT, path=(), tokens=[2], rows=SimpleNamespace(hidden=np.ones((1, 3, 64), "f"))),
+        Step(draft=NO_DRAFT, path=(), tokens=[2], rows=SimpleNamespace(hidden=hidden)),
     )
+
+    steps = round(2.5 / PROBE_SHARE)
 
     def runs(token_rate):
         order = Order(request=request, limit=4, takes_trees=True, terms=Terms(token_rate=token_rate))
-        return sum(bool(drafter.propose_batch([order])[0]) for _ in range(2 * LONGEST_REST + 2))
+        return sum(bool(drafter.propose_batch([order])[0]) for _ in range(steps))
 
-    assert runs(1e-9) == 2 * LONGEST_REST + 2
-    assert runs(1e12) == 2
+    assert runs(1e-9) == steps
+    assert runs(1) == 2  # a pass takes as long as a token
 
 
 @pytest.mark.parametrize(
@@ -174,4 +180,4 @@ def test_a_model_that_is_not_our_decoder_is_refused(head_target):
 
     inner = engine_of(load(head_target)).runner.model
     with pytest.raises(PredictorError, match="wrapped PaddleNLP model"):
-        ModelRunner(Wrapped(), 64, 1, 16, None).tap([1])
+        runners_on_one_cache([Wrapped()], 64, 1, 16, None)[0].tap([1])

@@ -131,11 +131,10 @@ def test_cost_rests_a_useless_draft_model_and_wakes_it(tmp_path, monkeypatch):
     assert speed_over_plain("v") > 2
 
 
-def test_preempted_requests_give_way_in_the_draft_cache(tiny_model, monkeypatch):
-    monkeypatch.setattr("predictor.drafters.model.advisor.MOST_NODES", 5)
+def test_preempted_requests_give_way_in_the_draft_cache(tiny_model):
     prompts, shared = list("abcd"), {"max_length": 300, "seed": 0, "ignore_eos": True}
     baseline = load(tiny_model, **shared)
-    options = FIXED | shared | {"batch_size": 4, "kv_cache_memory": 20 * block_bytes(baseline)}
+    options = FIXED | shared | {"batch_size": 4, "kv_cache_memory": 40 * block_bytes(baseline)}
     predictor = load_drafting(tiny_model, "draft_model", tiny_model, **options)
     results = predictor.generate(prompts)
     assert answers(results) == answers(baseline.generate(prompts))

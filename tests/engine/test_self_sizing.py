@@ -46,7 +46,7 @@ def test_preempted_requests_equal_plain(tiny_model, monkeypatch, drafter, policy
     options = {
         "speculate_draft_policy": policy,
         "batch_size": 4,
-        "kv_cache_memory": 5 * block_bytes(baseline),
+        "kv_cache_memory": 5 * block_bytes(load_with_copy(tiny_model, drafter)),
     }
     predictor = load_with_copy(tiny_model, drafter, **options, **shared)
     simulate_time(predictor, monkeypatch, *CHEAP_ROWS)

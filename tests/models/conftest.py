@@ -1,8 +1,12 @@
+import importlib
 import shutil
+import sys
 
 import pytest
 
-from predictor.models import decoder
+from predictor import models
+from predictor.model_loader import decoder
+from predictor.model_loader.families import all_families
 from tests.models.adapters import BASES, save_adapter
 from tests.models.saved import save_with_transformers
 
@@ -33,3 +37,22 @@ def own_copy(adapter, tmp_path):
 @pytest.fixture
 def no_loading(monkeypatch):
     monkeypatch.setattr(decoder, "load_weights", None)
+
+
+@pytest.fixture
+def add_family(tmp_path, monkeypatch):
+    """Puts a file beside those of predictor/models, for one test."""
+    folder, names = tmp_path / "families", []
+    folder.mkdir()
+    monkeypatch.setattr(models, "__path__", [*models.__path__, str(folder)])
+
+    def add(name, source):
+        (folder / f"{name}.py").write_text(source, encoding="utf-8")
+        names.append(f"{models.__name__}.{name}")
+        importlib.invalidate_caches()
+        all_families.cache_clear()
+
+    yield add
+    all_families.cache_clear()
+    for name in names:
+        sys.modules.pop(name, None)

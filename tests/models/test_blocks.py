@@ -9,9 +9,10 @@ import pytest
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from gguf.quants import dequantize, quantize
 
-from predictor.checkpoints.checkpoint import open_checkpoint
-from predictor.models import layout, matrices
-from predictor.models.decoder import Decoder
+from predictor.model_loader import matrices
+from predictor.model_loader.decoder import Decoder
+from predictor.model_loader.families import record
+from predictor.model_loader.loading import open_checkpoint
 from predictor.ops.loading import load_ops
 from tests.checkpoints.faults import refused
 from tests.tiny_model import write_tiny_model
@@ -48,6 +49,9 @@ class BlockSource:
     def __contains__(self, name):
         return name in self.floats
 
+    def __iter__(self):
+        return iter(self.floats)
+
     def shape(self, name):
         return self.floats.shape(name)
 
@@ -75,13 +79,11 @@ def load(floats, monkeypatch):
         """The model, the format of each matrix, and how far each module is from its stored values."""
         source = BlockSource(floats.weights, kind, others or {})
         model = Decoder(replace(floats, weights=source), load_ops(1), **options)
-        weights, (layer,), errors = model.weights, model.weights.layers, {}
-        held = [layer.qkv, layer.attention_out, layer.gate_up, layer.down, weights.output, weights.embedding]
-        for matrix, joined in zip(held, layout.all_matrices(model.config), strict=True):
-            rows = model.ops.embed(
-                model.ops.tensor(np.arange(matrix.outputs, dtype=np.int32)), matrix
-            ).numpy()
-            if joined.gated:
+        graph, errors = record(floats.config).graph, {}
+        held = [*(product.matrix for product in model.products), model.embedding]
+        for matrix, joined in zip(held, [*graph.products, *graph.tables], strict=True):
+            rows = model.ops.embed(range(matrix.outputs), matrix).numpy()
+            if joined.is_swiglu:
                 pieces = rows.reshape(-1, 2, 16, 256).swapaxes(0, 1).reshape(2, -1, 256)
             else:
                 pieces = np.split(rows, np.cumsum(list(joined.modules.values()))[:-1])
@@ -112,7 +114,7 @@ def load(floats, monkeypatch):
 )
 def test_kinds_with_a_kernel_keep_every_value(load, caplog, kind, others, formats, storage):
     model, held, errors = load(kind, others)
-    assert (held, model.storage, model.cache_shape(16).dtype) == (formats.strip(), storage, "float16")
+    assert (held, model.storage, model.cache_shapes(16)[0].dtype) == (formats.strip(), storage, "float16")
     assert not any(errors.values())
     assert not caplog.records
 
@@ -126,10 +128,10 @@ def test_other_kinds_are_converted_and_one_line_says_so(load, caplog):
     assert errors.pop("down_proj") < 0.1
     assert max(errors.values()) < 0.03
     assert "Q4_K as int6" in model.storage
-    (record,) = caplog.records
-    assert (record.name, record.levelno) == ("predictor", logging.WARNING)
-    assert "Q3_K to int4, Q4_K to int6, Q4_K to int8, Q5_0 to int6, Q6_K to int6" in record.message
-    in_memory, in_file = map(float, re.findall(r"([\d.]+) MB", record.message))
+    (warning,) = caplog.records
+    assert (warning.name, warning.levelno) == ("predictor", logging.WARNING)
+    assert "Q3_K to int4, Q4_K to int6, Q4_K to int8, Q5_0 to int6, Q6_K to int6" in warning.message
+    in_memory, in_file = map(float, re.findall(r"([\d.]+) MB", warning.message))
     assert in_file == pytest.approx((1036 * 144 + 8 * 210 + 256 * 110 + 260 * 176) / 1e6, rel=0.01)
     assert in_memory == pytest.approx((256 * 272 + 1048 * 208 + 256 * 144) / 1e6, rel=0.06)
 
@@ -155,7 +157,7 @@ def test_a_type_from_the_user_takes_effect(load, caplog, kind, option, formats, 
     model, held, errors = load(kind, **option)
     assert (held, [model.storage]) == (formats.strip(), list(option.values()))
     assert max(errors.values()) <= most
-    assert model.cache_shape(16).dtype == option.get("dtype", "float16")
+    assert model.cache_shapes(16)[0].dtype == option.get("dtype", "float16")
     assert not caplog.records
 
 
@@ -168,7 +170,7 @@ def test_a_quant_type_leaves_a_file_alone_that_is_already_so(load, kind, bits):
 
 @pytest.mark.parametrize(
     ("claim", "pattern"),
-    [({"num_hidden_layers": 4096}, r"layers\.1\."), ({"vocab_size": 2**24}, "lm_head.*16777216")],
+    [({"num_hidden_layers": 4096}, r"layers\.1\."), ({"vocab_size": 2**24}, "embed_tokens.*16777216")],
 )
 def test_huge_claims_are_refused_before_anything_is_read_or_allocated(floats, monkeypatch, claim, pattern):
     ops = load_ops(1)

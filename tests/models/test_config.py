@@ -4,9 +4,9 @@ import json
 import numpy as np
 import pytest
 
-from predictor.checkpoints.families import FAMILIES, is_known
-from predictor.models.config import parse_config
+from predictor.model_loader.families import all_families, is_known
 from tests.checkpoints.faults import refused
+from tests.models.recorded import rope_frequencies, summary_of
 
 BASE = {
     "architectures": ["LlamaForCausalLM"],
@@ -45,22 +45,21 @@ def test_a_config_means_what_it_means_to_transformers(settings):
     from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
     theirs = LlamaConfig.from_dict(copy.deepcopy(BASE | settings))
-    ours = parse_config(BASE | settings)
-    assert parse_config(json.loads(theirs.to_json_string())) == ours
-    assert ours.family.name == "Llama"
+    ours = summary_of(BASE | settings)
+    assert summary_of(json.loads(theirs.to_json_string())) == ours
+    assert ours.family == "Llama"
     assert (ours.vocab_size, ours.hidden_size, ours.intermediate_size) == (100, 512, 96)
     assert (ours.num_layers, ours.num_heads) == (3, 4)
     assert (ours.num_kv_heads, ours.head_dim) == (theirs.num_key_value_heads, theirs.head_dim)
-    reach = theirs.rope_parameters["factor"] if ours.rotary.kind == "linear" else 1
+    reach = theirs.rope_parameters["factor"] if ours.rope.kind == "linear" else 1
     assert (ours.norm_eps, ours.context_length) == (
         theirs.rms_norm_eps,
         theirs.max_position_embeddings * reach,
     )
     assert ours.tied_embeddings == theirs.tie_word_embeddings
-    assert ours.rotary_frequencies().dtype == np.float32
     # torch's float32 power is not correctly rounded, so the last bit may differ.
     expected = LlamaRotaryEmbedding(theirs).inv_freq.numpy()
-    np.testing.assert_allclose(ours.rotary_frequencies(), expected, rtol=5e-7)
+    np.testing.assert_allclose(rope_frequencies(ours), expected, rtol=5e-7)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +74,7 @@ def test_a_config_means_what_it_means_to_transformers(settings):
     ],
 )
 def test_settings_that_leave_the_maths_alone_are_accepted(settings):
-    assert parse_config(BASE | settings) == parse_config(BASE)
+    assert summary_of(BASE | settings) == summary_of(BASE)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +84,7 @@ def test_settings_that_leave_the_maths_alone_are_accepted(settings):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"model_type": "granite"}, "granite"),
         ({"architectures": None, "model_type": None}, "neither model_type nor architectures"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "yarn.*for Llama"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "yarn.*for this family"),
         ({"rope_scaling_type": "dynamic_ntk"}, "dynamic_ntk.*rope_scaling_type"),
         ({"rope_parameters": {"rope_type": ["linear"]}}, "rotary type"),
         ({"rope_parameters": {"mrope_section": [16, 24, 24]}}, "mrope_section"),
@@ -106,7 +105,7 @@ def test_settings_that_leave_the_maths_alone_are_accepted(settings):
 )
 def test_other_architectures_and_rotary_kinds_are_refused(settings, pattern):
     with refused(pattern):
-        parse_config(BASE | settings)
+        summary_of(BASE | settings)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +135,7 @@ def test_other_architectures_and_rotary_kinds_are_refused(settings, pattern):
 )
 def test_a_setting_that_we_lack_or_that_is_nonsense_is_refused_by_name(key, value):
     with refused(key):
-        parse_config(BASE | {key: value})
+        summary_of(BASE | {key: value})
 
 
 def as_transformers_reads(raw):
@@ -145,7 +144,7 @@ def as_transformers_reads(raw):
     return transformers.AutoConfig.for_model(**copy.deepcopy(raw))
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+@pytest.mark.parametrize("family", all_families(), ids=lambda family: family.name)
 @pytest.mark.parametrize(
     "settings",
     [{}, {"use_sliding_window": True}, {"sliding_window": None}],
@@ -153,13 +152,13 @@ def as_transformers_reads(raw):
 )
 def test_absent_keys_mean_what_they_mean_to_transformers(family, settings):
     raw = BASE | of(family.model_type) | {"num_hidden_layers": 30} | settings
-    ours, theirs = parse_config(raw), as_transformers_reads(raw)
+    ours, theirs = summary_of(raw), as_transformers_reads(raw)
     assert (ours.num_kv_heads, ours.head_dim) == (theirs.num_key_value_heads, getattr(theirs, "head_dim", 8))
     assert (ours.norm_eps, ours.context_length) == (theirs.rms_norm_eps, theirs.max_position_embeddings)
     window = getattr(theirs, "sliding_window", None) or 0
     types = getattr(theirs, "layer_types", ["sliding_attention"] * 30)
     assert ours.windows == tuple(window if kind == "sliding_attention" else 0 for kind in types)
-    assert parse_config(json.loads(theirs.to_json_string())) == ours
+    assert summary_of(json.loads(theirs.to_json_string())) == ours
 
 
 @pytest.mark.parametrize(
@@ -176,14 +175,14 @@ def test_yarn_equals_that_of_transformers(settings):
 
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768, **settings}
     raw = BASE | of("qwen3") | {"rope_theta": 1e6, "rope_scaling": yarn}
-    ours, theirs = parse_config(raw), Qwen3RotaryEmbedding(as_transformers_reads(raw))
-    np.testing.assert_allclose(ours.rotary_frequencies(), theirs.inv_freq.numpy(), rtol=1e-6)
-    assert ours.rotary.score_scale == pytest.approx(theirs.attention_scaling**2)
+    ours, theirs = summary_of(raw), Qwen3RotaryEmbedding(as_transformers_reads(raw))
+    np.testing.assert_allclose(rope_frequencies(ours), theirs.inv_freq.numpy(), rtol=1e-6)
+    assert ours.rope.score_scale == pytest.approx(theirs.attention_scaling**2)
     assert ours.context_length == 131072
 
 
 def frequencies(**settings):
-    return parse_config(BASE | settings).rotary_frequencies()
+    return rope_frequencies(summary_of(BASE | settings))
 
 
 def test_rotary_divisors_stand_for_llama3_scaling():
@@ -197,15 +196,15 @@ def test_the_keys_of_paddlenlp():
     np.testing.assert_array_equal(linear, frequencies() / 4)
     ntk = frequencies(rope_scaling_type="ntk", rope_scaling_factor=4.0)
     np.testing.assert_allclose(ntk, frequencies(rope_theta=1e4 * 4 ** (128 / 126)), rtol=1e-6)
-    assert parse_config(BASE | {"seq_length": 99}).context_length == 99
-    assert parse_config(BASE | {"seq_length": 99, "max_position_embeddings": 300}).context_length == 300
+    assert summary_of(BASE | {"seq_length": 99}).context_length == 99
+    assert summary_of(BASE | {"seq_length": 99, "max_position_embeddings": 300}).context_length == 300
     idle = {
         "rope_scaling_type": None,
         "rope_scaling_factor": 1.0,
         "fuse_attention_qkv": True,
         "dtype": "float16",
     }
-    assert parse_config(BASE | idle) == parse_config(BASE)
+    assert summary_of(BASE | idle) == summary_of(BASE)
 
 
 def test_a_family_is_known_whatever_its_settings():
@@ -222,7 +221,7 @@ def test_sdlm_is_qwen2_whatever_its_class_is_called(repository):
         auto_map = {"AutoModelForCausalLM": f"{repository}{module}.Own"}
         return BASE | of(model_type) | {"architectures": ["Own"], "auto_map": auto_map}
 
-    assert parse_config(renamed("modeling_sdlm")) == parse_config(BASE | of("qwen2"))
+    assert summary_of(renamed("modeling_sdlm")) == summary_of(BASE | of("qwen2"))
     assert not is_known(renamed("modeling_other"))
     assert not is_known(renamed("modeling_sdlm", "llama"))
 
@@ -246,8 +245,8 @@ def test_rope_scaling_that_is_added_keeps_the_saved_theta(saved, added):
 
     base = BASE | of("qwen3") | {"num_key_value_heads": 4, "rope_scaling": added}
     theirs = Qwen3RotaryEmbedding(Qwen3Config.from_dict(copy.deepcopy(base | {"rope_theta": 1e6})))
-    ours = parse_config(base | {"rope_parameters": saved | {"rope_theta": 1e6}})
-    np.testing.assert_allclose(ours.rotary_frequencies(), theirs.inv_freq.numpy(), rtol=1e-6)
+    ours = summary_of(base | {"rope_parameters": saved | {"rope_theta": 1e6}})
+    np.testing.assert_allclose(rope_frequencies(ours), theirs.inv_freq.numpy(), rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -260,4 +259,4 @@ def test_rope_scaling_that_is_added_keeps_the_saved_theta(saved, added):
     ],
 )
 def test_scaling_extends_the_context(settings, context):
-    assert parse_config(BASE | {"max_position_embeddings": 100} | settings).context_length == context
+    assert summary_of(BASE | {"max_position_embeddings": 100} | settings).context_length == context

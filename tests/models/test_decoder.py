@@ -7,7 +7,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 from predictor import PredictorError, Verdict, Verifier
-from predictor.models import matrices
+from predictor.model_loader import matrices
 from tests.reference import load_reference, reference_logits, reference_logprobs
 from tests.scripted import PROMPTS, Once, answers, load
 from tests.tiny_model import write_tiny_model
@@ -130,9 +130,9 @@ def test_damaged_weights_are_reported(tmp_path, storage, name):
     ("change", "message"),
     [
         ({"intermediate_size": 128}, r"gate_proj.*\[160, 64\].*\[128, 64\]"),
-        ({"hidden_size": 32}, r"layernorm.*\[64\].*\[32\]"),
+        ({"hidden_size": 32}, r"embed_tokens.*\[260, 64\].*\[260, 32\]"),
         ({"num_key_value_heads": 4}, "k_proj"),
-        ({"vocab_size": 300}, "lm_head"),
+        ({"vocab_size": 300}, "embed_tokens.*300"),
         ({"num_hidden_layers": 3}, r"layers\.2"),
     ],
 )

@@ -1,14 +1,16 @@
 import copy
 import json
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from predictor.checkpoints import families
-from predictor.checkpoints.checkpoint import open_checkpoint
-from predictor.checkpoints.families import FAMILIES
-from predictor.text.tokenizer import Tokenizer
+from predictor.model_loader.families import all_families
+from predictor.model_loader.loading import open_checkpoint
+from predictor.models import qwen3
+from predictor.text.loading import load_tokenizer
 from tests.checkpoints.faults import refused
 from tests.gguf_model import write_gguf
 from tests.internals import poison_cache
@@ -47,7 +49,7 @@ def saved(tmp_path_factory):
 
 
 def test_every_family_has_a_model_here():
-    assert {family.model_type for family in FAMILIES} == {kind for kind, _ in MODELS.values()}
+    assert {family.model_type for family in all_families()} == {kind for kind, _ in MODELS.values()}
 
 
 @pytest.mark.parametrize("kernels", ["", "plain"])
@@ -58,7 +60,7 @@ def test_logits_equal_those_of_transformers(saved, monkeypatch, name, kernels):
     assert distance(predictor, load_reference(saved[name])) < 1e-4
 
 
-def test_a_new_row_is_all_that_a_family_needs_in_any_format(tmp_path, monkeypatch):
+def test_a_new_file_is_all_that_a_family_needs_in_any_format(tmp_path, add_family):
     folder = save_with_transformers(tmp_path / "safetensors", "qwen3", head_dim=16, rms_norm_eps=2**-16)
     expected = answers(load(folder).generate(PROMPTS[:1], **SAMPLED))
     change_settings(folder / "config.json", model_type="novel", architectures=["Novel"], rope_theta=1e4)
@@ -72,14 +74,18 @@ def test_a_new_row_is_all_that_a_family_needs_in_any_format(tmp_path, monkeypatc
     for model in models:
         with refused("novel.* not supported"):
             load(model)
-    row = families.Family("Novel", "novel", "Novel", "novel", "Qwen2Tokenizer", head_norms=True)
-    monkeypatch.setattr(families, "FAMILIES", (*FAMILIES, row))
+    source = (
+        Path(qwen3.__file__).read_text().replace("Qwen3ForCausalLM", "Novel").replace('"qwen3"', '"novel"')
+    )
+    add_family("novel", source)
     for model in models:
         assert answers(load(model).generate(PROMPTS[:1], **SAMPLED)) == expected
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (folder / name).unlink()
     write_merges(folder)
-    assert len(Tokenizer.from_folder(folder).encode("1234")) == 4  # Qwen2's rule, and not GPT-2's
+    assert (
+        len(load_tokenizer(open_checkpoint(str(folder))).encode("1234")) == 4
+    )  # Qwen2's rule, and not GPT-2's
 
 
 def test_the_comparison_sees_a_window_that_is_one_too_long(saved, tmp_path):
@@ -125,16 +131,34 @@ def test_a_stored_output_layer_is_tied_only_if_it_equals_the_embedding(tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("kind", "changes", "name"),
+    ("kind", "changes", "added", "name"),
     [
-        ("llama", {"num_hidden_layers": 2}, "layers.2.input_layernorm"),
-        ("qwen2", {"model_type": "llama", "architectures": None}, "q_proj.bias"),
-        ("qwen3", {"model_type": "llama", "architectures": None}, "q_norm"),
+        ("llama", {"num_hidden_layers": 2}, {}, r"model.layers.2.\w+"),
+        ("qwen2", {"model_type": "llama", "architectures": None}, {}, r"._proj.bias"),
+        ("qwen3", {"model_type": "llama", "architectures": None}, {}, r"._norm"),
+        ("llama", {}, {"lm_head.bias": (260,)}, "lm_head.bias"),
+        ("llama", {}, {"model.layers.1.mlp.up_proj.weight_scale": ()}, "up_proj.weight_scale"),
     ],
 )
-def test_tensors_that_the_config_leaves_out_get_a_warning(tmp_path, caplog, kind, changes, name):
+def test_a_tensor_that_no_instruction_reads_is_refused_by_name(tmp_path, kind, changes, added, name):
     load(save_with_transformers(tmp_path, kind))
-    assert "no place for" not in caplog.text
     change_settings(tmp_path / "config.json", **changes)
-    load(tmp_path)
-    assert name in caplog.text
+    add_tensors(tmp_path, added)
+    with refused(f"has the tensor .*{name}.* no place for in a Llama model"):
+        load(tmp_path)
+
+
+def test_buffers_and_weights_for_mtp_or_vision_pass(tmp_path):
+    expected = answers(load(save_with_transformers(tmp_path)).generate(PROMPTS[:1], **SAMPLED))
+    names = ["model.layers.0.self_attn.rotary_emb.inv_freq", "mtp.fc.weight", "model.layers.3.eh_proj.weight"]
+    add_tensors(
+        tmp_path, dict.fromkeys([*names, "visual.blocks.0.norm1.weight", "v_head.summary.bias"], (8,))
+    )
+    change_settings(tmp_path / "config.json", num_nextn_predict_layers=1)
+    assert answers(load(tmp_path).generate(PROMPTS[:1], **SAMPLED)) == expected
+
+
+def add_tensors(folder, shapes):
+    tensors = load_file(folder / "model.safetensors")
+    tensors |= {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

@@ -11,11 +11,11 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 from predictor import PredictorError
-from predictor.checkpoints.checkpoint import open_checkpoint
 from predictor.engine.identity import answer_identity
-from predictor.models.adapters import open_fitting_adapter
-from predictor.models.base import AdapterChoice
-from predictor.models.config import parse_config
+from predictor.model_loader.adapters import open_fitting_adapter
+from predictor.model_loader.base import AdapterChoice
+from predictor.model_loader.families import record
+from predictor.model_loader.loading import open_checkpoint
 from predictor.predictor import pipeline_of
 from tests.checkpoints.faults import refused
 from tests.checkpoints.test_hub import NAME, downloaded, hub  # noqa: F401
@@ -221,12 +221,12 @@ def test_a_damaged_adapter_gets_one_line(base, own_copy, damage, pattern):
 
 def test_any_value_of_any_setting_loads_or_gets_one_line(base, own_copy):
     checkpoint, path = open_checkpoint(str(base)), own_copy / CONFIG
-    config, settings, refusals = parse_config(checkpoint.config), json.loads(path.read_text()), []
+    recorded, settings, refusals = record(checkpoint.config), json.loads(path.read_text()), []
     values = [None, -1, 1e999, "a\nb", [[]], {"a\nb": {}}, {"q_proj": "x"}]
     for key, value in itertools.product(settings, values):
         path.write_text(json.dumps(settings | {key: value}))
         try:
-            open_fitting_adapter(AdapterChoice(str(own_copy), 1.0), checkpoint, config)
+            open_fitting_adapter(AdapterChoice(str(own_copy), 1.0), checkpoint, recorded)
         except PredictorError as error:
             refusals.append(str(error))
     assert len(refusals) > 50

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from predictor.arguments import MAX_TOKENS, PredictorArgument
-from predictor.models.opening import open_model
+from predictor.model_loader.opening import open_model
 from tests.checkpoints.faults import refused
 from tests.gguf_model import write_gguf
 from tests.models.adapters import CONFIG, WEIGHTS, change_settings, run, save_adapter

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from predictor.ops.interface import (
+from benchmarks.programs import LayerWeights, run_linear
+from predictor.ops.operands import (
     FORMAT_BITS,
     GGUF_BLOCKS,
     SIGN_GROUP,
-    Layer,
     LowRank,
     MatrixShape,
+    Sampling,
     round_up,
 )
 from predictor.ops.row_settings import RowSettings
@@ -66,7 +67,7 @@ def varied_layers(ops, formats, hidden, inner, heads, kv_heads, head_dim):
         ops.tensor(1 + normal(seed, size) / 4)
         for seed, size in enumerate((hidden, head_dim, head_dim, qkv_size))
     )
-    layer = Layer(norm, qkv, out, norm, gate_up, down)
+    layer = LayerWeights(norm, qkv, out, norm, gate_up, down)
     first = low_rank(ops, qkv, 1), None, low_rank(ops, gate_up, 40), None
     second = None, low_rank(ops, out, 8), None, low_rank(ops, down, 33)
     return [
@@ -76,12 +77,12 @@ def varied_layers(ops, formats, hidden, inner, heads, kv_heads, head_dim):
 
 
 def unpacked(ops, matrix):
-    return ops.embed(ops.tensor(np.arange(matrix.outputs, dtype=np.int32)), matrix).numpy()
+    return ops.embed(range(matrix.outputs), matrix).numpy()
 
 
 def linear(ops, x, matrix, **options):
     tensors = {k: ops.tensor(v) if isinstance(v, np.ndarray) else v for k, v in options.items()}
-    return ops.linear(ops.tensor(x), matrix, **tensors).numpy()
+    return run_linear(ops, ops.tensor(x), matrix, **tensors).numpy()
 
 
 def rounds_to_bfloat16(ops, format):
@@ -96,7 +97,9 @@ def sample(ops, logits, settings, pool=(0,), top_count=1, biases=(2.5, -1, 7, 0.
         np.array(pool, np.int32),
         np.array(biases, np.float64),
     )
-    return ops.sample(*map(ops.tensor, operands), top_count, max(s.asked_count for s in settings)).numpy()
+    return ops.sample(
+        Sampling(*map(ops.tensor, operands), top_count, max(s.asked_count for s in settings))
+    ).numpy()
 
 
 def assert_same_bits(actual, expected):

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from predictor.ops.interface import LowRank
 from predictor.ops.loading import load_ops
+from predictor.ops.operands import LowRank
 from tests.ops.operands import FORMATS, assert_same_bits, fitted, linear, low_rank, normal, packed, unpacked
 
 
@@ -20,7 +20,7 @@ def test_an_adapter_adds_its_product_before_the_residual_or_the_gate(ops, twin, 
         added = linear(each, x, matrix, norm=norm, residual=residual, adapter=adapter)
         assert_allclose(added, expected + residual, atol=1e-5)
         gate, lifted = (part.reshape(7, -1) for part in np.split(expected.reshape(7, 3, 32), 2, -1))
-        gated = linear(each, x, matrix, norm=norm, gated=True, adapter=adapter)
+        gated = linear(each, x, matrix, norm=norm, swiglu=True, adapter=adapter)
         assert_allclose(gated, gate / (1 + np.exp(-gate)) * lifted, atol=5e-5)
 
 
@@ -36,7 +36,7 @@ def test_an_adapted_row_is_the_same_bits_in_any_pass(ops, kernels, format):
 
 
 BAD_ADAPTERS = {
-    "does not fit": lambda ops, down, up: (down, packed(ops, normal(0, 40, 5), "float32")),
+    "adapter's up has": lambda ops, down, up: (down, packed(ops, normal(0, 70, 4), "float32")),
     "float formats": lambda ops, down, up: (packed(ops, normal(0, 4, 64), "int8"), up),
     "down has the wrong shape": lambda ops, down, up: (down._replace(data=up.data), up),
     "up has the wrong shape": lambda ops, down, up: (down, up._replace(data=down.data)),

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 
-from predictor.ops.interface import CacheShape, Layer, LayerStack, Plan
+from benchmarks.programs import LayerWeights, run_attention, run_layers
 from predictor.ops.loading import load_ops
+from predictor.ops.operands import CacheShape, Plan
 from predictor.state.batch import Feed, flatten
+from predictor.state.cache_groups import CacheGroup
 from predictor.state.draft import NO_DRAFT, Draft
 from predictor.state.kv_cache import KVCache
 from tests.internals import fill_with_nan
@@ -39,8 +41,11 @@ class Bench:
         self.window = window
         self.ops, (self.heads, kv_heads, head_dim, block_size) = ops, layout
         width = -(-LONGEST // block_size)
-        self.cache = KVCache(ops, CacheShape(2, kv_heads, head_dim, block_size, dtype), 2 * width)
-        fill_with_nan(self.cache.storage)
+        self.cache = KVCache(
+            [CacheGroup(ops, CacheShape(2, kv_heads, head_dim, block_size, dtype), 2 * width)]
+        )
+        self.storage = self.cache.groups[0].storage
+        fill_with_nan(self.storage)
         self.tables = np.random.default_rng(0).permutation(2 * width).reshape(2, width).tolist()
         self.inputs = normal(1, 2 * LONGEST, (self.heads + 2 * kv_heads) * head_dim)
         self.frequencies = ops.tensor((1e4 ** -np.linspace(0, 1, head_dim // 2)).astype(np.float32))
@@ -50,11 +55,11 @@ class Bench:
 
     def run(self, *feeds):
         batch = flatten(feeds, self.ops)
-        return self.attend(self.inputs[batch.tokens.numpy()], batch.plan)
+        return self.attend(self.inputs[batch.tokens], batch.plan)
 
     def attend(self, qkv, plan, layer=1):
-        operands = self.ops.tensor(qkv), self.frequencies, plan, self.cache.storage
-        return self.ops.attention(*operands, layer, self.heads, self.window).numpy()
+        operands = self.ops.tensor(qkv), self.frequencies, plan, self.storage
+        return run_attention(self.ops, *operands, layer, self.heads, self.window).numpy()
 
 
 def random_tree(seed, size=24):
@@ -135,33 +140,33 @@ def test_rows_of_a_block_may_see_each_other(ops, twin):
     np.testing.assert_allclose(*outs, atol=1e-5, equal_nan=False)
 
 
-def run_layers(ops, format, counts):
+def run_plain_layers(ops, format, counts):
     hidden, inner, bench = 40, 48, Bench(ops, LAYOUTS[1], "float32")
 
     def layer(seed):
         shapes = [(240, hidden), (hidden, 144), (2 * inner, hidden), (hidden, inner)]
         qkv, out, gate_up, down = (packed(ops, normal(seed, *s) / s[1] ** 0.5, format) for s in shapes)
         norms = [ops.tensor(1 + row / 9) for row in normal(seed, 2, hidden)]
-        return Layer(norms[0], qkv, out, norms[1], gate_up, down)
+        return LayerWeights(norms[0], qkv, out, norms[1], gate_up, down)
 
     return run_stack(bench, [layer(0), layer(1)], counts)
 
 
 def run_stack(bench, layers, counts):
-    ops, stack = bench.ops, LayerStack(layers, 0, bench.heads, bench.frequencies, 1e-5)
+    ops, settings = bench.ops, (bench.heads, bench.frequencies, 1e-5)
     x, outs = normal(9, sum(counts), layers[0].qkv.inputs), []
     for rows in np.split(np.arange(len(x)), np.cumsum(counts)[:-1]):
         plan = flatten([bench.feed(rows, rows[0])], ops).plan
-        outs.append(ops.layers(ops.tensor(x[rows]), stack, plan, bench.cache.storage).numpy())
+        outs.append(run_layers(ops, ops.tensor(x[rows]), layers, *settings, plan, bench.storage).numpy())
     return np.concatenate(outs)
 
 
 @pytest.mark.parametrize("format", [format for format in FORMATS if format != "int1"])
 def test_layers_agree_with_the_twin_and_across_passes(ops, kernels, twin, format):
-    whole, theirs = run_layers(ops, format, [153]), run_layers(twin, format, [153])
+    whole, theirs = run_plain_layers(ops, format, [153]), run_plain_layers(twin, format, [153])
     tolerance = 0.02 if "int" in format else 0.005 if rounds_to_bfloat16(ops, format) else 1e-5
     assert np.linalg.norm(whole - theirs) < np.linalg.norm(theirs) * tolerance
-    assert_same_bits(run_layers(load_ops(2, kernels), format, range(1, 18)), whole)
+    assert_same_bits(run_plain_layers(load_ops(2, kernels), format, range(1, 18)), whole)
 
 
 @pytest.mark.parametrize(
@@ -187,11 +192,13 @@ def test_varied_layers_agree_with_the_twin_and_across_passes(
 
 
 BAD_PARTS = {
-    "qkv_bias has the wrong shape": lambda ops, layer: {"qkv_bias": layer.key_norm},
+    "bias has the wrong shape": lambda ops, layer: {"qkv_bias": layer.key_norm},
     "query_norm has the wrong shape": lambda ops, layer: {"query_norm": layer.qkv_bias},
     "key_norm has the wrong dtype": lambda ops, layer: {"key_norm": ops.tensor(np.ones(24))},
     "window must not be negative": lambda ops, layer: {"window": -1},
-    "does not fit": lambda ops, layer: {"adapters": (low_rank(ops, layer.down, 2), None, None, None)},
+    "adapter's down has the wrong shape": lambda ops, layer: {
+        "adapters": (low_rank(ops, layer.attention_out, 2), None, None, None)
+    },
 }
 
 
@@ -229,4 +236,4 @@ def test_a_bad_plan_raises(change, message):
 def test_a_move_outside_the_cache_raises():
     bench = Bench(load_ops(1), LAYOUTS[0], "float16")
     with pytest.raises((ValueError, OSError), match="out of range"):
-        bench.ops.move_slots(bench.cache.storage, [(0, 44 * 16)])
+        bench.ops.move_slots(bench.storage, [(0, 44 * 16)])

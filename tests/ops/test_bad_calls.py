@@ -11,11 +11,10 @@ import pytest
 from predictor.ops.framework import paddle, run_custom_op, share
 from predictor.ops.loading import instruction_sets, load_ops
 from tests.ops.operands import linear, packed
-from tests.ops.valid_calls import OPS, SEEDS, any_bytes
+from tests.ops.valid_calls import CALLS, SEEDS, any_bytes, op_of
 
 BINDINGS = Path(__file__).parents[2] / "custom_ops/bindings"
 REFUSALS = (ValueError, OSError, RuntimeError)
-OPTIONAL = ("norm", "residual", "adapter_down", "adapter_up")
 DTYPES = [np.uint8, np.uint16, np.float16, np.int32, np.float32, np.int64, np.float64]
 ODD_FLOATS = [np.nan, np.inf, -np.inf, -1, -0.5, 0, 0.5, 1e-45, 2.0**31, 2.0**64, 3e38]
 
@@ -26,12 +25,17 @@ def call(op, arguments):
             return [converted(item) for item in value]
         return share(value) if isinstance(value, np.ndarray) else value
 
-    return run_custom_op(f"predictor_{op}", *map(converted, arguments.values()))
+    values = [converted(value) for value in arguments.values()]
+    if (
+        "code" in arguments
+    ):  # the first of the operands, held apart so that it is changed as often as they are
+        values[:2] = [[values[0], *values[1]]]
+    return run_custom_op(f"predictor_{op_of(op)}", *values)
 
 
 def valid_call(op, random):
     where = {"isa": random.randrange(len(instruction_sets())), "threads": random.choice([1, 1, 1, 2])}
-    return OPS[op](random) | where
+    return CALLS[op](random) | where
 
 
 def odd_integer(random, value):
@@ -95,17 +99,13 @@ def mutated(random, value):
     if isinstance(value, np.ndarray):
         changes = [*[with_odd_value] * 4, resized, resized, retyped, scrambled, strided, misaligned]
         return random.choice(changes)(random, value)
-    if isinstance(value, list) and value:
+    if value == []:
+        return [odd_integer(random, 0)]
+    if isinstance(value, list):
         at = random.randrange(len(value))
         replacement = random.choice([[], [value[at]] * 2, [value[at - 1]], [mutated(random, value[at])]])
         return [*value[:at], *replacement, *value[at + 1 :]]
-    if isinstance(value, bool):
-        return not value
-    if isinstance(value, int):
-        return odd_integer(random, value)
-    if isinstance(value, float):
-        return float(random.choice(ODD_FLOATS))
-    return np.ones(random.choice([(1,), (1, 1), (1, 1, 1024)]), np.float32)
+    return odd_integer(random, value)
 
 
 def off_by_one(value):
@@ -114,7 +114,11 @@ def off_by_one(value):
         if isinstance(value, np.ndarray):
             for axis in np.eye(value.ndim, dtype=int):
                 yield np.resize(value, value.shape + step * axis).copy()
-            for at in range(min(value.size, 24) if value.dtype in (np.int32, np.float64) else 0):
+            for at in range(
+                min(value.size, 200 if value.ndim == 1 else 24)
+                if value.dtype in (np.int32, np.float64)
+                else 0
+            ):
                 changed = value.copy()
                 changed.reshape(-1)[at : at + 1] += step
                 yield changed
@@ -133,11 +137,11 @@ def outcome(op, arguments):
 
 
 def test_every_op_of_the_library_is_called():
-    sources = "".join(path.read_text(encoding="utf-8") for path in BINDINGS.glob("*.cc"))
-    assert {*re.findall(r"PD_BUILD_OP\(predictor_(\w+)\)", sources)} == {*OPS}
+    source = (BINDINGS / "declarations.h").read_text(encoding="utf-8")
+    assert {*re.findall(r"BUILD_OP\(OP_NAME\((\w+)\)", source)} == {*map(op_of, CALLS)}
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", CALLS)
 def test_a_mutated_call_raises_or_returns(op):
     outcomes = Counter()
     for seed in SEEDS:
@@ -150,7 +154,7 @@ def test_a_mutated_call_raises_or_returns(op):
     assert min(outcomes["returned"], outcomes["raised"]) > len(SEEDS) / 2
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", CALLS)
 def test_a_call_that_is_off_by_one_raises_or_returns(op):
     outcomes = set()
     for seed in SEEDS[::10]:
@@ -161,28 +165,32 @@ def test_a_call_that_is_off_by_one_raises_or_returns(op):
 
 
 @pytest.mark.parametrize("fault", NEVER_VALID)
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", CALLS)
 def test_an_unusable_tensor_raises(op, fault):
     valid = valid_call(op, Random(op))
     for name, value in valid.items():
-        if isinstance(value, np.ndarray) and name not in OPTIONAL:
+        broken = [NEVER_VALID[fault](value)] if isinstance(value, np.ndarray) else []
+        for at, one in enumerate(value) if name == "operands" else ():
+            broken.append([*value[:at], NEVER_VALID[fault](one), *value[at + 1 :]])
+        for changed in broken:
             with pytest.raises(REFUSALS):
-                call(op, valid | {name: NEVER_VALID[fault](value)})
+                call(op, valid | {name: changed})
 
 
-@pytest.mark.parametrize(("name", "value"), [("parts", [128]), ("parts", [-128]), ("isa", 9), ("threads", 0)])
+@pytest.mark.parametrize(("name", "value"), [("indices", [1]), ("indices", [-1]), ("isa", 9), ("threads", 0)])
 def test_an_attribute_out_of_range_is_named(name, value):
-    valid = next(c for seed in range(99) if (c := valid_call("layers", Random(seed)))["parts"] == [0])
+    valid = valid_call("layers", Random(0))
     with pytest.raises(REFUSALS, match=name):
         call("layers", valid | {name: value})
 
 
 def test_an_array_at_an_odd_address_is_refused_by_the_op_and_copied_by_its_python_face():
     valid = valid_call("linear", Random(0))
-    x = misaligned(None, valid["x"])
-    with pytest.raises(REFUSALS, match="x must be aligned"):
-        call("linear", valid | {"x": x})
-    from_copy = call("linear", valid | {"x": load_ops(1).tensor(x)})
+    x, *others = valid["operands"]
+    x = misaligned(None, x)
+    with pytest.raises(REFUSALS, match="an input must be aligned"):
+        call("linear", valid | {"operands": [x, *others]})
+    from_copy = call("linear", valid | {"operands": [load_ops(1).tensor(x), *others]})
     np.testing.assert_array_equal(from_copy[0].numpy(), call("linear", valid)[0].numpy())
 
 

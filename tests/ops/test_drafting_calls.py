@@ -47,8 +47,8 @@ def test_any_sequence_of_calls_gives_trees_of_known_tokens(alphabet):
             )
             for _ in range(random.randrange(6)):
                 limit, is_chain = random.choice([0, 1, 12]), random.random() < 0.3
-                place = random.choice(guesser.grow(limit, 0, 0, is_chain).ids)
-                guesser.inform(place, np.array(row()), TOP_COUNT, random.random() < 0.5)
+                place = random.choice(guesser.grow(limit, 0, 0, is_chain).places)
+                guesser.inform(place, "draft_model", np.array(row()), TOP_COUNT, random.random() < 0.5)
                 draft = guesser.grow(limit, 0, 0, is_chain).draft
                 assert len(draft) <= limit
                 assert draft.is_chain or not is_chain
@@ -75,9 +75,9 @@ BAD_CALLS = {
     "entries that are no power of two": lambda guesser: Memory(3, 100),
     "no room for answers": lambda guesser: Memory(4, 0),
     "a negative limit": lambda guesser: guesser.grow(-1, 0, 0, False),
-    "a missing node": lambda guesser: guesser.inform(5, ROW, TOP_COUNT, False),
-    "a negative node": lambda guesser: guesser.inform(-1, ROW, TOP_COUNT, False),
-    "a short row to inform": lambda guesser: guesser.inform(0, ROW, TOP_COUNT + 1, False),
+    "a missing node": lambda guesser: guesser.inform(5, "draft_model", ROW, TOP_COUNT, False),
+    "a negative node": lambda guesser: guesser.inform(-1, "draft_model", ROW, TOP_COUNT, False),
+    "a short row to inform": lambda guesser: guesser.inform(0, "draft_model", ROW, TOP_COUNT + 1, False),
     "a short row to observe": lambda guesser: guesser.observe(step_of([1], NO_DRAFT, [ROW], TOP_COUNT + 1)),
     "too few rows": lambda guesser: guesser.observe(step_of([1], Draft([1]), [ROW])),
 }

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from predictor.ops.interface import GGUF_BLOCKS, MatrixShape
 from predictor.ops.loading import load_ops
+from predictor.ops.operands import GGUF_BLOCKS, MatrixShape
 from tests.ops.operands import from_blocks, linear, normal, packed, random_blocks, unpacked
 
 

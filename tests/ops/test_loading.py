@@ -38,14 +38,14 @@ def broken(request, tmp_path):
 
 def test_the_compiled_ops_are_built_and_the_fastest_are_chosen(caplog):
     ops = load_ops()
-    assert ops.bit_exact
+    assert ops.is_batch_invariant
     assert (instruction_sets()[0], instruction_sets()[-1]) == ("portable", ops.name)
     assert not caplog.records
 
 
 def test_the_twins_take_over_with_one_warning(broken, caplog):
     library, cause = broken
-    assert not load_ops(1, library=library).bit_exact
+    assert not load_ops(1, library=library).is_batch_invariant
     (message,) = caplog.messages
     assert all(part in message for part in (cause, "slower", "pip install"))
     assert "\n" not in message

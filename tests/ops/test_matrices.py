@@ -2,8 +2,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from predictor.ops.interface import FORMAT_BITS, MatrixShape
 from predictor.ops.loading import load_ops
+from predictor.ops.operands import FORMAT_BITS, MatrixShape
 from tests.ops.operands import (
     FORMATS,
     assert_same_bits,
@@ -78,7 +78,7 @@ def variants(rows, outputs, inputs):
     yield {}
     yield {"norm": normal(4, inputs), "epsilon": 1e-2, "residual": normal(5, rows, outputs)}
     if outputs % 32 == 0:
-        yield {"norm": normal(4, inputs), "epsilon": 1e-5, "gated": True}
+        yield {"norm": normal(4, inputs), "epsilon": 1e-5, "swiglu": True}
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -122,7 +122,7 @@ def test_a_damaged_row_does_not_reach_its_batch_mates(ops, format):
 def test_the_gate_survives_extreme_inputs(ops):
     weights = np.ones((32, 1), np.float32)
     x = np.array([[-1e4], [-100], [0], [100], [1e4]], np.float32)
-    out = linear(ops, x, packed(ops, weights, "float32"), gated=True)
+    out = linear(ops, x, packed(ops, weights, "float32"), swiglu=True)
     np.testing.assert_allclose(out[:, 0], [0, 0, 0, 1e4, 1e8], rtol=1e-6, atol=1e-20)
 
 
@@ -135,14 +135,13 @@ def test_take_rows_and_read_memory(ops, twin):
 
 
 BAD_CALLS = {
-    "packed has the wrong shape": lambda ops, m: linear(ops, normal(0, 2, 100), m),
-    "x has the wrong dtype": lambda ops, m: linear(ops, np.ones((2, 64)), m),
-    "x has the wrong number of axes": lambda ops, m: linear(ops, normal(0, 64), m),
+    "matrix has the wrong shape": lambda ops, m: linear(ops, normal(0, 2, 100), m),
+    "input has the wrong dtype": lambda ops, m: linear(ops, np.ones((2, 64)), m),
+    "input has the wrong number of axes": lambda ops, m: linear(ops, normal(0, 1, 64, 1), m),
     "norm has the wrong shape": lambda ops, m: linear(ops, normal(0, 2, 64), m, norm=normal(0, 63)),
-    "residual has the wrong": lambda ops, m: linear(ops, normal(0, 2, 64), m, residual=normal(0, 1, 40)),
-    "tokens holds an index": lambda ops, m: ops.embed(ops.tensor(np.array([40], np.int32)), m),
-    "index out of range": lambda ops, m: ops.embed(ops.tensor(np.array([-1], np.int32)), m),
-    "tokens has the wrong dtype": lambda ops, m: ops.embed(ops.tensor(np.array([1], np.int64)), m),
+    "add has the wrong": lambda ops, m: linear(ops, normal(0, 2, 64), m, residual=normal(0, 1, 40)),
+    "tokens holds an index": lambda ops, m: ops.embed([40], m),
+    "index out of range": lambda ops, m: ops.embed([-1], m),
     "must start a panel": lambda ops, m: ops.pack(m, normal(0, 2, 64), 3),
     "source has the wrong shape": lambda ops, m: ops.pack(m, normal(0, 2, 63)),
     "multiple of 128 inputs": lambda ops, m: packed(ops, normal(0, 2, 96), "int1"),

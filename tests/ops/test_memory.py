@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks.programs import run_attention
 from predictor.errors import PredictorError
-from predictor.ops.interface import CacheShape
 from predictor.ops.loading import load_ops
+from predictor.ops.operands import CacheShape
 from predictor.state.batch import Feed, flatten
-from predictor.state.kv_cache import KVCache
 from tests.fuzzing import peak_memory, restart_peak_memory
 from tests.ops.operands import NEUTRAL, assert_same_bits, linear, normal, packed, sample
 
@@ -62,13 +62,13 @@ def test_the_scratch_of_attention_does_not_grow_as_threads_times_context(rows, m
     heads, size, context, results = 32, 2, 128 << 10, []
     for threads in (most_threads, 1):
         ops = load_ops(threads)
-        cache = KVCache(ops, CacheShape(1, 1, size, 256, "float32"), 2)
+        cache = ops.new_cache(CacheShape(1, 1, size, 256, "float32"), 2)
         frequencies = ops.tensor(np.ones(1, np.float32))
 
         def attend(count, start, blocks, ops=ops, cache=cache, frequencies=frequencies):
             plan = flatten([Feed([0] * count, start, blocks)], ops).plan
             qkv = ops.tensor(normal(count, count, (heads + 2) * size))
-            return ops.attention(qkv, frequencies, plan, cache.storage, 0, heads, 0).numpy()
+            return run_attention(ops, qkv, frequencies, plan, cache, 0, heads, 0).numpy()
 
         attend(256, 0, [0])
         before = restart_peak_memory()

@@ -1,4 +1,5 @@
-"""Random valid arguments for each CPU op, by name and in order, without `isa` and `threads`.
+"""Random valid arguments for each CPU op and each kind of program, by name and in order, without `isa` and
+`threads`.
 
 Each array is an allocation of its own, so that AddressSanitizer sees any access beside it. The engine's
 weights and cache lie in shared mappings, where it sees none.
@@ -9,8 +10,9 @@ import os
 
 import numpy as np
 
-from predictor.ops.interface import GGUF_BLOCKS, GROUP, PANEL, round_up
+from predictor.ops import program as code
 from predictor.ops.native import COMPACT_BYTES, FLOAT_STORAGE, PAGE_TOKENS, SPILL_BYTES
+from predictor.ops.operands import GGUF_BLOCKS, GROUP, PANEL, LowRank, Matrix, round_up
 from tests.ops.operands import NEUTRAL, fitted
 
 SEEDS = range(int(os.environ.get("FUZZ_SEEDS", 60)))
@@ -52,10 +54,57 @@ def any_matrix(random, outputs, inputs):
     return matrix(random, format, outputs, inputs)
 
 
+def weight(random, outputs, inputs):
+    return Matrix(any_matrix(random, outputs, inputs), "", outputs, inputs)
+
+
 def adapter(random, outputs, inputs):
     rank = random.randint(1, 40)
     shapes = (rank, inputs), (outputs, rank)
-    return [matrix(random, random.choice(FLOAT_FORMATS), *shape) for shape in shapes]
+    return LowRank(*(Matrix(matrix(random, random.choice(FLOAT_FORMATS), *own), "", *own) for own in shapes))
+
+
+def sometimes(random, value):
+    return value if random.random() < 0.3 else None
+
+
+def rms_norm(random, length):
+    return code.RmsNorm(floats(random, length), 1e-6)
+
+
+class Recorder:
+    """The arguments of the op that runs a program."""
+
+    def __init__(self, random):
+        self.random, self.instructions, self.inputs, self.indices, self.after = random, [], [], [], []
+        self.lists = 0
+
+    def add(self, instruction):
+        self.instructions.append(instruction)
+        return code.Value(len(self.instructions) - 1, instruction.width)
+
+    def input(self, rows, size):
+        self.inputs.append(floats(self.random, rows, size))
+        return self.add(code.Input(size, len(self.inputs) - 1))
+
+    def list(self, limit, count):
+        self.indices += [count, *indices(self.random, limit, count).tolist()]
+        self.lists += 1
+        return self.lists - 1
+
+    def linear(self, x, outputs, is_swiglu=False, add=None, is_normed=True):
+        random, rows = self.random, outputs * (1 + is_swiglu)
+        norm = random.choice([None, rms_norm(random, x.width)]) if is_normed else None
+        beside = sometimes(random, adapter(random, rows, x.width))
+        bias = None if is_swiglu else sometimes(random, floats(random, outputs))
+        return self.add(
+            code.Linear(outputs, x, weight(random, rows, x.width), norm, beside, is_swiglu, add, bias)
+        )
+
+    def arguments(self, tapped=None):
+        last = code.Value(len(self.instructions) - 1, self.instructions[-1].width)
+        words, weights = code.Program(self.instructions, last, tapped).code
+        return {"code": words, "operands": [*self.inputs, *weights, *self.after], "indices": self.indices}
 
 
 def width(random):
@@ -76,27 +125,30 @@ def pack(random):
 
 
 def embed(random):
-    outputs, inputs = random.randint(1, 70), width(random)
-    tokens, packed = indices(random, outputs, random.randint(1, 3)), any_matrix(random, outputs, inputs)
-    return {"tokens": tokens, "packed": packed, "outputs": outputs, "inputs": inputs}
+    own, outputs, inputs = Recorder(random), random.randint(1, 70), width(random)
+    own.add(code.Embed(inputs, weight(random, outputs, inputs), own.list(outputs, random.randint(1, 3))))
+    return own.arguments()
 
 
 def linear(random):
     rows, outputs, inputs = random.choice([random.randint(1, 13), 50]), random.randint(1, 40), width(random)
-    gated = random.random() < 0.3
-    matrix_rows = outputs * (1 + gated)
-    down, up = adapter(random, matrix_rows, inputs) if random.random() < 0.3 else (None, None)
-    return {
-        "x": floats(random, rows, inputs),
-        "packed": any_matrix(random, matrix_rows, inputs),
-        "norm": random.choice([None, floats(random, inputs)]),
-        "residual": None if gated else random.choice([None, floats(random, rows, outputs)]),
-        "adapter_down": down,
-        "adapter_up": up,
-        "outputs": outputs,
-        "epsilon": 1e-6,
-        "gated": gated,
-    }
+    own, is_swiglu = Recorder(random), random.random() < 0.3
+    x = own.input(rows, inputs)
+    own.linear(
+        x, outputs, is_swiglu, None if is_swiglu or random.random() < 0.5 else own.input(rows, outputs)
+    )
+    return own.arguments()
+
+
+def small_instructions(random):
+    own, rows, size, runs = Recorder(random), *(random.randint(1, most) for most in (4, 40, 3))
+    count = random.randint(0, 3)
+    x, y = (own.add(code.Take(size, own.input(rows, size), own.list(rows, count))) for _ in range(2))
+    mixed = own.add(code.Elementwise(size, random.randrange(2), x, y))
+    joined = own.add(code.Join(runs * size, [x, y, mixed][:runs]))
+    normed = own.add(code.Norm(joined.width, joined, rms_norm(random, joined.width), size))
+    own.add(code.Elementwise(joined.width, random.randrange(2), normed, vector=floats(random, joined.width)))
+    return own.arguments(mixed)
 
 
 def cache(random, kv_heads, head_dim):
@@ -114,8 +166,7 @@ def attention_operands(random, row_count, kv_heads, head_dim):
         count = random.randint(0, len(extras) - start)
         prefix = random.choice([0, prefix, prefix]) if count else prefix
         rows.append([random.random() < 0.8, random.randrange(2**31), slot, prefix, start, count])
-    plan = {"rows": np.array(rows, np.int32), "tables": tables, "extras": extras}
-    return {"frequencies": floats(random, head_dim // 2), **plan, "cache": storage}
+    return [np.array(rows, np.int32), tables, extras, storage]
 
 
 def heads_and_sizes(random):
@@ -127,42 +178,29 @@ def window(random):
     return random.choice([0, 0, 1, 20, 140, 2**31 - 1])
 
 
+def attend(own, qkv, heads, head_dim, layer):
+    random = own.random
+    norms = (sometimes(random, rms_norm(random, head_dim)) for _ in range(2))
+    operands = (qkv, floats(random, head_dim // 2), heads, code.Group(0), layer, *norms, window(random))
+    return own.add(code.Attention(heads * head_dim, *operands))
+
+
 def attention(random):
-    rows, (heads, kv_heads, head_dim) = random.randint(1, 5), heads_and_sizes(random)
-    return {
-        "qkv": floats(random, rows, (heads + 2 * kv_heads) * head_dim),
-        **attention_operands(random, rows, kv_heads, head_dim),
-        "layer": random.randrange(2),
-        "heads": heads,
-        "window": window(random),
-    }
+    own, rows, (heads, kv_heads, head_dim) = Recorder(random), random.randint(1, 5), heads_and_sizes(random)
+    own.after = attention_operands(random, rows, kv_heads, head_dim)
+    attend(own, own.input(rows, (heads + 2 * kv_heads) * head_dim), heads, head_dim, random.randrange(2))
+    return own.arguments()
 
 
 def layers(random):
     rows, size, inner = random.randint(1, 3), random.randint(1, 40), random.randint(1, 40)
-    heads, kv_heads, head_dim = heads_and_sizes(random)
-    qkv_size = (heads + 2 * kv_heads) * head_dim
-    shapes = [(qkv_size, size), (size, heads * head_dim), (2 * inner, size), (size, inner)]
-    parts = [random.getrandbits(7) & random.getrandbits(7) for _ in range(random.randint(1, 2))]
-    weights = []
-    for bits in parts:
-        qkv, out, gate_up, down = (any_matrix(random, *shape) for shape in shapes)
-        weights += [floats(random, size), qkv, out, floats(random, size), gate_up, down]
-        for bit, length in enumerate([qkv_size, head_dim, head_dim]):
-            weights += [floats(random, length)] if bits >> bit & 1 else []
-        for bit, shape in enumerate(shapes, 3):
-            weights += adapter(random, *shape) if bits >> bit & 1 else []
-    return {
-        "hidden": floats(random, rows, size),
-        "weights": weights,
-        **attention_operands(random, rows, kv_heads, head_dim),
-        "first_layer": 2 - len(parts),
-        "heads": heads,
-        "intermediate_size": inner,
-        "epsilon": 1e-6,
-        "parts": parts,
-        "windows": [window(random) for _ in parts],
-    }
+    own, (heads, kv_heads, head_dim) = Recorder(random), heads_and_sizes(random)
+    own.after, x = attention_operands(random, rows, kv_heads, head_dim), own.input(rows, size)
+    for layer in range(random.randrange(2), 2):
+        mixed = attend(own, own.linear(x, (heads + 2 * kv_heads) * head_dim), heads, head_dim, layer)
+        x = own.linear(mixed, size, add=x, is_normed=False)
+        x = own.linear(own.linear(x, inner, is_swiglu=True), size, add=x, is_normed=False)
+    return own.arguments()
 
 
 def move_slots(random):
@@ -209,49 +247,9 @@ def read_memory(random):
     return {"buffer": any_bytes(random, np.int32, random.randint(1, 9), 64)}
 
 
-def head_blocks(random):
-    rows, depths, size, inner, block, vocabulary = (random.randint(1, most) for most in (3, 3, 40, 40, 3, 70))
-    inputs = (depths + 1) * size
-    weights = [any_matrix(random, vocabulary, size), floats(random, inputs), floats(random, inputs)]
-    weights += [any_matrix(random, inner, inputs), any_matrix(random, block * inner, inner)]
-    weights += [floats(random, block, inner)]
-    for _ in range(random.randint(0, 2)):
-        weights += [any_matrix(random, 2 * inner, inner), any_matrix(random, inner, inner)]
-    return {
-        "hidden": floats(random, rows, depths, size),
-        "weights": weights,
-        "tokens": indices(random, vocabulary, rows).tolist(),
-        "vocab_size": vocabulary,
-        "epsilon": 1e-6,
-    }
+PROGRAMS = (embed, linear, small_instructions, attention, layers)
+CALLS = {call.__name__: call for call in (pack, *PROGRAMS, move_slots, sample, read_memory)}
 
 
-def head_guesses(random):
-    rows, size, listed = random.randint(1, 4), width(random), random.randint(1, 70)
-    places = np.stack([indices(random, rows, 3), indices(random, listed + 1, 3)], axis=1)
-    output = any_matrix(random, listed + 1, size)
-    return {
-        "blocks": floats(random, rows, size),
-        "token_bias": floats(random, listed + 1, size),
-        "output": random.choice([output, np.zeros_like(output)]),  # random bytes nearly always hold a NaN
-        "vocabulary": indices(random, 1000, listed),
-        "places": places.ravel().tolist(),
-        "top_count": random.choice([1, 6, listed + 2]),
-    }
-
-
-OPS = {
-    op.__name__: op
-    for op in (
-        pack,
-        embed,
-        linear,
-        attention,
-        layers,
-        move_slots,
-        sample,
-        read_memory,
-        head_blocks,
-        head_guesses,
-    )
-}
+def op_of(name):
+    return "run" if CALLS[name] in PROGRAMS else name

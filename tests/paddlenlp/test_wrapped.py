@@ -12,11 +12,11 @@ import pytest
 from predictor.evaluation.checks import Checks
 from predictor.evaluation.internals import engine_of, tokenizer_of
 from predictor.evaluation.passes import measure_passes
-from predictor.models.loading import load_target, open_target
-from predictor.models.wrapped.families import WRAPPED_FAMILIES
+from predictor.model_loader.loading import load_target, open_target
+from predictor.model_loader.wrapped.families import WRAPPED_FAMILIES
 from predictor.ops.framework import paddle
 from predictor.ops.plain import PlainOps
-from predictor.runtime.runner import ModelRunner
+from predictor.runtime.runner import runners_on_one_cache
 from predictor.state.batch import Feed
 from tests.checkpoints.faults import refused
 from tests.checkpoints.paddlenlp_files import change_config
@@ -69,7 +69,9 @@ def test_logits_through_our_cache_equal_paddlenlp_s_single_pass(tmp_path, monkey
 
 def test_the_plain_ops_cache_serves_too(models):
     (model, folder), tokens = models["GPT"], random_tokens(20)
-    runner = ModelRunner(load_target(open_target(str(folder)), PlainOps(1), None, "", None), 64, 1, 16, None)
+    (runner,) = runners_on_one_cache(
+        [load_target(open_target(str(folder)), PlainOps(1), None, "", None)], 64, 1, 16, None
+    )
     runner.logits([Feed(tokens[:-1], 0, [3, 1], scored=0)])
     logits = runner.logits([Feed(tokens[-1:], 19, [3, 1])]).numpy()
     np.testing.assert_allclose(logits, their_logits(model, tokens)[-1:], atol=5e-4)
@@ -114,7 +116,7 @@ def results_of(monkeypatch, owner, name):
 def test_batches_chunks_preemption_and_shared_prefixes(either, monkeypatch):
     model, folder = either
     prompts = [PROMPT * 2 + " there", "in the rain", PROMPT * 2 + " here", "you ran", PROMPT * 2]
-    block_bytes = engine_of(ours(folder, block_size=16)).runner.block_bytes
+    block_bytes = engine_of(ours(folder, block_size=16)).runner.cache.block_bytes
     assert block_bytes == 16 * 2 * 2 * 4 * (64 if hasattr(model, "gpt") else 32)
     settings = {"batch_size": 3, "prefill_chunk_size": 7, "block_size": 16, "max_length": 40}
     settings["cache_prompt"] = True

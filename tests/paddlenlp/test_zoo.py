@@ -8,7 +8,7 @@ from huggingface_hub import constants
 
 from predictor.checkpoints import paddlenlp_package, paddlenlp_zoo
 from predictor.checkpoints.paddlenlp_package import import_paddlenlp
-from predictor.models.loading import open_target
+from predictor.model_loader.loading import open_target
 from tests.checkpoints.faults import refused
 from tests.checkpoints.test_hub import NAME, hub  # noqa: F401 (a fixture)
 from tests.paddlenlp.real import PROMPT, build, ours, save

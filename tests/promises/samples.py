@@ -17,6 +17,7 @@ from predictor.cli.pending import write_pending
 from predictor.drafters.head.file import read_head
 from predictor.drafters.head.network import HeadNetwork
 from predictor.evaluation.internals import engine_of
+from tests.heads import hidden_states
 from tests.scripted import load
 from tests.tiny_model import write_tiny_model
 
@@ -58,11 +59,14 @@ def run(command):
 def head_guesses():
     """[places, guesses, token and log-probability], at each position after some tokens, for fixed states."""
     target = engine_of(load("model")).runner.model
-    network, tokens = HeadNetwork(read_head("head", target), target), list(range(5, 260, 40))
+    network, tokens = (
+        HeadNetwork(read_head("head", target).weights, target.embedding, target.ops),
+        list(range(5, 260, 40)),
+    )
     hidden = np.sin(np.arange(len(tokens) * 64, dtype=np.float32) ** 2 % 97).reshape(-1, 2, 32)
     before = load_file("head/draft_head.safetensors")["vocabulary"]
     places = [(n, position, before[n + position]) for n in range(len(tokens)) for position in (0, 1)]
-    return network.guesses(network.blocks(hidden, tokens), places)[:, 1:, ::2]
+    return network.guesses(network.states([hidden_states(target.ops, hidden)], tokens), places)[:, 1:, ::2]
 
 
 def write_samples():

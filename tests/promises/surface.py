@@ -36,6 +36,8 @@ def members(name, cls):
         declared -= fields  # these are listed with their defaults, as flags
     for member in sorted(member for member in declared if not member.startswith("_") or member in PROTOCOLS):
         value = inspect.getattr_static(cls, member, None)
+        if ":meta private:" in (inspect.getdoc(value) or ""):  # as in the API reference
+            continue
         if inspect.isfunction(value):
             yield f"{name}.{member}{signature(value)}"
         else:

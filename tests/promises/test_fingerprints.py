@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from predictor.checkpoints.checkpoint import open_checkpoint
 from predictor.checkpoints.fingerprint import content_fingerprint
 from predictor.checkpoints.gguf.file import GgufFile
 from predictor.checkpoints.paddlenlp import PaddleNLPWeights
 from predictor.checkpoints.safetensors import SafetensorsWeights
+from predictor.model_loader.loading import open_checkpoint
 from predictor.text.tokenizer import Tokenizer
 from tests.gguf_model import write_file
 from tests.tiny_model import write_tiny_model

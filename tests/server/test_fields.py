@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, processors
 
 from predictor import PredictorArgument
 from predictor.arguments import with_model_defaults
-from predictor.models.opening import open_model
+from predictor.model_loader.opening import open_model
 from predictor.server.errors import ApiError
 from predictor.server.fields import Fields
 from predictor.server.llama_api import Completion, tokenize

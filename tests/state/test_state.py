@@ -1,9 +1,10 @@
 import pytest
 
 from predictor import Draft
-from predictor.ops.interface import CacheShape
 from predictor.ops.loading import load_ops
+from predictor.ops.operands import CacheShape
 from predictor.state.batch import Feed, flatten
+from predictor.state.cache_groups import CacheGroup
 from predictor.state.draft import first_chain
 from predictor.state.kv_cache import KVCache
 
@@ -27,7 +28,7 @@ def test_a_parent_must_come_earlier(parents):
 
 def test_a_node_sees_the_text_and_its_ancestors_alone():
     batch = flatten([Feed([1, 2], 0, [4], scored=0), Feed([3], 2, [0, 1], TREE, scored=6)], load_ops(1))
-    assert batch.tokens.tolist() == [1, 2, 3, *TREE.tokens]
+    assert batch.tokens == [1, 2, 3, *TREE.tokens]
     assert batch.scored_rows == [2, 3, 4, 5, 6, 7]
     extras = batch.plan.extras.tolist()
     for path, row in zip(TREE.paths, batch.plan.rows.tolist()[3:], strict=True):
@@ -37,7 +38,7 @@ def test_a_node_sees_the_text_and_its_ancestors_alone():
 
 
 def test_released_blocks_are_reused_before_new_ones():
-    cache, first, second = KVCache(load_ops(1), CacheShape(1, 1, 8, 16, "float16"), 10), [], []
+    cache, first, second = KVCache([CacheGroup(load_ops(1), CacheShape(1, 1, 8, 16, "float16"), 10)]), [], []
     cache.resize(first, 33)
     cache.resize(first, 16)
     cache.resize(second, 17)

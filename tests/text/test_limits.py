@@ -2,7 +2,7 @@
 
 import pytest
 
-from predictor.checkpoints.checkpoint import open_checkpoint
+from predictor.model_loader.loading import open_checkpoint
 from predictor.text import template_limits
 from predictor.text import tokenizer as tokenizer_module
 from predictor.text.loading import load_tokenizer

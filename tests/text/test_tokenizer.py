@@ -6,7 +6,7 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from predictor.checkpoints.checkpoint import open_checkpoint
+from predictor.model_loader.loading import open_checkpoint
 from predictor.text.tokenizer import Tokenizer
 from tests.checkpoints.faults import refused
 

@@ -16,15 +16,15 @@ from predictor.drafters.head.file import WEIGHTS, read_head
 from predictor.drafters.head.network import HeadNetwork, output_rows
 from predictor.evaluation.internals import engine_of
 from predictor.ops.framework import paddle
-from predictor.ops.head import features, unit_rms
 from predictor.ops.loading import load_ops
 from predictor.training import run
 from predictor.training.answers import Answers
+from predictor.training.features import features, unit_rms
 from predictor.training.network import Network
 from predictor.training.products import Products
 from predictor.training.trainer import Trainer
 from tests.cli.conftest import write_records
-from tests.heads import summary, train, write_prompts
+from tests.heads import hidden_states, summary, train, write_prompts
 from tests.scripted import load
 
 BRIEF = ["--answers", 12, "--steps", 8]
@@ -175,11 +175,11 @@ def test_the_engine_runs_the_network_that_was_trained(head_target, trained_head,
     weights = {k: v for k, v in load_file(trained_head / WEIGHTS).items() if not k.startswith("target")}
     previous = output_rows(weights["vocabulary"], 260)[tokens]
     trained = Network(weights, load_ops(1, "plain")).logits(
-        features(unit_rms(hidden), tokens, target.weights.embedding, target.ops), [previous] * 6
+        features(unit_rms(hidden), np.array(tokens), target), [previous] * 6
     )
-    network = HeadNetwork(file, target)
+    network = HeadNetwork(file.weights, target.embedding, target.ops)
     places = [(index, position, token) for position in range(6) for index, token in enumerate(tokens)]
-    guesses = network.guesses(network.blocks(hidden, tokens), places)[:, 1:]
+    guesses = network.guesses(network.states([hidden_states(target.ops, hidden)], tokens), places)[:, 1:]
     theirs = paddle.nn.functional.log_softmax(trained).numpy()
     rows = output_rows(weights["vocabulary"], 260)[guesses[..., 0].astype(int)]
     for expected in (np.take_along_axis(theirs, rows, 1), -np.sort(-theirs[:, :-1])[:, :8]):

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from predictor import Drafter, Verdict, Verifier
-from predictor.drafters.model.advisor import PROPOSAL_STREAM
+from predictor.drafters.model.runner import PROPOSAL_STREAM
 from predictor.verifiers.rejection import Rejection
 from tests.scripted import load, load_drafting, write_markov_model
 from tests.verifiers.block_verification import BlockVerification, MeetsItsNoiseAgain

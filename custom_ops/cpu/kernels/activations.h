@@ -51,7 +51,7 @@ using GroupFor = std::conditional_t<
     IsInteger(kFormat), Int8Group,
     std::conditional_t<kFormat == Format::kBfloat16 && kHasBf16Dot, Bf16Group, FloatGroup>>;
 
-// What an RMS norm multiplies these values by, before its weights.
+// What an RMSNorm multiplies these values by, before its weights.
 PREDICTOR_INLINE float NormFactor(const float* x, int count, float epsilon) {
   Floats squares{};
   for (int i = 0; i < count; i += kLanes) {
@@ -65,14 +65,14 @@ PREDICTOR_INLINE float NormFactor(const float* x, int count, float epsilon) {
 template <typename Group>
 void PrepareRow(const LinearJob& job, int row, Group* groups, int stride) {
   const float* x = job.x + static_cast<size_t>(row) * job.inputs;
-  const float factor = job.norm ? NormFactor(x, job.inputs, job.epsilon) : 1;
+  const float factor = job.norm.weight ? NormFactor(x, job.inputs, job.norm.epsilon) : 1;
   for (int block = 0; block < job.weight.blocks; ++block) {
     Floats values[kGroupVectors];
     PREDICTOR_UNROLL
     for (int v = 0; v < kGroupVectors; ++v) {
       const int i = std::min(block * kGroup + v * kLanes, job.inputs);
       values[v] = LoadUpTo(x + i, job.inputs - i);
-      if (job.norm) values[v] = values[v] * factor * LoadUpTo(job.norm + i, job.inputs - i);
+      if (job.norm.weight) values[v] = values[v] * factor * LoadUpTo(job.norm.weight + i, job.inputs - i);
     }
     groups[static_cast<size_t>(block) * stride].Fill(values, Bits(job.weight.format));
   }

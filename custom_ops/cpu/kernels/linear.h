@@ -14,12 +14,12 @@ PREDICTOR_INLINE void FinishRow(const LinearJob& job, int row, int panel, float*
     for (int i = 0; i < kPanel; i += kLanes)
       Store(sums + i, Load<Floats>(sums + i) + Load<Floats>(addend + i));
   }
-  const int width = job.finish == LinearJob::kGated ? kPanel / 2 : kPanel;
+  const int width = job.finish == LinearJob::kSwiGlu ? kPanel / 2 : kPanel;
   const int count = std::min(width, job.outputs - panel * width);
   float* out = job.out + static_cast<size_t>(row) * job.outputs + panel * width;
   for (int i = 0; i < count; i += kLanes) {
     Floats values = Load<Floats>(sums + i);
-    if (job.finish == LinearJob::kGated) values = Silu(values) * Load<Floats>(sums + width + i);
+    if (job.finish == LinearJob::kSwiGlu) values = Silu(values) * Load<Floats>(sums + width + i);
     if (job.finish == LinearJob::kAdd) values += LoadUpTo(out + i, count - i);
     if (job.bias) values += LoadUpTo(job.bias + panel * width + i, count - i);
     StoreUpTo(out + i, values, count - i);

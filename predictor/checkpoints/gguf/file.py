@@ -40,6 +40,7 @@ class GgufFile:
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
         self._parts = _read_parts(self.path)
+        self.paths = list(self._parts)
         self.metadata: dict[str, Any] = next(iter(self._parts.values())).metadata
         self._tensors = {name: t for part in self._parts.values() for name, t in part.tensors.items()}
         self.names = list(self._tensors)

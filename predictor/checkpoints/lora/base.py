@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from predictor.checkpoints.base import TensorSource, float_type
-from predictor.checkpoints.families import Family
+from predictor.checkpoints.naming import Naming
 from predictor.checkpoints.stored_array import StoredArray
 from predictor.errors import PredictorError
 
@@ -18,7 +18,7 @@ from predictor.errors import PredictorError
 class Base(NamedTuple):
     """What a reader must know of the model under the adapter."""
 
-    families: tuple[Family, ...]  # its own first, then any that its file does not tell it from
+    families: tuple[Naming, ...]  # its own first, then any that its file does not tell it from
     num_heads: int
     num_kv_heads: int
     head_dim: int

@@ -7,16 +7,15 @@ from pathlib import Path
 
 from predictor.checkpoints.base import EMBEDDING
 from predictor.checkpoints.gguf.file import GgufFile
-from predictor.checkpoints.gguf.names import PROJECTIONS, TABLES
 from predictor.checkpoints.lora.base import Adapter, Base, Factor
 from predictor.errors import PredictorError
 
-_KEY = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.weight\.lora_([ab])")
+_KEY = re.compile(r"([\w.]+)\.weight\.lora_([ab])")
 
 
 def read_gguf(name: str, path: Path, base: Base) -> Adapter:
     file = GgufFile(path)
-    metadata, family = file.metadata, base.families[0]
+    metadata, family, naming = file.metadata, base.families[0], base.families[0].gguf
     adapter = Adapter(name, [path], metadata.get("general.base_model.0.name"))
     if str(metadata.get("general.type")) != "adapter":
         raise PredictorError(f"{name} is a GGUF file, but not an adapter; give a model as model_name_or_path")
@@ -24,15 +23,15 @@ def read_gguf(name: str, path: Path, base: Base) -> Adapter:
         raise adapter.other_maths("adapter.type", kind)
     if "adapter.alora.invocation_tokens" in metadata:
         raise adapter.other_maths("adapter.alora.invocation_tokens")
-    if (trained := str(metadata.get("general.architecture"))) != family.gguf_architecture:
+    trained = str(metadata.get("general.architecture"))
+    if naming is None or trained != naming.architecture:
         raise adapter.other_family(trained, family.model_type)
     halves: dict[str, dict[str, Factor]] = defaultdict(dict)
     for key in file.names:
         match = _KEY.fullmatch(key)
-        if not match or match[2] not in (PROJECTIONS if match[1] else TABLES):
+        if not match or not (module := naming.module_of(match[1])):
             raise adapter.other_maths(f"the tensor {key!r}")
-        module = f"model.layers.{match[1]}.{PROJECTIONS[match[2]]}" if match[1] else TABLES[match[2]]
-        factor, is_a = Factor(file.shape(key), partial(file.read, key)), match[3] == "a"
+        factor, is_a = Factor(file.shape(key), partial(file.read, key)), match[2] == "a"
         if module == EMBEDDING:  # lora_a is [vocabulary, rank] and lora_b is [hidden, rank]
             halves[module]["up" if is_a else "down"] = factor if is_a else factor.transposed()
         else:
@@ -40,7 +39,7 @@ def read_gguf(name: str, path: Path, base: Base) -> Adapter:
     alpha = metadata.get("adapter.lora.alpha", 0)
     for module, own in halves.items():
         update = adapter.pair(module, own)
-        if family.gguf_pairs_rows and module.endswith(("q_proj", "k_proj")):
+        if naming.is_paired(str(naming.stored_as(module))):
             update = update._replace(up=_unpermuted(update.up, base.head_dim))
         is_unscaled = isinstance(alpha, int | float) and alpha == 0  # as llama.cpp reads it
         adapter.updates[module] = (

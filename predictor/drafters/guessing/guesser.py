@@ -22,7 +22,13 @@ from predictor.state.request import Request
 from predictor.text.references import shared_index
 
 LIBRARY = Path(loading.__file__).with_name("drafting.so")
-SOURCES = ("prompt", "reference", "output", "earlier_answers", "target_guesses", "draft_model")
+SOURCES = (
+    "prompt",
+    "reference",
+    "output",
+    "earlier_answers",
+    "target_guesses",
+)  # after these comes another source
 BOUNDARY = -1
 NODE_FIELDS = 7
 MOST_SEPARATE_REFERENCES = 16  # a look-up visits every index, so further references are indexed together
@@ -126,20 +132,17 @@ def _reference_indexes(texts: Sequence[Sequence[int]]) -> list[ReferenceIndex]:
 
 
 class Tree(NamedTuple):
-    """A draft, and for the committed text and then each node, what a draft model could add there."""
+    """A draft, and for the committed text and then each node, what another source could add there."""
 
     draft: Draft
-    ids: list[float]  # whole numbers, which name the places until the next step
-    doubts: list[float]  # 1 - the confidence in the best next guess; 0 where the model has been asked
+    places: list[float]  # whole numbers, which name the places until the next step
+    doubts: list[float]  # 1 - the confidence in the best next guess; 0 where one has been asked
 
 
 class Guesser:
     """One request's index and tree."""
 
-    def __init__(
-        self, request: Request, memory: Memory, calibration: NDArray[np.float32], has_head: bool = False
-    ) -> None:
-        self._sources = (*SOURCES[:-1], "draft_head") if has_head else SOURCES
+    def __init__(self, request: Request, memory: Memory, calibration: NDArray[np.float32]) -> None:
         self._library = library()
         indexes = _reference_indexes(request.references)
         self._owners = (memory, calibration, indexes)  # the library points into them
@@ -150,6 +153,7 @@ class Guesser:
         )
         weakref.finalize(self, self._library.guesser_free, self._handle).atexit = False
         self._nodes = array("d")
+        self._informers: dict[float, str] = {}  # the source that last spoke at each place
 
     def observe(self, step: Step) -> None:
         draft, entries = step.draft, step.rows.entries
@@ -164,12 +168,21 @@ class Guesser:
             step.rows.top_count,
         )
 
-    def inform(self, place: float, entries: NDArray[Any], top_count: int, draw_is_shared: bool) -> None:
-        """Adds a draft model's row to the evidence at a place in the tree."""
+    def inform(
+        self, place: float, source: str, entries: NDArray[Any], top_count: int, draw_is_shared: bool
+    ) -> None:
+        """Adds another source's row to the evidence at a place in the tree."""
+        self._informers[place] = source
         row = (entries.tobytes(), len(entries), top_count)
         self._library.guesser_inform(self._handle, int(place), *row, draw_is_shared)
 
-    def grow(self, limit: int, least_chance: float, least_confidence: float, is_chain: bool) -> Tree:
+    def grow(
+        self,
+        limit: int,
+        least_chance: float,
+        least_confidence: float,
+        is_chain: bool,
+    ) -> Tree:
         if len(self._nodes) < (limit + 1) * NODE_FIELDS:
             self._nodes = array("d", bytes(8 * (limit + 1) * NODE_FIELDS))
         count = self._library.guesser_grow(
@@ -181,14 +194,18 @@ class Guesser:
         tokens, parents, confidences, margins, sources = (
             fields[NODE_FIELDS + i :: NODE_FIELDS] for i in range(5)
         )
+        places = fields[5::NODE_FIELDS]
         draft = Draft(
             map(int, tokens),
             map(int, parents),
             confidences=confidences,
             margins=margins,
-            sources=[self._sources[int(source)] for source in sources],
+            sources=[
+                SOURCES[int(source)] if source < len(SOURCES) else self._informers[places[int(parent) + 1]]
+                for source, parent in zip(sources, parents, strict=True)
+            ],
         )
-        return Tree(draft, fields[5::NODE_FIELDS], fields[6::NODE_FIELDS])
+        return Tree(draft, places, fields[6::NODE_FIELDS])
 
     def remember_answer(self) -> None:
         self._library.guesser_remember_answer(self._handle)

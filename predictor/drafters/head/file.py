@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save
 from predictor.errors import PredictorError
 from predictor.files.reading import read_text
 from predictor.files.writing import replace_file
-from predictor.models.decoder import Decoder
+from predictor.model_loader.decoder import Decoder
 
 FORMAT, VERSION = "predictor-draft-head", 1
 CONFIG, WEIGHTS, TRAINING = "draft_head.json", "draft_head.safetensors", "training"
@@ -86,12 +86,12 @@ def read_head(path: str, target: Decoder) -> HeadFile:
 
 def _samples(target: Decoder) -> dict[str, NDArray[Any]]:
     """Some of the target's weights, to know it by in any type or file format."""
-    weights, ops = target.weights, target.ops
-    norms = [weights.final_norm, *(layer.mlp_norm for layer in weights.layers)]
-    rows = ops.tensor(np.arange(min(8, target.config.hidden_size), dtype=np.int32))
+    *in_layers, output = target.products
+    norms = [own.norm.weight for own in (output, *(own for own in in_layers if own.is_swiglu)) if own.norm]
+    last = in_layers[-1].matrix
     return {
-        "target_norms": np.stack([norm.numpy() for norm in norms]),
-        "target_rows": ops.embed(rows, weights.layers[-1].down).numpy(),
+        "target_norms": np.array([norm.numpy() for norm in norms], np.float32),
+        "target_rows": target.ops.embed(range(min(8, last.outputs)), last).numpy(),
     }
 
 

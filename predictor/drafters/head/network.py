@@ -1,17 +1,24 @@
-"""A draft head's weights, packed for the ops. predictor/training/network.py is its trainable twin."""
+"""A stored draft head on its two programs, in 8 bits."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from predictor.drafters.head.file import HeadFile
-from predictor.models.decoder import Decoder
-from predictor.ops.head import HeadWeights, head_on
-from predictor.ops.interface import GATE_RUN, Matrix, MatrixShape, Ops
+from predictor.graph.graph import Graph
+from predictor.graph.weights import Weights
+from predictor.model_loader.binding import bind
+from predictor.models.draft_head import HeadSizes, build_guesses, build_trunk
+from predictor.ops.interface import Ops
+from predictor.ops.operands import Matrix, MatrixShape, Sampling, Tensor
+from predictor.ops.program import Call, Program
+from predictor.ops.row_settings import RowSettings
+from predictor.runtime.hidden_states import HiddenStates, gathered
+from predictor.runtime.row import TOKEN
 
 TOP_COUNT = 8
+Arrays = Mapping[str, NDArray[Any]]
 
 
 def output_rows(vocabulary: NDArray[Any], vocab_size: int) -> NDArray[Any]:
@@ -21,41 +28,80 @@ def output_rows(vocabulary: NDArray[Any], vocab_size: int) -> NDArray[Any]:
     return rows
 
 
-def pack_head(weights: dict[str, NDArray[Any]], embedding: Matrix, ops: Ops) -> HeadWeights:
-    width = weights["slot_bias"].shape[1]
-    # [layers, gate and up, width, width] becomes runs of gate rows between runs of up rows.
-    gate_up = weights["gate_up"].reshape(-1, 2, width // GATE_RUN, GATE_RUN, width).swapaxes(1, 2)
-    layers = zip(gate_up.reshape(-1, 2 * width, width), weights["down"], strict=True)
-    arrays = [weights["input"], *(array for layer in layers for array in layer)]
-    arrays += [weights["slots"].reshape(-1, width), weights["output"]]
-    matrices = ops.new_matrices([MatrixShape("int8", *array.shape) for array in arrays])
-    for matrix, array in zip(matrices, arrays, strict=True):
-        ops.pack(matrix, np.ascontiguousarray(array))
-    first, *between, slots, output = matrices
-    return HeadWeights(
-        embedding=embedding,
-        input=first,
-        layers=list(zip(between[::2], between[1::2], strict=True)),
-        slots=slots,
-        token_bias=weights["bias_down"] @ weights["bias_up"].T,
-        output=output,
-        **{name: weights[name] for name in ("mean", "scale", "slot_bias", "vocabulary")},
-    )
-
-
 class HeadNetwork:
-    def __init__(self, file: HeadFile, target: Decoder) -> None:
-        self.block = len(file.weights["slot_bias"])
-        self._head = head_on(target.ops, pack_head(file.weights, target.weights.embedding, target.ops))
-        self._row_of = output_rows(file.weights["vocabulary"], target.config.vocab_size).tolist()
+    def __init__(self, stored: Arrays, embedding: Matrix, ops: Ops) -> None:
+        """`stored` is the head's file, and `embedding` the target's."""
+        self.length, width = stored["slot_bias"].shape
+        vocabulary, (_, vocab_size, hidden_size) = stored["vocabulary"], embedding.shape
+        depths = len(stored["mean"]) // hidden_size - 1
+        sizes = HeadSizes(
+            vocab_size, hidden_size, depths, width, len(stored["down"]), self.length, len(vocabulary) + 1
+        )
+        self._ops, self._top_count = ops, min(TOP_COUNT, sizes.outputs)
+        self._trunk, self._guesses = (
+            _load(build, sizes, _by_module(stored), embedding, ops) for build in (build_trunk, build_guesses)
+        )
+        self._token_bias = ops.tensor(stored["bias_down"] @ stored["bias_up"].T)
+        self._row_of = output_rows(vocabulary, vocab_size).tolist()
+        self._token_of = np.append(vocabulary, -1).astype(np.float64)  # an unused entry's row is -1
+        # The last output row takes its share of the probability, but is never listed.
+        self._greedy = np.array([RowSettings(0, 0, 1, 0, 1, 0, 0, 0, 0, banned_count=1)], np.float64)
+        self._banned, self._no_biases = (
+            ops.tensor(np.array([len(vocabulary)], np.int32)),
+            ops.tensor(np.zeros(1)),
+        )
 
-    def blocks(self, hidden: Sequence[NDArray[Any]], tokens: list[int]) -> Any:
-        """The one pass, from each request's hidden states and its last token."""
-        return self._head.blocks(np.array(hidden), tokens)
+    def states(self, hidden: Sequence[HiddenStates], tokens: Sequence[int]) -> Tensor:
+        """The one pass, from a row of hidden states for each request and its last token."""
+        tapped = gathered(hidden, self._ops)
+        return self._ops.run(self._trunk, Call((tapped.rows, tokens), [tapped.tensor]))[0]
 
-    def guesses(self, blocks: Any, places: Iterable[tuple[int, int, int]]) -> NDArray[Any]:
-        """[places, 1 + TOP_COUNT, 3]. A place is a block, a position in it, and the token drafted before."""
-        rows: list[int] = []
-        for index, position, token in places:
-            rows += (index * self.block + position, self._row_of[token])
-        return self._head.guesses(blocks, rows, TOP_COUNT)
+    def guesses(self, states: Tensor, places: Iterable[tuple[int, int, int]]) -> NDArray[Any]:
+        """A place is a request's row of `states`, a position in its draft, and the token drafted before.
+
+        Returns [places, entries, 3]: the best token and then the top ones, as `Ops.sample` gives them.
+        """
+        pairs = [(row * self.length + position, self._row_of[token]) for row, position, token in places]
+        logits = self._ops.run(self._guesses, Call([*zip(*pairs, strict=True)], (states, self._token_bias)))[
+            0
+        ]
+        settings = self._ops.tensor(self._greedy.repeat(len(pairs), 0))
+        summary = self._ops.sample(
+            Sampling(logits, settings, self._banned, self._no_biases, self._top_count, 0)
+        )
+        entries: NDArray[Any] = summary.numpy()[:, : 1 + self._top_count]
+        entries[..., TOKEN] = self._token_of[entries[..., TOKEN].astype(np.intp)]
+        return entries
+
+
+def _by_module(stored: Arrays) -> Arrays:
+    """The file's arrays, some of them stacked, under the names that the programs read."""
+    arrays = {
+        "negative_mean": -stored["mean"],
+        "scale": stored["scale"],
+        "input": stored["input"],
+        "slots": stored["slots"].reshape(-1, stored["slots"].shape[-1]),
+        "slots.bias": stored["slot_bias"].ravel(),
+        "output": stored["output"],
+    }
+    for layer, ((gate, up), down) in enumerate(zip(stored["gate_up"], stored["down"], strict=True)):
+        arrays |= {f"layers.{layer}.gate": gate, f"layers.{layer}.up": up, f"layers.{layer}.down": down}
+    return arrays
+
+
+def _load(
+    build: Callable[[Graph, HeadSizes, Weights], None],
+    sizes: HeadSizes,
+    arrays: Arrays,
+    embedding: Matrix,
+    ops: Ops,
+) -> Program:
+    build(graph := Graph(), sizes, Weights())
+    packed = ops.new_matrices([MatrixShape("int8", own.outputs, own.inputs) for own in graph.products])
+    matrices = {table.name: embedding for table in graph.tables}
+    for joined, matrix in zip(graph.products, packed, strict=True):
+        ops.pack(
+            matrix, joined.rows(lambda module, start, stop: arrays[module][start:stop], 0, joined.outputs)
+        )
+        matrices[joined.name] = matrix
+    return bind(graph, ops, matrices, arrays.__getitem__, {})[0]

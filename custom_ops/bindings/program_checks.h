@@ -1,0 +1,229 @@
+// Reads the code of a program, as `Program.code` in predictor/ops/program.py writes it, and checks all of it.
+#pragma once
+
+#include <array>
+#include <cstring>
+#include <tuple>
+
+#include "bindings/cache_checks.h"
+
+namespace predictor::bindings {
+
+constexpr int kOutputs = 2;
+
+class ProgramReader {
+ public:
+  // The first operand is the code. `indices` is lists, each as its length and then its items.
+  ProgramReader(const std::vector<Tensor>& operands, const std::vector<int>& indices) : operands_(operands) {
+    Require(!operands.empty(), "operands", "is empty");
+    word_ = Data<int32_t>(operands[0], "code", DataType::INT32, {kAnySize}, phi::CPUPlace());
+    end_ = word_ + operands[0].numel();
+    for (size_t at = 0; at < indices.size(); at += 1 + indices[at]) {
+      Require(static_cast<size_t>(indices[at]) < indices.size() - at && indices[at] <= kLongestAxis,
+              "indices", "is cut short");
+      lists_.push_back({indices.data() + at + 1, indices[at]});
+    }
+  }
+
+  // Paddle fixes the number of an op's results, so one that is absent or has no rows is a single number.
+  program::Program Read(std::vector<Tensor>& outputs) {
+    program::Value results[kOutputs];
+    for (program::Value& result : results) result = Word();
+    program_.reserve(InRange(Word(), 1, end_ - word_));
+    while (word_ != end_) program_.push_back(ReadInstruction());
+    for (program::Value result : results) {
+      if (result == program::kNone || !program_[InRange(result, 0, Count() - 1)].rows) {
+        outputs.push_back(Empty({1, 1}));
+        continue;
+      }
+      program::Instruction& own = program_[result];
+      Require(!own.data, "an output", "is an input or another output");
+      outputs.push_back(Empty({own.rows, own.width}));
+      own.data = outputs.back().data<float>();
+      ++own.readers;
+    }
+    return std::move(program_);
+  }
+
+ private:
+  using Instruction = program::Instruction;
+  using Value = program::Value;
+
+  struct List {
+    const int32_t* items;
+    int count;
+  };
+
+  Instruction ReadInstruction() {
+    const int opcode = Word();
+    width_ = InRange(Word(), 1, kLongestAxis);
+    using Reader = Instruction (ProgramReader::*)();
+    static constexpr Reader kReaders[] = {&ProgramReader::ReadInput, &ProgramReader::ReadEmbed,
+                                          &ProgramReader::ReadTake,  &ProgramReader::ReadLinear,
+                                          &ProgramReader::ReadNorm,  &ProgramReader::ReadElementwise,
+                                          &ProgramReader::ReadJoin,  &ProgramReader::ReadAttention};
+    return (this->*kReaders[InRange(opcode, 0, std::size(kReaders) - 1)])();
+  }
+
+  Instruction ReadInput() {
+    const Tensor& tensor = Operand();
+    float* data = Data<float>(tensor, "an input", DataType::FLOAT32, {kAnySize, kAnySize});
+    Require(Size(tensor, 1) % width_ == 0 && tensor.numel() / width_ <= kLongestAxis, "an input",
+            "has the wrong shape");
+    return {program::Input{}, static_cast<int>(tensor.numel() / width_), width_, data};
+  }
+
+  Instruction ReadEmbed() {
+    const Tensor& packed = Operand();
+    const int vocabulary = InRange(Word(), 1, kLongestAxis);
+    const Matrix table = AsMatrix(packed, "table", vocabulary, width_);
+    const List tokens = ReadList("tokens", vocabulary);
+    return {program::Embed{table, tokens.items}, tokens.count, width_};
+  }
+
+  Instruction ReadTake() {
+    const Value x = ReadValue("x", kAnySize, width_);
+    const List rows = ReadList("rows", program_[x].rows);
+    bool takes_all = rows.count == program_[x].rows;
+    for (int r = 0; r < rows.count; ++r) takes_all &= rows.items[r] == r;
+    return {program::Take{x, rows.items, takes_all}, rows.count, width_};
+  }
+
+  Instruction ReadLinear() {
+    program::Linear own{};
+    own.x = ReadValue("x");
+    const int rows = program_[own.x].rows, inputs = program_[own.x].width;
+    const Tensor& packed = Operand();
+    const int outputs = InRange(Word(), 1, kLongestAxis);
+    own.weight = AsMatrix(packed, "matrix", outputs, inputs);
+    own.norm = ReadRmsNorm("norm", inputs);
+    if (!SkipNone()) {
+      const Tensor& down = Operand();
+      own.adapter = AsLowRank(down, Operand(), own.weight, inputs);
+    }
+    own.is_swiglu = Word() != 0;
+    Require(own.is_swiglu ? CeilDiv(2 * width_, kPanel) == CeilDiv(outputs, kPanel) : width_ == outputs,
+            "matrix", "has the wrong shape");
+    own.add = SkipNone() ? program::kNone : ReadValue("add", rows, width_);
+    own.bias = SkipNone() ? nullptr : Floats(Operand(), "bias", {width_});
+    Require(!own.is_swiglu || (own.add == program::kNone && !own.bias), "SwiGLU",
+            "takes no residual or bias");
+    return {own, rows, width_};
+  }
+
+  Instruction ReadNorm() {
+    const program::Norm own{ReadValue("x", kAnySize, width_), ReadRmsNorm("norm", width_),
+                            InRange(Word(), 1, width_)};
+    Require(own.norm.weight && width_ % own.size == 0, "norm", "has the wrong shape");
+    return {own, program_[own.x].rows, width_};
+  }
+
+  Instruction ReadElementwise() {
+    using program::Elementwise;
+    Elementwise own{};
+    own.operation = static_cast<Elementwise::Operation>(InRange(Word(), 0, Elementwise::kOperations - 1));
+    own.x = ReadValue("x", kAnySize, width_);
+    own.y = SkipNone() ? program::kNone : ReadValue("y", program_[own.x].rows, width_);
+    own.vector = SkipNone() ? nullptr : Floats(Operand(), "vector", {width_});
+    Require((own.y == program::kNone) == (own.vector != nullptr), "an elementwise step",
+            "needs y or a vector");
+    return {own, program_[own.x].rows, width_};
+  }
+
+  Instruction ReadJoin() {
+    program::Join own;
+    int64_t rows = kAnySize, width = 0;
+    for (int left = Word(); left > 0; --left) {
+      own.parts.push_back(ReadValue("a part", rows));
+      rows = program_[own.parts.back()].rows;
+      width += program_[own.parts.back()].width;
+    }
+    Require(width == width_, "a join", "has the wrong shape");
+    return {std::move(own), static_cast<int>(rows), width_};
+  }
+
+  Instruction ReadAttention() {
+    program::Attention own{};
+    own.qkv = ReadValue("qkv");
+    const int rows = program_[own.qkv].rows;
+    const Tensor& frequencies = Operand();
+    own.heads = Word();
+    std::tie(own.cache, own.plan) = ReadGroup(rows);
+    own.head_dim = HeadSize(frequencies, own.heads, own.cache);
+    own.frequencies = frequencies.data<float>();
+    Require(width_ == own.heads * own.head_dim &&
+                program_[own.qkv].width == width_ + int64_t{2} * own.cache.kv_heads * own.head_dim,
+            "qkv", "has the wrong shape");
+    own.layer = Word();
+    Require(own.layer >= 0 && own.layer < own.cache.layers, "layer", "is not in the cache");
+    own.variant = {ReadRmsNorm("query_norm", own.head_dim), ReadRmsNorm("key_norm", own.head_dim), Word()};
+    Require(own.variant.window >= 0, "window", "must not be negative");
+    return {own, rows, width_};
+  }
+
+  // A cache and the three tensors of its plan. They are checked once for a run of layers that name them.
+  std::pair<Cache, Plan> ReadGroup(int rows) {
+    const std::array<const Tensor*, 4> named{&Operand(), &Operand(), &Operand(), &Operand()};
+    if (named != named_ || rows != group_.second.row_count) {
+      group_.first = AsCache(*named[0]);
+      group_.second = AsPlan(*named[1], *named[2], *named[3], group_.first, rows);
+      named_ = named;
+    }
+    return group_;
+  }
+
+  RmsNorm ReadRmsNorm(const char* name, int length) {
+    if (SkipNone()) return {};
+    RmsNorm norm{Floats(Operand(), name, {length}), 0};
+    const int32_t bits = Word();
+    std::memcpy(&norm.epsilon, &bits, sizeof(bits));
+    return norm;
+  }
+
+  Value ReadValue(const char* name, int64_t rows = kAnySize, int64_t width = kAnySize) {
+    const Value value = InRange(Word(), 0, Count() - 1);
+    Instruction& source = program_[value];
+    Require((rows == kAnySize || source.rows == rows) && (width == kAnySize || source.width == width), name,
+            "has the wrong shape");
+    ++source.readers;
+    source.last_reader = Count();
+    return value;
+  }
+
+  List ReadList(const char* name, int limit) {
+    const List list = lists_[InRange(Word(), 0, static_cast<int64_t>(lists_.size()) - 1)];
+    RequireBelow(list.items, list.count, name, limit);
+    return list;
+  }
+
+  const Tensor& Operand() { return operands_[InRange(Word(), 1, operands_.size() - 1)]; }
+
+  // An optional field that is absent is one word.
+  bool SkipNone() {
+    const bool is_none = word_ != end_ && *word_ == program::kNone;
+    word_ += is_none;
+    return is_none;
+  }
+
+  int Word() {
+    Require(word_ != end_, "code", "is cut short");
+    return *word_++;
+  }
+
+  static int InRange(int word, int64_t least, int64_t most) {
+    Require(word >= least && word <= most, "code", "holds a number out of range");
+    return word;
+  }
+
+  int Count() const { return static_cast<int>(program_.size()); }
+
+  const std::vector<Tensor>& operands_;
+  std::vector<List> lists_;
+  const int32_t *word_, *end_;
+  program::Program program_;
+  int width_ = 0;  // of the instruction that is being read
+  std::array<const Tensor*, 4> named_{};
+  std::pair<Cache, Plan> group_{};
+};
+
+}  // namespace predictor::bindings

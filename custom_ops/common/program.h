@@ -1,0 +1,153 @@
+// A program for one pass: its instructions, with every operand checked and every row count known.
+// predictor/ops/program.py says what each computes.
+#pragma once
+
+#include <algorithm>
+#include <variant>
+#include <vector>
+
+#include "common/cache_layout.h"
+#include "common/weight_layout.h"
+
+namespace predictor {
+
+// Beside a matrix W, makes its product W x + up (down x). The rank counts as whole panels: padding is zeros.
+struct LowRank {
+  Matrix down, up;
+
+  bool IsPresent() const { return down.data != nullptr; }
+  int PaddedRank() const { return down.panels * kPanel; }
+  int PaddedOutputs() const { return up.panels * kPanel; }
+};
+
+struct RmsNorm {
+  const float* weight;  // null for no norm
+  float epsilon;
+};
+
+struct AttentionVariant {
+  RmsNorm query_norm, key_norm;  // of each head, before RoPE
+  int window;                    // how many of its last logical positions a row sees, or 0 for all
+};
+
+namespace program {
+
+// Names the result of an earlier instruction, by that one's place in the program.
+using Value = int;
+constexpr Value kNone = -1;
+
+struct Input {};
+
+struct Embed {
+  Matrix table;
+  const int32_t* tokens;  // host
+};
+
+struct Take {
+  Value x;
+  const int32_t* rows;  // host
+  bool takes_all;       // in their order
+};
+
+struct Linear {
+  Value x;
+  Matrix weight;
+  RmsNorm norm;
+  LowRank adapter;
+  bool is_swiglu;
+  Value add;
+  const float* bias;
+};
+
+struct Norm {
+  Value x;
+  RmsNorm norm;
+  int size;  // of each run of a row that is normed by itself
+};
+
+struct Elementwise {
+  enum Operation { kAdd, kMultiply, kOperations };
+
+  Operation operation;
+  Value x, y;
+  const float* vector;  // for every row, if y is kNone
+};
+
+struct Join {
+  std::vector<Value> parts;
+};
+
+struct Attention {
+  Value qkv;
+  const float* frequencies;  // RoPE's, [head_dim / 2]
+  int heads, head_dim, layer;
+  AttentionVariant variant;
+  Cache cache;
+  Plan plan;  // host
+
+  // Whether the two can share what is worked out from the plan and the frequencies.
+  bool IsLike(const Attention& other) const {
+    return cache.data == other.cache.data && plan.rows == other.plan.rows &&
+           plan.tables == other.plan.tables && frequencies == other.frequencies && heads == other.heads &&
+           head_dim == other.head_dim;
+  }
+};
+
+struct Instruction {
+  // In the order of their opcodes.
+  std::variant<Input, Embed, Take, Linear, Norm, Elementwise, Join, Attention> operation;
+  int rows, width;  // of its result. With no rows there is nothing to run
+  // The result, in float32. An input and an output come with their memory; a back end places the others.
+  float* data = nullptr;
+  int readers = 0;
+  Value last_reader = kNone;
+
+  size_t Size() const { return static_cast<size_t>(rows) * width; }
+
+  template <typename T>
+  const T* As() const {
+    return std::get_if<T>(&operation);
+  }
+};
+
+using Program = std::vector<Instruction>;
+
+// Results whose lives don't overlap share a buffer.
+struct Buffers {
+  std::vector<int> of_value;  // kNone where it needs none
+  std::vector<size_t> sizes;  // in floats
+};
+
+// A residual that is read for the last time is added to in place, and taking every row then moves nothing.
+// `is_stored(value)` is false where a back end hands a result on in a form of its own.
+template <typename IsStored>
+Buffers PlanBuffers(const Program& program, const IsStored& is_stored) {
+  Buffers buffers{std::vector<int>(program.size(), kNone), {}};
+  std::vector<Value> busy_until;
+  for (Value value = 0; value < static_cast<Value>(program.size()); ++value) {
+    const Instruction& own = program[value];
+    if (own.data || !own.rows || !is_stored(value)) continue;
+    const Linear* linear = own.As<Linear>();
+    const Take* take = own.As<Take>();
+    const Value source = linear ? linear->add : take && take->takes_all ? take->x : kNone;
+    int buffer = source != kNone && program[source].last_reader == value ? buffers.of_value[source] : kNone;
+    if (buffer == kNone) {
+      buffer = 0;
+      while (buffer < static_cast<int>(busy_until.size()) && busy_until[buffer] >= value) ++buffer;
+    }
+    if (buffer == static_cast<int>(busy_until.size())) busy_until.push_back(0), buffers.sizes.push_back(0);
+    busy_until[buffer] = std::max(own.last_reader, value);
+    buffers.sizes[buffer] = std::max(buffers.sizes[buffer], own.Size());
+    buffers.of_value[value] = buffer;
+  }
+  return buffers;
+}
+
+// `memory` has an address for each buffer.
+inline void Place(Program& program, const Buffers& buffers, const std::vector<float*>& memory) {
+  for (size_t value = 0; value < program.size(); ++value)
+    if (buffers.of_value[value] != kNone) program[value].data = memory[buffers.of_value[value]];
+}
+
+}  // namespace program
+}  // namespace predictor

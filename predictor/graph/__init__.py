@@ -1,0 +1,1 @@
+"""What a file in `predictor/models` is written with: its config, its weights' names, and the recorder."""

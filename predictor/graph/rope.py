@@ -1,0 +1,161 @@
+"""RoPE's frequencies, under each kind of scaling."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from predictor.errors import PredictorError
+from predictor.graph.config_values import MAX_CONTEXT, invalid, positive, size, switch, unsupported
+
+Settings: TypeAlias = Mapping[str, Any]
+Floats: TypeAlias = NDArray[np.floating[Any]]
+
+_OTHER_MATHS = ("mrope_section", "llama_4_scaling_beta")
+_UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor", *_OTHER_MATHS)
+
+
+@dataclass(frozen=True)
+class Rope:
+    kind: str
+    frequencies: tuple[float, ...]  # radians per position, for each pair of a head's values
+    context_length: int  # more than max_position_embeddings, where the scaling is meant to extend that
+    score_scale: float = 1.0  # multiplies every attention score
+
+
+def parse_rope(raw: Settings, head_dim: int, context_length: int) -> Rope:
+    key, settings = _gather(raw, context_length)
+    kind = _kind(settings) or "default"
+    if not isinstance(kind, str) or kind not in _SCALINGS:
+        raise PredictorError(
+            f"config.json sets the rotary type {kind!r:.60} in {key}, which is not supported; "
+            "use a model with one of: default, linear, llama3, yarn"
+        )
+    plain = _plain_frequencies(positive(settings, "rope_theta"), head_dim)
+    frequencies = tuple(np.asarray(_SCALINGS[kind](plain, settings), np.float32).tolist())
+    if kind in ("linear", "ntk", "yarn"):
+        reach = _original_context(settings) * positive(settings, "factor")
+        context_length = max(context_length, int(min(reach, MAX_CONTEXT)))
+    return Rope(kind, frequencies, context_length, _yarn_magnitude(settings) ** 2 if kind == "yarn" else 1.0)
+
+
+def _kind(settings: Settings) -> Any:
+    return settings.get("rope_type") or settings.get("type")
+
+
+def _nested(raw: Settings, key: str) -> dict[str, Any]:
+    nested = raw.get(key) or {}
+    if not isinstance(nested, dict):
+        raise invalid(key, nested, "an object")
+    if any(isinstance(value, dict) for value in nested.values()):
+        raise unsupported(f"{key} by layer type", list(nested))
+    return {name: value for name, value in nested.items() if value is not None}
+
+
+def _gather(raw: Settings, context_length: int) -> tuple[str, Settings]:
+    """The key that holds the scaling, and all of RoPE's settings, wherever their writer put them."""
+    # transformers 4 wrote rope_theta beside rope_scaling; 5 puts all of it in rope_parameters.
+    key = "rope_scaling" if raw.get("rope_scaling") else "rope_parameters"
+    saved, added = _nested(raw, "rope_parameters"), _nested(raw, "rope_scaling")
+    # Model cards have users add rope_scaling to either. It replaces another scaling, and nothing more.
+    if _kind(added) not in (None, _kind(saved)):
+        saved = {name: value for name, value in saved.items() if name in _UNSCALED_KEYS}
+    nested = saved | added
+    if nested.get("partial_rotary_factor") not in (None, 1):
+        raise unsupported("partial_rotary_factor", nested["partial_rotary_factor"])
+    for other in _OTHER_MATHS:
+        if nested.get(other):
+            raise unsupported(other, nested[other])
+    settings = {
+        "rope_theta": positive(raw, "rope_theta", default=10000.0),
+        "original_max_position_embeddings": context_length,
+        **nested,
+    }
+    if raw.get("original_max_position_embeddings") is not None:
+        settings["original_max_position_embeddings"] = raw["original_max_position_embeddings"]
+    # PaddleNLP's own pair of keys, which it too puts second.
+    if raw.get("rope_scaling_type") and _kind(nested) in (None, "default"):
+        key, factor = "rope_scaling_type", positive(raw, "rope_scaling_factor", default=1.0)
+        settings |= {"rope_type": raw[key], "factor": factor}
+    return key, settings
+
+
+def _plain_frequencies(theta: float, head_dim: int) -> Floats:
+    # Rounded to float32 where transformers rounds, since a position multiplies any difference.
+    # The power is taken in float64 so that it does not depend on the CPU's vector library.
+    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    powers = float(np.float32(theta)) ** exponents.astype(np.float64)
+    return np.reciprocal(powers.astype(np.float32))
+
+
+def _original_context(settings: Settings) -> int:
+    return size(settings, "original_max_position_embeddings", MAX_CONTEXT)
+
+
+def _blend(plain: Floats, settings: Settings, kept: Floats) -> Floats:
+    """Pairs that turn often within the original context keep their speed, and those that turn seldom are
+    slowed by the whole factor. `kept` runs from 1 to 0 between them."""
+    return np.asarray((1 - kept) * plain / positive(settings, "factor") + kept * plain)
+
+
+def _llama3(plain: Floats, settings: Settings) -> Floats:
+    low, high = positive(settings, "low_freq_factor"), positive(settings, "high_freq_factor")
+    if high <= low:
+        raise invalid("high_freq_factor", high, f"above low_freq_factor ({low})")
+    turns = _original_context(settings) / (2 * math.pi / plain)
+    return _blend(plain, settings, np.clip((turns - low) / (high - low), 0, 1))
+
+
+def _yarn(plain: Floats, settings: Settings) -> Floats:
+    theta, pairs = positive(settings, "rope_theta"), len(plain)
+    if theta <= 1:
+        raise invalid("rope_theta", theta, "above 1")
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(_original_context(settings) / (2 * math.pi * times), theta)
+
+    first = pair_that_turns(positive(settings, "beta_fast", default=32))
+    last = pair_that_turns(positive(settings, "beta_slow", default=1))
+    if switch(settings, "truncate", default=True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    slowed = (np.arange(pairs, dtype=np.float32) - first) / (last - first or 0.001)
+    return _blend(plain, settings, 1 - np.clip(slowed, 0, 1))
+
+
+def _yarn_magnitude(settings: Settings) -> float:
+    """What YaRN multiplies queries by, and keys too."""
+    growth = 0.1 * math.log(max(positive(settings, "factor"), 1))
+    usual = 1 + growth
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        usual = (1 + growth * positive(settings, "mscale")) / (
+            1 + growth * positive(settings, "mscale_all_dim")
+        )
+    return positive(settings, "attention_factor", default=usual)
+
+
+def _ntk(plain: Floats, settings: Settings) -> Floats:
+    """PaddleNLP's: a larger base, which slows the last pair by the whole factor and the first not at all."""
+    return np.asarray(plain / np.geomspace(1, positive(settings, "factor"), len(plain)), np.float32)
+
+
+def _divisors(plain: Floats, settings: Settings) -> Floats:
+    """A GGUF file holds the outcome of llama3 scaling in place of its parameters."""
+    divisors = settings.get("divisors")
+    if not isinstance(divisors, list | tuple) or len(divisors) != len(plain):
+        raise invalid("divisors", divisors, f"a list of {len(plain)} numbers, one for each pair in a head")
+    checked = [positive({"divisors": value}, "divisors") for value in divisors]
+    return np.asarray(plain / np.array(checked, np.float32), np.float32)
+
+
+_SCALINGS: dict[str, Callable[[Floats, Settings], Floats]] = {
+    "default": lambda plain, settings: plain,
+    "linear": lambda plain, settings: plain / positive(settings, "factor"),
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "ntk": _ntk,
+    "divisors": _divisors,
+}

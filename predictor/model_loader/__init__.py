@@ -1,0 +1,1 @@
+"""From a checkpoint to a model that runs: its family, its weights in their formats, and any adapter."""

@@ -1,0 +1,108 @@
+"""A LoRA adapter, checked against its base and packed to run beside the base's matrices.
+
+Nothing is merged: rounding the sum to 16 bits or fewer would lose much of a small update.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from predictor.checkpoints.base import Checkpoint
+from predictor.checkpoints.lora.base import Adapter, Base, Factor
+from predictor.checkpoints.lora.opening import open_adapter
+from predictor.errors import PredictorError
+from predictor.graph.graph import Graph
+from predictor.graph.weights import Joined
+from predictor.model_loader.base import AdapterChoice
+from predictor.model_loader.families import Recorded, all_families
+from predictor.ops.interface import Ops
+from predictor.ops.operands import LowRank, MatrixShape
+
+_LARGEST_HALF = 65504
+
+
+def _describe_base(recorded: Recorded, names_its_class: bool) -> Base:
+    family, config, _ = recorded
+    shared = None if names_its_class or not family.gguf else family.gguf.architecture
+    kin = [other for other in all_families() if other.gguf and other.gguf.architecture == shared]
+    return Base(
+        families=(family, *kin),
+        num_heads=config.num_heads,
+        num_kv_heads=config.num_kv_heads,
+        head_dim=config.head_dim,
+        tied_embeddings=config.tied_embeddings,
+    )
+
+
+def open_fitting_adapter(choice: AdapterChoice, checkpoint: Checkpoint, recorded: Recorded) -> Adapter:
+    """Reads no tensor. The updates' scales include the user's."""
+    adapter = open_adapter(
+        choice.path, _describe_base(recorded, bool(checkpoint.config.get("architectures")))
+    )
+    shapes = {name: tensors.shape(key) for name, (tensors, key) in adapter.replacements.items()}
+    changes = {f"{module}.weight": update.shape for module, update in adapter.updates.items()}
+    config, expected = recorded.config, recorded.graph.tensor_shapes()
+    for name, shape in (*changes.items(), *shapes.items()):
+        if name not in expected:
+            raise adapter.misfit(f"it changes {name:.80}, which the model does not have")
+        if shape != expected[name]:
+            raise adapter.misfit(f"its {name} is {list(shape)}, and the model's is {list(expected[name])}")
+    layers = {module.split(".")[2] for module in adapter.updates if module.startswith("model.layers.")}
+    if adapter.covers_every_layer and 0 < len(layers) < config.num_layers:
+        raise adapter.misfit(f"it has {len(layers)} layers, and the model has {config.num_layers}")
+    scaled = {module: one._replace(scale=one.scale * choice.scale) for module, one in adapter.updates.items()}
+    return replace(adapter, updates=scaled)
+
+
+def low_rank_shapes(adapter: Adapter, graph: Graph, format: str) -> list[MatrixShape]:
+    """Of `down` and then `up`, for each matrix that the adapter changes."""
+    shapes = []
+    for joined in (*graph.products, *graph.tables):
+        if rank := sum(down.shape[0] for down in _downs(adapter, joined)):
+            down, up = (rank, joined.inputs), (joined.outputs, rank)
+            if joined in graph.tables:
+                down, up = up, down[::-1]
+            shapes += [MatrixShape(format, *down), MatrixShape(format, *up)]
+    return shapes
+
+
+def load_low_ranks(adapter: Adapter, graph: Graph, format: str, ops: Ops) -> dict[str, LowRank]:
+    """By the name of each matrix that the adapter changes."""
+    matrices, low_ranks = iter(ops.new_matrices(low_rank_shapes(adapter, graph, format))), {}
+    for joined in (*graph.products, *graph.tables):
+        if not _downs(adapter, joined):
+            continue
+        down, up = _join(adapter, joined)
+        if joined in graph.tables:  # a token picks a row of the stored `up`, so the two change places
+            down, up = up, down.T
+        low_ranks[joined.name] = LowRank(next(matrices), next(matrices))
+        for matrix, values in zip(low_ranks[joined.name], (down, up), strict=True):
+            if not (np.abs(values) <= _LARGEST_HALF).all():
+                raise PredictorError(
+                    f"the adapter {adapter.name} has NaN or huge values for {joined.name}; "
+                    "download it again, or take an earlier checkpoint of its training"
+                )
+            ops.pack(matrix, values)
+    return low_ranks
+
+
+def _downs(adapter: Adapter, joined: Joined) -> list[Factor]:
+    """The modules of an adapter that was trained on a fused matrix share one."""
+    return list(dict.fromkeys(adapter.updates[m].down for m in joined.modules if m in adapter.updates))
+
+
+def _join(adapter: Adapter, joined: Joined) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """The modules' `down`s stacked, and a block-diagonal `up` that carries their scales."""
+    columns, rank = {}, 0
+    for down in _downs(adapter, joined):
+        columns[down] = slice(rank, rank := rank + down.shape[0])
+
+    def read_up(module: str, start: int, stop: int) -> NDArray[np.float32]:
+        rows = np.zeros((stop - start, rank), np.float32)
+        if update := adapter.updates.get(module):
+            rows[:, columns[update.down]] = update.up.read()[start:stop].astype(np.float32) * update.scale
+        return rows
+
+    downs = np.concatenate([down.read().astype(np.float32) for down in columns])
+    return downs, joined.rows(read_up, 0, joined.outputs)

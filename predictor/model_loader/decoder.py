@@ -1,0 +1,60 @@
+"""A language model of a family in `predictor/models`: a flat batch and a paged cache in, logits out."""
+
+from collections.abc import Sequence
+
+from predictor.checkpoints.base import Checkpoint
+from predictor.model_loader.adapters import open_fitting_adapter
+from predictor.model_loader.base import AdapterChoice
+from predictor.model_loader.families import record
+from predictor.model_loader.weights import load_weights
+from predictor.ops.interface import Ops
+from predictor.ops.operands import Cache, CacheShape, Matrix, Tensor
+from predictor.ops.program import Call, Embed, Join, Linear, Program, Value
+from predictor.state.batch import FlatBatch
+
+
+class Decoder:
+    takes_trees = True
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        ops: Ops,
+        dtype: str | None = None,
+        quant_type: str = "",
+        adapter: AdapterChoice | None = None,
+    ) -> None:
+        self.ops, self.is_batch_invariant = ops, ops.is_batch_invariant
+        _, self.config, self._graph = recorded = record(checkpoint.config)
+        lora = open_fitting_adapter(adapter, checkpoint, recorded) if adapter else None
+        self.adapter_fingerprint = lora.fingerprint() if lora else None
+        self._loaded = loaded = load_weights(checkpoint, recorded, ops, quant_type or dtype, lora)
+        self.dtype = dtype or loaded.description
+        self.storage = loaded.description + (" with a LoRA adapter" if lora else "")
+        self._programs: dict[tuple[int, ...], Program] = {(): loaded.program}  # by the depths that they tap
+
+    @property
+    def embedding(self) -> Matrix:
+        return next(own.table for own in self._loaded.program.instructions if isinstance(own, Embed))
+
+    @property
+    def products(self) -> list[Linear]:
+        """The last gives the logits."""
+        return [own for own in self._loaded.program.instructions if isinstance(own, Linear)]
+
+    @property
+    def bytes_per_pass(self) -> int:
+        return sum(self.ops.matrix_bytes(matrix.shape) for matrix in self._loaded.program.matrices_per_pass())
+
+    def cache_shapes(self, block_size: int) -> list[CacheShape]:
+        return self._graph.cache_shapes(block_size, self._loaded.working_type)
+
+    def forward(self, batch: FlatBatch, caches: Sequence[Cache], depths: tuple[int, ...]) -> Sequence[Tensor]:
+        if depths not in self._programs:
+            program, parts = self._loaded.program, [self._loaded.taps[depth - 1] for depth in depths]
+            join = Join(sum(part.width for part in parts), parts)
+            tapped = Value(len(program.instructions), join.width)
+            self._programs[depths] = Program([*program.instructions, join], program.result, tapped)
+        return self.ops.run(
+            self._programs[depths], Call((batch.tokens, batch.scored_rows), (), batch.plan, caches)
+        )

@@ -1,0 +1,76 @@
+"""Streams a checkpoint's tensors into packed matrices, a few megabytes at a time."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from predictor.checkpoints.base import TensorSource
+from predictor.errors import PredictorError
+from predictor.graph.weights import Joined
+from predictor.model_loader import gguf_blocks, storage
+from predictor.ops.interface import Ops
+from predictor.ops.operands import PANEL, Matrix, MatrixShape, round_up
+
+SLAB_WEIGHTS = 2 << 20
+
+
+class Part(NamedTuple):
+    """A stored tensor."""
+
+    tensors: TensorSource
+    name: str
+
+    @property
+    def kind(self) -> str:
+        return self.tensors.dtype(self.name)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensors.shape(self.name)
+
+
+class Source(NamedTuple):
+    """A matrix to be loaded."""
+
+    joined: Joined
+    parts: dict[str, Part]  # by module
+    format: str
+
+    @property
+    def shape(self) -> MatrixShape:
+        return MatrixShape(self.format, self.joined.outputs, self.joined.inputs)
+
+    def fill(self, matrix: Matrix, ops: Ops) -> None:
+        as_blocks = storage.keeps_blocks([part.kind for part in self.parts.values()], self.format)
+        pack, read = (ops.pack_blocks, self._read_blocks) if as_blocks else (ops.pack, self._read_floats)
+        step = round_up(max(SLAB_WEIGHTS // matrix.inputs, 1), PANEL)
+        for start in range(0, matrix.outputs, step):
+            pack(matrix, self.joined.rows(read, start, start + step), start)
+
+    def _read_floats(self, module: str, start: int, stop: int) -> NDArray[Any]:
+        tensors, name = self.parts[module]
+        return tensors.read(name, start, stop)
+
+    def _read_blocks(self, module: str, start: int, stop: int) -> NDArray[np.uint8]:
+        part = self.parts[module]
+        if not storage.fits(part.kind, self.format):
+            return gguf_blocks.round_to_int8(self._read_floats(module, start, stop))
+        return gguf_blocks.widen(part.tensors.read_blocks(part.name, start, stop), part.kind, self.format)
+
+
+def check_memory(name: str, shapes: Sequence[MatrixShape], ops: Ops) -> None:
+    needed, free = sum(map(ops.matrix_bytes, shapes)), ops.free_memory()
+    if needed > free:
+        raise PredictorError(
+            f"{name} needs {needed / 1e9:.2f} GB for its weights, but {free / 1e9:.2f} GB "
+            "is free; use a smaller model, or quant_type weight_only_int8 or weight_only_int4"
+        )
+
+
+def load_matrices(sources: Sequence[Source], ops: Ops) -> list[Matrix]:
+    matrices = ops.new_matrices([source.shape for source in sources])
+    for source, matrix in zip(sources, matrices, strict=True):
+        source.fill(matrix, ops)
+    return matrices

@@ -1,0 +1,81 @@
+"""What the ops work on: packed matrices, the KV cache and the plan of a pass."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+Tensor: TypeAlias = Any  # a paddle.Tensor; Paddle is imported late, and only through framework.py
+
+PANEL = 32  # outputs that are packed together
+GROUP = 32  # inputs that share a scale
+GATE_RUN = PANEL // 2  # a gated matrix alternates this many gate rows with as many up rows
+FORMAT_BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "int6": 6, "int4": 4, "int1": 1}
+SIGN_GROUP = 128  # inputs that share a scale in int1, whose matrices have a multiple of this many
+# The weights and bytes of a GGUF block that fits each format unchanged: Q8_0, Q4_0 and Q1_0.
+GGUF_BLOCKS = {"int8": (GROUP, 34), "int4": (GROUP, 18), "int1": (SIGN_GROUP, 18)}
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+class MatrixShape(NamedTuple):
+    format: str
+    outputs: int
+    inputs: int
+
+
+class Matrix(NamedTuple):
+    """A weight [outputs, inputs]. The layout of `data` belongs to the ops that made it."""
+
+    data: Tensor
+    format: str
+    outputs: int
+    inputs: int
+
+    @property
+    def shape(self) -> MatrixShape:
+        return MatrixShape(self.format, self.outputs, self.inputs)
+
+
+class LowRank(NamedTuple):
+    """An adapter beside a matrix W, both parts in float formats. The product becomes W x + up (down x)."""
+
+    down: Matrix  # [rank, inputs]
+    up: Matrix  # [outputs, rank], with its rows in W's order
+
+
+class CacheShape(NamedTuple):
+    layers: int
+    kv_heads: int
+    head_dim: int
+    block_size: int
+    dtype: str  # float16 or float32
+
+
+class Cache(NamedTuple):
+    """Keys and values. The layout of `data` belongs to the ops that made it."""
+
+    data: Tensor
+    shape: CacheShape
+
+
+class Plan(NamedTuple):
+    """What each row of a pass attends to. All int32.
+
+    A slot counts tokens along a sequence's block table. A row's key and value are stored at `slot`, and it
+    sees slots [0, prefix) and then `extras[extra_start : extra_start + extra_count]`, in that order.
+    """
+
+    rows: Tensor  # [rows, 6]: sequence, position, slot, prefix, extra_start, extra_count
+    tables: Tensor  # [sequences, blocks]
+    extras: Tensor  # [at least 1]
+
+
+class Sampling(NamedTuple):
+    """The operands of `Ops.sample`."""
+
+    logits: Tensor
+    settings: Tensor  # a float64 RowSettings a row, which points into the next two
+    tokens: Tensor  # int32
+    biases: Tensor  # float64
+    top_count: int
+    asked_width: int

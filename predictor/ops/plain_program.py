@@ -1,0 +1,130 @@
+"""The plain Paddle twin of each instruction."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from predictor.ops import program as code
+from predictor.ops.framework import paddle, share
+from predictor.ops.operands import GATE_RUN, Matrix, Tensor
+from predictor.ops.plain_rounding import round_activations, round_to_half
+
+
+def _tensor(array: NDArray[Any]) -> Tensor:
+    return share(np.ascontiguousarray(array))
+
+
+def rms_norm(x: Tensor, norm: code.RmsNorm | None) -> Tensor:
+    return x if norm is None else x * (x.square().mean(-1, keepdim=True) + norm.epsilon).rsqrt() * norm.weight
+
+
+def _rope(x: Tensor, angles: Tensor) -> Tensor:
+    """x is [rows, heads, head_dim], and angles [rows, 1, head_dim / 2]."""
+    low, high = x.chunk(2, axis=-1)
+    cos, sin = angles.cos(), angles.sin()
+    return paddle.concat([low * cos - high * sin, high * cos + low * sin], axis=-1)
+
+
+class Interpreter:
+    """Has a method for each instruction, which gets the tensors of the values that the instruction names."""
+
+    def __init__(self, call: code.Call) -> None:
+        self._call = call
+
+    def run(self, program: code.Program) -> list[Tensor]:
+        outputs = (program.result, program.tapped)
+        last_reader = {
+            value: place for place, own in enumerate(program.instructions) for value in _values_of(own)
+        } | dict.fromkeys(outputs, -1)
+        tensors: dict[code.Value | None, Tensor] = {}  # a value without rows is absent
+        for place, own in enumerate(program.instructions):
+            given = [tensors.get(value) for value in _values_of(own)]
+            is_empty = isinstance(own, code.Embed | code.Take) and not self._call.indices[own.indices]
+            if not is_empty and all(tensor is not None for tensor in given):
+                tensors[code.Value(place, own.width)] = getattr(self, type(own).__name__.lower())(own, *given)
+            tensors = {
+                value: tensor
+                for value, tensor in tensors.items()
+                if not 0 <= last_reader.get(value, 0) <= place
+            }
+        return [tensors.get(value) for value in outputs]
+
+    def input(self, own: code.Input) -> Tensor:
+        return self._call.inputs[own.number].reshape([-1, own.width])
+
+    def embed(self, own: code.Embed) -> Tensor:
+        return self.take(own, own.table.data)
+
+    def take(self, own: code.Take | code.Embed, x: Tensor) -> Tensor:
+        return x.index_select(_tensor(np.array(self._call.indices[own.indices], np.int64)))
+
+    def linear(self, own: code.Linear, x: Tensor, add: Tensor | None = None) -> Tensor:
+        out = self.product(rms_norm(x, own.norm), own)
+        if own.is_swiglu:
+            gate, up = out.reshape([x.shape[0], -1, 2, GATE_RUN]).unbind(2)
+            return (paddle.nn.functional.silu(gate) * up).flatten(1)[:, : own.width]
+        out = out if add is None else out + add
+        return out if own.bias is None else out + own.bias
+
+    def product(self, x: Tensor, own: code.Linear) -> Tensor:
+        def multiply(x: Tensor, matrix: Matrix) -> Tensor:
+            rounded = round_activations(x) if matrix.format.startswith("int") else x
+            return paddle.matmul(rounded, matrix.data, transpose_y=True)
+
+        out = multiply(x, own.matrix)
+        return out + multiply(multiply(x, own.adapter.down), own.adapter.up) if own.adapter else out
+
+    def norm(self, own: code.Norm, x: Tensor) -> Tensor:
+        by_run = own.norm._replace(weight=own.norm.weight.reshape([-1, own.size]))
+        return rms_norm(x.reshape([x.shape[0], -1, own.size]), by_run).flatten(1)
+
+    def elementwise(self, own: code.Elementwise, x: Tensor, y: Tensor | None = None) -> Tensor:
+        y = own.vector if y is None else y
+        return x + y if own.operation == code.ADD else x * y
+
+    def join(self, own: code.Join, *parts: Tensor) -> Tensor:
+        return paddle.concat(parts, axis=1)
+
+    def attention(self, own: code.Attention, qkv: Tensor) -> Tensor:
+        cache = self._call.caches[own.group.number]
+        stored_layer, (_, kv_heads, head_dim, block_size, dtype) = cache.data[own.layer], cache.shape
+        rows, tables, extras = (part.numpy() for part in self._call.plan or ())
+        sequences, positions, slots = rows.T[:3]
+
+        def locate(sequence: Any, slot: NDArray[Any]) -> Tensor:
+            return _tensor(tables[sequence, slot // block_size] * block_size + slot % block_size)
+
+        queries, keys, values = qkv.reshape([len(rows), -1, head_dim]).split(
+            [own.heads, kv_heads, kv_heads], 1
+        )
+        angles = _tensor(positions.astype(np.float32)).reshape([-1, 1, 1]) * own.frequencies
+        queries = _rope(rms_norm(queries, own.query_norm), angles) / math.sqrt(head_dim)
+        entries = paddle.concat([_rope(rms_norm(keys, own.key_norm), angles), values], axis=1)
+        stored_layer.scatter_(
+            locate(sequences, slots), round_to_half(entries) if dtype == "float16" else entries
+        )
+
+        outputs = []
+        for members in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(sequences)) + 1):
+            sees = np.zeros((len(members), tables.shape[1] * block_size), bool)
+            for mask, (prefix, start, count) in zip(sees, rows[members, 3:], strict=True):
+                visible = np.concatenate([np.arange(prefix), extras[start : start + count]])
+                mask[visible[-own.window :] if own.window else visible] = True
+            seen = np.flatnonzero(sees.any(0))  # only these are read: other slots may hold anything
+            stored = stored_layer.index_select(locate(sequences[members[0]], seen))
+            keys, values = stored.transpose([1, 0, 2]).unsqueeze(1).chunk(2)  # [kv_heads, 1, seen, head_dim]
+            asking = queries.index_select(_tensor(members)).transpose([1, 0, 2])
+            scores = paddle.matmul(
+                asking.reshape([kv_heads, -1, len(members), head_dim]), keys, transpose_y=True
+            )
+            scores += _tensor(np.where(sees[:, seen], 0, -np.inf).astype(np.float32))
+            attended = paddle.matmul(paddle.nn.functional.softmax(scores), values)
+            outputs.append(attended.transpose([2, 0, 1, 3]).reshape([len(members), -1]))
+        return paddle.concat(outputs)
+
+
+def _values_of(instruction: code.Instruction) -> list[code.Value]:
+    fields = instruction.parts if isinstance(instruction, code.Join) else instruction
+    return [field for field in fields if isinstance(field, code.Value)]
