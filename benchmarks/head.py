@@ -93,7 +93,7 @@ def main() -> None:
     models = SharedModels()
     sides = {name: models.fresh(replace(shared, **own)) for name, own in changes.items()}
     passes = time_calls(engine_of(sides["plain"]).runner, "logits")
-    blocks = time_calls(engine_of(sides["head"]).speculation.drafter, "propose_batch")
+    drafts = time_calls(engine_of(sides["head"]).speculation.drafter, "propose_batch")
     names, results = list(sides), defaultdict(list)
     for index, example in enumerate(read_data_file(str(given.build(ModelArgument).data_file))):
         first = index % len(names)
@@ -114,7 +114,7 @@ def main() -> None:
         equal = sum((a.token_ids, a.logprobs) == (b.token_ids, b.logprobs) for a, b in pairs)
         unequal += len(own) - equal
         print(f"{name:16}{per_step[name]:14.3f}{speed[name]:17.1f}{f'{equal} of {len(own)}':>16}")
-    block, one_pass = statistics.mean(blocks), statistics.median(passes)
+    block, one_pass = statistics.mean(drafts), statistics.median(passes)
     print(f"\nA block takes {1e3 * block:.3f} ms on average, and a plain pass {1e3 * one_pass:.2f} ms")
     for figure, value, target in [
         ("block over pass", block / one_pass, "at most 0.10"),

@@ -170,7 +170,7 @@ def verify_example(example, folder):
 
     def record(draft, rows, request):
         verdict = verify(draft, rows, request)
-        seen.update(accepted=len(verdict.path), closing=names[verdict.token])
+        seen.update(accepted=len(verdict.path), bonus=names[verdict.token])
         seen["drawn"] = [names[row.drawn] for row in rows]
         seen["uniforms"] = [round(row.uniform(ACCEPT_STREAM), 2) for row in rows[: len(verdict.path) + 1]]
         return verdict
@@ -183,7 +183,7 @@ def verify_example(example, folder):
 @pytest.mark.parametrize("example", examples("verifier"))
 def test_a_verifier_figure(example, tmp_path):
     seen = verify_example(example, tmp_path)
-    shown = {"accepted", "closing"} | (example.keys() & {"drawn", "uniforms"})
+    shown = {"accepted", "bonus"} | (example.keys() & {"drawn", "uniforms"})
     assert {key: seen[key] for key in shown} == {key: example[key] for key in shown}
 
 

@@ -21,7 +21,7 @@ phi::Place DevicePlace();
 
 // How this library pads a packed matrix.
 struct Padding {
-  int outputs, inputs, block_bytes;
+  int outputs, inputs, group_bytes;
 };
 Padding PaddingOf(Format format);
 
@@ -86,7 +86,7 @@ inline Format FloatFormat(const Tensor& tensor, const char* name) {
   return Format::kFloat32;
 }
 
-// A packed matrix is [panels, blocks, one block]. Its dtype and its block's size tell its format.
+// A packed matrix is [panels, groups, one group]. Its dtype and its group's size tell its format.
 inline Matrix AsMatrix(const Tensor& tensor, const char* name, int64_t outputs, int64_t inputs) {
   Require(inputs > 0 && (outputs > 0 || outputs == kAnySize), name, "needs sizes above 0");
   Require(inputs <= kLongestAxis && outputs <= kLongestAxis, name, "has the wrong shape");
@@ -94,7 +94,7 @@ inline Matrix AsMatrix(const Tensor& tensor, const char* name, int64_t outputs, 
   Matrix matrix{data, Format::kBfloat16, Size(tensor, 0), Size(tensor, 1)};
   if (tensor.dtype() == DataType::UINT8) {
     for (Format format : {Format::kInt8, Format::kInt6, Format::kInt4, Format::kInt1})
-      if (Size(tensor, 2) == PaddingOf(format).block_bytes) matrix.format = format;
+      if (Size(tensor, 2) == PaddingOf(format).group_bytes) matrix.format = format;
     matrix.is_compact = Size(tensor, 2) == kCompactBytes + kSpillBytes && tensor.is_cpu();
     Require(IsInteger(matrix.format) || matrix.is_compact, name, "is not a packed matrix");
   } else {
@@ -104,7 +104,7 @@ inline Matrix AsMatrix(const Tensor& tensor, const char* name, int64_t outputs, 
   const Padding padding = PaddingOf(matrix.format);
   if (outputs == kAnySize) outputs = int64_t{matrix.panels} * kPanel;
   Require(matrix.panels == RoundUp(outputs, padding.outputs) / kPanel &&
-              matrix.blocks == RoundUp(inputs, padding.inputs) / kGroup,
+              matrix.groups == RoundUp(inputs, padding.inputs) / kGroup,
           name, "has the wrong shape");
   Require(matrix.format != Format::kInt1 || inputs % (Span(Format::kInt1) * kGroup) == 0, name,
           "is int1, and needs a multiple of 128 inputs");

@@ -10,7 +10,7 @@ namespace predictor::bindings {
 
 phi::Place DevicePlace() { return phi::CPUPlace(); }
 
-Padding PaddingOf(Format format) { return {kPanel, kGroup, BlockBytes(format)}; }
+Padding PaddingOf(Format format) { return {kPanel, kGroup, GroupBytes(format)}; }
 
 namespace {
 

@@ -13,7 +13,7 @@ namespace predictor {
 
 constexpr bool HasGgufBlocks(Format format) { return IsInteger(format) && format != Format::kInt6; }
 
-constexpr int GgufBlockBytes(Format format) { return Span(format) * BlockBytes(format) / kPanel; }
+constexpr int GgufBlockBytes(Format format) { return Span(format) * GroupBytes(format) / kPanel; }
 
 constexpr size_t GgufRowBytes(Format format, int inputs) {
   return static_cast<size_t>(inputs / kGroup / Span(format)) * GgufBlockBytes(format);

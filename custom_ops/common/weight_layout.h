@@ -1,6 +1,6 @@
-// How a weight matrix [outputs, inputs] lies in the CPU's memory: [panel][block][bytes of one block].
+// How a weight matrix [outputs, inputs] lies in the CPU's memory: [panel][group][bytes of one group].
 //
-// A panel is 32 outputs and a block is 32 of its inputs; both axes are padded with zeros. Inside a block,
+// A panel is 32 outputs and a group is 32 of its inputs; both axes are padded with zeros. Inside a group,
 // the 32 outputs are side by side, so that a vector lane is an output. No kernel ever adds lanes together,
 // and the order of a sum is therefore the same however many rows share the pass.
 //
@@ -13,13 +13,13 @@
 //   int4   step s holds quad 2s in its low nibbles and quad 2s+1 in its high ones
 //   int6   steps 3s..3s+2 hold quads 4s..4s+2 in their low 6 bits; their top 2 bits make up quad 4s+3
 //   int1   one step, with quad q in bit q of its bytes. A bit stands for the code 0 or 2: -scale or +scale
-// In int1 a "span" of 4 blocks shares its scales, which come first; in other formats a span is one block.
+// In int1 a "span" of 4 groups shares its scales, which come first; in other formats a span is one group.
 // The groups are those of GGUF's Q8_0, Q4_0 and Q1_0, whose values fit unchanged.
 //
 // On the CPU a bfloat16 matrix may be compact: the very same values in 12.1 bits each, which makes a pass a
 // quarter quicker. A weight's high byte is its sign and most of its exponent, so few different ones occur in
-// a block. A compact block is a sorted table of up to 16, each weight's low byte, and a 4-bit index. The rare
-// block with more starts with 0xffff, and keeps half of its high bytes in a spill area after the last panel.
+// a group. A compact group is a sorted table of up to 16, each weight's low byte, and a 4-bit index. The rare
+// group with more starts with 0xffff, and keeps half of its high bytes in a spill area after the last panel.
 #pragma once
 
 #include <cstddef>
@@ -44,17 +44,17 @@ constexpr int Bits(Format format) {
 
 constexpr int Span(Format format) { return format == Format::kInt1 ? 4 : 1; }
 
-constexpr int BlockBytes(Format format) {
+constexpr int GroupBytes(Format format) {
   return kPanel * kGroup * Bits(format) / 8 + (IsInteger(format) ? kScaleBytes / Span(format) : 0);
 }
 
-// Where a block's scales and its weights start in a panel that is not compact.
-constexpr size_t ScalesAt(Format format, int block) {
-  return static_cast<size_t>(block - block % Span(format)) * BlockBytes(format);
+// Where a group's scales and its weights start in a panel that is not compact.
+constexpr size_t ScalesAt(Format format, int group) {
+  return static_cast<size_t>(group - group % Span(format)) * GroupBytes(format);
 }
 
-constexpr size_t WeightsAt(Format format, int block) {
-  return ScalesAt(format, block) + (IsInteger(format) ? kScaleBytes : 0) + block % Span(format) * kStepBytes;
+constexpr size_t WeightsAt(Format format, int group) {
+  return ScalesAt(format, group) + (IsInteger(format) ? kScaleBytes : 0) + group % Span(format) * kStepBytes;
 }
 
 template <typename T>
@@ -75,14 +75,14 @@ struct Matrix {
   uint8_t* data;
   Format format;
   int panels;
-  int blocks;
+  int groups;
   bool is_compact = false;
 
-  int BlockStride() const { return is_compact ? kCompactBytes : BlockBytes(format); }
-  size_t PanelBytes() const { return static_cast<size_t>(blocks) * BlockStride(); }
+  int GroupStride() const { return is_compact ? kCompactBytes : GroupBytes(format); }
+  size_t PanelBytes() const { return static_cast<size_t>(groups) * GroupStride(); }
   uint8_t* Panel(int panel) const { return data + panel * PanelBytes(); }
-  uint8_t* Spill(int panel, int block) const {
-    return Panel(panels) + (static_cast<size_t>(panel) * blocks + block) * kSpillBytes;
+  uint8_t* Spill(int panel, int group) const {
+    return Panel(panels) + (static_cast<size_t>(panel) * groups + group) * kSpillBytes;
   }
 };
 

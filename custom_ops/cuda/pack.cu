@@ -45,12 +45,12 @@ __device__ float ChooseScale(const float* weights, float half) {
   return best_scale;
 }
 
-// int1's scale: over the span that holds `block`.
-__device__ float MeanMagnitude(const PackJob& job, int row, int block) {
+// int1's scale: over the span that holds `group`.
+__device__ float MeanMagnitude(const PackJob& job, int row, int group) {
   constexpr int kInputs = Span(Format::kInt1) * kGroup;
   float sum = 0;
   for (int i = 0; i < kInputs; ++i)
-    sum += fabsf(ReadSource(job, row, block * kGroup / kInputs * kInputs + i));
+    sum += fabsf(ReadSource(job, row, group * kGroup / kInputs * kInputs + i));
   return sum / kInputs;
 }
 

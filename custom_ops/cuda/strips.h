@@ -1,5 +1,5 @@
 // Weights on the GPU: [tile of 64 outputs][step of 64 inputs][strip of 16 outputs][StripBytes], padded with
-// zeros. A Matrix counts panels and blocks as on the CPU, with the padding.
+// zeros. A Matrix counts panels and groups as on the CPU, with the padding.
 //
 // A strip is the tensor cores' A for four products along k, so each lane holds 16 "fragments" of two inputs.
 // A panel's 32 outputs make two strips: A's rows g and g + 8 are outputs g and g + 16 of the first, and g + 8
@@ -31,7 +31,7 @@ constexpr int StripBytes(Format format) { return 4 * (kLanes * Bits(format) + 8 
 constexpr int UnitSteps(Format format) { return Bits(format) > 4 ? 2 : 4; }
 
 constexpr int Tiles(const Matrix& matrix) { return matrix.panels * kPanel / kTileOutputs; }
-constexpr int Steps(const Matrix& matrix) { return matrix.blocks * kGroup / kStepInputs; }
+constexpr int Steps(const Matrix& matrix) { return matrix.groups * kGroup / kStepInputs; }
 
 // Strips are numbered through the matrix, four to a tile.
 ON_DEVICE uint8_t* StripAt(const Matrix& matrix, Format format, int strip, int step) {

@@ -21,7 +21,7 @@ STYLES = {
     "plain": 'fill="none" stroke="currentColor"',
     "kept": 'fill="#2da44e" fill-opacity=".25" stroke="#2da44e" stroke-width="2"',
     "dropped": 'fill="none" stroke="currentColor" stroke-dasharray="4 4" opacity=".6"',
-    "closing": 'fill="#3b82f6" fill-opacity=".25" stroke="#3b82f6" stroke-width="2"',
+    "bonus": 'fill="#3b82f6" fill-opacity=".25" stroke="#3b82f6" stroke-width="2"',
 }
 # A key with one value for each column, and its label.
 NOTES = {
@@ -36,7 +36,7 @@ NOTES = {
 CAPTIONS = {
     "drafter": "Each box is a drafted token, and follows the one that it is joined to on its left.",
     "policy": "Green tokens are verified, and any dashed ones are left out of the pass.",
-    "verifier": "Green tokens are accepted, any dashed ones are rejected, and the blue one closes the step. "
+    "verifier": "Green tokens are accepted, any dashed ones are rejected, and the bonus token is blue. "
     "The numbers under a draft token are the target's probabilities at its position.",
     "blocks": "Green tokens are emitted, and dashed ones are dropped.",
 }
@@ -47,7 +47,7 @@ CHINESE = {
     "target": "目标模型",
     "emitted": "本步输出",
     CAPTIONS["drafter"]: "每个方框是一个草稿 token，接在左侧与它相连的 token 之后。",
-    CAPTIONS["verifier"]: "绿色表示接受，虚线表示拒绝，蓝色是本步的收尾 token。"
+    CAPTIONS["verifier"]: "绿色表示接受，虚线表示拒绝，蓝色是本步的 bonus token。"
     "草稿 token 下方的数字是目标模型在该位置给出的概率。",
 }
 
@@ -122,9 +122,9 @@ def draw(example: dict[str, Any], translate: Callable[[str], str]) -> str:
     for key, label in NOTES.items():
         if key in example:
             figure.notes(label, [[value] for value in example[key]])
-    if "closing" in example:
-        emitted = [*draft[:kept], example["closing"]]
-        figure.tree("emitted", emitted, chain[: len(emitted)], [*styles[:kept], "closing"])
+    if "bonus" in example:
+        emitted = [*draft[:kept], example["bonus"]]
+        figure.tree("emitted", emitted, chain[: len(emitted)], [*styles[:kept], "bonus"])
     return figure.html(next(caption for kind, caption in CAPTIONS.items() if kind in example))
 
 

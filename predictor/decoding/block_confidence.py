@@ -77,7 +77,7 @@ class Masks(Source):
 
 
 class BlockConfidence(Verifier):
-    """The draft is the draws of all the block's rows but the last. The last token kept is the closing one."""
+    """The draft is the draws of all the block's rows but the last. The last token kept is the bonus one."""
 
     top_count = 1
 

@@ -44,7 +44,7 @@ class Step:
     path: Sequence[int]
     """The nodes that were emitted."""
     tokens: Sequence[int]
-    """All that was emitted: those nodes' tokens, then the closing token unless the answer ended first."""
+    """All that was emitted: those nodes' tokens, then the bonus token unless the answer ended first."""
     rows: Rows
     """The target's rows, as the verifier saw them."""
 

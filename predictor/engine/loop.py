@@ -149,10 +149,10 @@ class Engine:
 
     def _commit(self, one: ScheduledRequest, rows: Rows) -> Step:
         job, cache = one.job, self.runner.cache
-        draft, (path, closing) = self.speculation.verify(job, one.draft, rows)
+        draft, (path, bonus) = self.speculation.verify(job, one.draft, rows)
         length, job.new_pieces = len(job.request.tokens), []
         for depth, parent in enumerate([ROOT, *path]):
-            token = draft.tokens[path[depth]] if depth < len(path) else closing
+            token = draft.tokens[path[depth]] if depth < len(path) else bonus
             job.commit(token, rows[parent + 1], drafted=depth < len(path))
             if job.result:
                 break

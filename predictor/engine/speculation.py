@@ -108,7 +108,7 @@ class Speculation:
         for one in scheduled:
             job = one.job
             wanted = job.request.settings.speculate_max_draft_token_num or LONGEST_DRAFT
-            # The closing token takes the last place, so no draft can overshoot the length limit.
+            # The bonus token takes the last place, so no draft can overshoot the length limit.
             limit = min(wanted, job.remaining - 1, cap - 1 if cap else wanted)
             if limit > 0 and job.proposal is None:
                 terms = _call(self.policy, "terms", one.is_isolated)
@@ -158,8 +158,8 @@ class Speculation:
         verifier = self._verifier(job)
         name = _name(verifier)
         with blame(f"{name} failed", "it must return Verdict(path, token)"):
-            nodes, closing = verifier.verify(draft, rows, job.request)
-            path, token = [operator.index(node) for node in nodes], operator.index(closing)
+            nodes, bonus = verifier.verify(draft, rows, job.request)
+            path, token = [operator.index(node) for node in nodes], operator.index(bonus)
         for parent, node in zip([ROOT, *path], path, strict=False):
             if not (0 <= node < len(draft) and draft.parents[node] == parent):
                 raise PredictorError(

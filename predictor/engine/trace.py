@@ -60,7 +60,7 @@ class Tracer:
             tqdm.write(for_people(record), file=sys.stderr)  # above any progress bar
 
     def record(self, job: Job, step: Step, timing: Timing) -> Record:
-        draft, has_closing = step.draft, len(step.tokens) > len(step.path)
+        draft, has_bonus = step.draft, len(step.tokens) > len(step.path)
         if job not in self._serials:
             self._serials[job] = next(self._next_serial)
         return {
@@ -78,7 +78,7 @@ class Tracer:
             "margins": _rounded(draft.margins),
             "accepted": len(step.path),
             "path": list(step.path),
-            "closing_token": step.tokens[-1] if has_closing else None,
+            "closing_token": step.tokens[-1] if has_bonus else None,
             "accepted_text": "".join(piece for piece in job.new_pieces if piece.drafted),
             "closing_text": "".join(piece for piece in job.new_pieces if not piece.drafted),
             "finish_reason": job.result and job.result.finish_reason,

@@ -51,13 +51,13 @@ def _count(count: int, noun: str) -> str:
 
 
 def _totals(steps: Iterable[Record]) -> str:
-    count = accepted = closing = drafted = 0
+    count = accepted = bonus = drafted = 0
     for step in steps:
         count += 1
         accepted += len(step["path"])
-        closing += step["closing_token"] is not None
+        bonus += step["closing_token"] is not None
         drafted += len(step["parents"])
-    tokens = accepted + closing
+    tokens = accepted + bonus
     return (
         f"{_count(tokens, 'token')} in {_count(count, 'step')} ({tokens / count:.2f} a step), "
         f"{accepted:,} of {drafted:,} drafted tokens accepted"
@@ -138,7 +138,7 @@ def _tree(step: Record) -> str:
     cards |= {node: (" kept" * (node in path), _card(step, node)) for node in range(len(parents))}
     if step["closing_token"] is not None:
         path.add(len(parents))
-        cards[len(parents)] = " own", f"{_token(step['closing_text'])}<small>closing token</small>"
+        cards[len(parents)] = " own", f"{_token(step['closing_text'])}<small>bonus token</small>"
         parents.append(step["path"][-1] if step["path"] else -1)
     children: dict[int, list[int]] = {node: [] for node in cards}
     for node in sorted(range(len(parents)), key=lambda node: node not in path):

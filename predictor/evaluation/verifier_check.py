@@ -124,8 +124,8 @@ def emitted_tokens(
 ) -> list[int]:
     """What a step on this draft adds to the answer."""
     with blamed(verifier):
-        nodes, closing = verifier.verify(draft, rows, request)
-        path, token = tuple(map(operator.index, nodes)), operator.index(closing)
+        nodes, bonus = verifier.verify(draft, rows, request)
+        path, token = tuple(map(operator.index, nodes)), operator.index(bonus)
         if (path and path not in draft.paths) or not 0 <= token < vocabulary:
             raise ValueError(f"{list(path)!s:.80} and {token} are not a path of the draft and a token id")
     return [*(draft.tokens[node] for node in path), token]

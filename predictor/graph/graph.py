@@ -69,7 +69,7 @@ class Graph:
         )
         if rope.score_scale != 1 and not query_norm:  # whose weight carries the scale
             raise PredictorError(
-                f"config.json sets the rotary type {rope.kind!r}, which is not supported for this family; "
+                f"config.json sets the RoPE type {rope.kind!r}, which is not supported for this family; "
                 "remove that scaling to run with the model's original context"
             )
         shape = (kv_heads, head_dim)

@@ -31,7 +31,7 @@ def parse_rope(raw: Settings, head_dim: int, context_length: int) -> Rope:
     kind = _kind(settings) or "default"
     if not isinstance(kind, str) or kind not in _SCALINGS:
         raise PredictorError(
-            f"config.json sets the rotary type {kind!r:.60} in {key}, which is not supported; "
+            f"config.json sets the RoPE type {kind!r:.60} in {key}, which is not supported; "
             "use a model with one of: default, linear, llama3, yarn"
         )
     plain = _plain_frequencies(positive(settings, "rope_theta"), head_dim)

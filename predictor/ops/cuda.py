@@ -28,7 +28,7 @@ from predictor.ops.operands import (
     round_up,
 )
 
-# Of a strip, which has as many weights as a block, as in custom_ops/cuda/strips.h.
+# Of a strip, which has as many weights as a group, as in custom_ops/cuda/strips.h.
 SCALE_BYTES = {"int8": 64, "int6": 64, "int4": 64, "int1": 32}
 
 
@@ -109,11 +109,11 @@ class CudaOps(NativeOps):
         return [self._new_matrix(shape) for shape in shapes]
 
     def _new_matrix(self, shape: MatrixShape) -> Matrix:
-        panels, blocks = self._tiling(shape)
+        panels, groups = self._tiling(shape)
         if shape.format in FLOAT_STORAGE:
-            matrix = Matrix(self._empty((panels, blocks, PANEL * GROUP), shape.format), *shape)
+            matrix = Matrix(self._empty((panels, groups, PANEL * GROUP), shape.format), *shape)
         else:
-            matrix = Matrix(self._empty((panels, blocks, self._strip_bytes(shape.format)), "uint8"), *shape)
+            matrix = Matrix(self._empty((panels, groups, self._strip_bytes(shape.format)), "uint8"), *shape)
         if shape.outputs <= (last := (panels - 1) * PANEL):  # a panel that is all padding
             self.pack(matrix, np.zeros((1, shape.inputs), np.float32), last)
         return matrix

@@ -26,7 +26,7 @@ from predictor.ops.operands import (
 from predictor.ops.program import Call, Program
 
 PAGE_TOKENS = 16
-COMPACT_BYTES, SPILL_BYTES = 1552, 512  # for each block of a compact bfloat16 matrix
+COMPACT_BYTES, SPILL_BYTES = 1552, 512  # for each group of a compact bfloat16 matrix
 FLOAT_STORAGE = {"float32": np.float32, "bfloat16": np.uint16, "float16": np.float16}
 
 HOST_IS_FULL = "the host is out of memory"  # as custom_ops/bindings/guard.h reports it
@@ -54,7 +54,7 @@ class NativeOps(Ops):
 
     @staticmethod
     def _tiling(shape: MatrixShape) -> tuple[int, int]:
-        """Panels, and blocks in each."""
+        """Panels, and groups in each."""
         return math.ceil(shape.outputs / PANEL), math.ceil(shape.inputs / GROUP)
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
@@ -68,10 +68,10 @@ class NativeOps(Ops):
         return shape.format == "bfloat16" and self.name != "portable"
 
     def matrix_bytes(self, shape: MatrixShape) -> int:
-        block = PANEL * GROUP * FORMAT_BITS[shape.format] // 8
+        group = PANEL * GROUP * FORMAT_BITS[shape.format] // 8
         if shape.format not in FLOAT_STORAGE:  # float16 scales
-            block += 2 * PANEL * GROUP // (SIGN_GROUP if shape.format == "int1" else GROUP)
-        return math.prod(self._tiling(shape)) * (COMPACT_BYTES if self._is_compact(shape) else block)
+            group += 2 * PANEL * GROUP // (SIGN_GROUP if shape.format == "int1" else GROUP)
+        return math.prod(self._tiling(shape)) * (COMPACT_BYTES if self._is_compact(shape) else group)
 
     def new_matrices(self, shapes: Sequence[MatrixShape]) -> list[Matrix]:
         # One region, in the order of use, so that reading ahead past the end of a matrix fetches the next.

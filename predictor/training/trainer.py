@@ -30,7 +30,7 @@ class Trainer:
         self._answers, self._tokens = np.array(records["answer"]), np.array(records["token"])
         self._row_of = output_rows(state["vocabulary"], target.config.vocab_size)
         self._other = len(state["vocabulary"])
-        self._block, width = state["slot_bias"].shape
+        self._length, width = state["slot_bias"].shape
         self._rate = LEARNING_RATE * min(1, USUAL_WIDTH / width)
         weights = {name: array for name, array in state.items() if not name.startswith(MOMENT)}
         self.network = network = Network(weights, target.ops)
@@ -49,7 +49,7 @@ class Trainer:
             self._first, len(self._records), BATCH_ROWS
         )
         # A later position counts for less, so it is trained on fewer rows, which saves most of the work.
-        logits, places, is_real = self._logits(starts, [BATCH_ROWS >> min(k, 4) for k in range(self._block)])
+        logits, places, is_real = self._logits(starts, [BATCH_ROWS >> min(k, 4) for k in range(self._length)])
         logprobs = self._records["top_logprobs"][places]
         teacher = np.exp((logprobs - logprobs[:, :1]) / TEACHER_TEMPERATURE)
         teacher *= is_real[:, None] / teacher.sum(1, keepdims=True)
@@ -67,14 +67,14 @@ class Trainer:
     def acceptance(self) -> list[float]:
         """On held-out answers, how often each position's top guess is right when those before it were."""
         if not self._first:  # they have all failed
-            return [0.0] * self._block
+            return [0.0] * self._length
         starts = np.arange(0, self._first, -(-self._first // JUDGED_ROWS))
-        hits, tries = np.zeros(self._block), np.zeros(self._block)
+        hits, tries = np.zeros(self._length), np.zeros(self._length)
         for some in np.array_split(starts, -(-len(starts) // 256)):
             with paddle.no_grad():
-                logits, places, is_real = self._logits(some, [len(some)] * self._block)
+                logits, places, is_real = self._logits(some, [len(some)] * self._length)
             is_right = logits.numpy()[:, :-1].argmax(1) == self._row_of[self._tokens[places]]
-            is_real = is_real.reshape(self._block, -1)
+            is_real = is_real.reshape(self._length, -1)
             stands = np.logical_and.accumulate(is_right.reshape(is_real.shape) & is_real)
             hits += stands.sum(1)
             tries += (is_real & np.vstack([is_real[:1], stands[:-1]])).sum(1)

@@ -16,7 +16,7 @@ class Verdict(NamedTuple):
     path: Sequence[int]
     """The accepted nodes, from the first level down. On a chain, `range(count)`."""
     token: int
-    """The closing token, emitted after them."""
+    """The bonus token, emitted after them."""
 
 
 class Verifier(ABC):

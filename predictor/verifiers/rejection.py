@@ -25,8 +25,8 @@ class Rejection(Verifier):
             row, proposal = rows[node], draft.distributions[node] if draft.distributions else None
             q = proposal.probability(token) if proposal else 1.0
             if row.uniform(ACCEPT_STREAM) * q >= row.probability(token):
-                closing = row.drawn if request.settings.greedy else self._draw_remainder(row, token, proposal)
-                return Verdict(range(node), closing)
+                bonus = row.drawn if request.settings.greedy else self._draw_remainder(row, token, proposal)
+                return Verdict(range(node), bonus)
         return Verdict(range(len(draft)), rows[len(draft)].drawn)
 
     @staticmethod

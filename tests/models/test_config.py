@@ -86,7 +86,7 @@ def test_settings_that_leave_the_maths_alone_are_accepted(settings):
         ({"architectures": None, "model_type": None}, "neither model_type nor architectures"),
         ({"rope_scaling": {"type": "yarn", "factor": 2}}, "yarn.*for this family"),
         ({"rope_scaling_type": "dynamic_ntk"}, "dynamic_ntk.*rope_scaling_type"),
-        ({"rope_parameters": {"rope_type": ["linear"]}}, "rotary type"),
+        ({"rope_parameters": {"rope_type": ["linear"]}}, "RoPE type"),
         ({"rope_parameters": {"mrope_section": [16, 24, 24]}}, "mrope_section"),
         ({"rope_parameters": {"rope_type": "divisors", "divisors": [1.0]}}, "divisors.*64 numbers"),
         ({"rope_parameters": {"rope_type": "divisors", "divisors": [0.0] * 64}}, "divisors.*positive"),

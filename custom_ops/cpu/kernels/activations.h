@@ -1,13 +1,13 @@
 // One row's 32 activations, in the form that a weight format multiplies by.
 constexpr int kGroupVectors = kGroup / kLanes;
 
-struct FloatGroup {
+struct FloatInputs {
   float values[kGroup];
 
   PREDICTOR_INLINE void Fill(const Floats* x, int /*weight_bits*/) { std::memcpy(values, x, sizeof(values)); }
 };
 
-struct Bf16Group {
+struct Bf16Inputs {
   uint16_t values[kGroup];
 
   PREDICTOR_INLINE void Fill(const Floats* x, int /*weight_bits*/) {
@@ -19,7 +19,7 @@ struct Bf16Group {
 };
 
 // A scale for each group, not each row: one outlier would otherwise flatten the rest of its row.
-struct Int8Group {
+struct Int8Inputs {
   int8_t values[kGroup];
   float scale;
   int32_t bias;  // -(the weights' zero point) * sum(values)
@@ -47,9 +47,9 @@ struct Int8Group {
 };
 
 template <Format kFormat>
-using GroupFor = std::conditional_t<
-    IsInteger(kFormat), Int8Group,
-    std::conditional_t<kFormat == Format::kBfloat16 && kHasBf16Dot, Bf16Group, FloatGroup>>;
+using InputsFor = std::conditional_t<
+    IsInteger(kFormat), Int8Inputs,
+    std::conditional_t<kFormat == Format::kBfloat16 && kHasBf16Dot, Bf16Inputs, FloatInputs>>;
 
 // What an RMSNorm multiplies these values by, before its weights.
 PREDICTOR_INLINE float NormFactor(const float* x, int count, float epsilon) {
@@ -61,19 +61,19 @@ PREDICTOR_INLINE float NormFactor(const float* x, int count, float epsilon) {
   return 1 / std::sqrt(FoldSum(squares) / count + epsilon);
 }
 
-// Normalises a row if the job asks for it, and writes block b of it to groups[b * stride].
-template <typename Group>
-void PrepareRow(const LinearJob& job, int row, Group* groups, int stride) {
+// Normalises a row if the job asks for it, and writes group b of it to prepared[b * stride].
+template <typename Inputs>
+void PrepareRow(const LinearJob& job, int row, Inputs* prepared, int stride) {
   const float* x = job.x + static_cast<size_t>(row) * job.inputs;
   const float factor = job.norm.weight ? NormFactor(x, job.inputs, job.norm.epsilon) : 1;
-  for (int block = 0; block < job.weight.blocks; ++block) {
+  for (int group = 0; group < job.weight.groups; ++group) {
     Floats values[kGroupVectors];
     PREDICTOR_UNROLL
     for (int v = 0; v < kGroupVectors; ++v) {
-      const int i = std::min(block * kGroup + v * kLanes, job.inputs);
+      const int i = std::min(group * kGroup + v * kLanes, job.inputs);
       values[v] = LoadUpTo(x + i, job.inputs - i);
       if (job.norm.weight) values[v] = values[v] * factor * LoadUpTo(job.norm.weight + i, job.inputs - i);
     }
-    groups[static_cast<size_t>(block) * stride].Fill(values, Bits(job.weight.format));
+    prepared[static_cast<size_t>(group) * stride].Fill(values, Bits(job.weight.format));
   }
 }

@@ -1,8 +1,8 @@
-// The bit packing of integer weights (common/weight_layout.h). `steps` points at a block's first step,
+// The bit packing of integer weights (common/weight_layout.h). `steps` points at a group's first step,
 // moved along to the first output wanted. A quad has one code in each byte of a lane.
 constexpr int kQuads = kGroup / 4;
 
-// `quad` may count on into the later blocks of a span.
+// `quad` may count on into the later groups of a span.
 template <int kBits>
 PREDICTOR_INLINE Words LoadQuad(const uint8_t* steps, int quad) {
   if constexpr (kBits == 8) return Load<Words>(steps + quad * kStepBytes);

@@ -1,15 +1,15 @@
-// bfloat16 blocks, plain and compact (common/weight_layout.h).
+// bfloat16 groups, plain and compact (common/weight_layout.h).
 //
 // A unit is two steps. Compact, it is 3 lines: the low bytes of the first step, those of the second, then
 // their table indices, in the low and the high nibbles. Each 16 bytes of a line are 4 outputs from the first
 // half of the panel and their 4 counterparts from the second, which is the order that Interleave takes apart.
-constexpr int kPlainBytes = BlockBytes(Format::kBfloat16);
+constexpr int kPlainBytes = GroupBytes(Format::kBfloat16);
 constexpr int kLine = kStepBytes / 2;
 constexpr int kUnits = kPlainBytes / (2 * kStepBytes), kUnitBytes = 3 * kLine;
 
-// Each kind of block gives Pairs(unit, step, at): each output's two weights, from byte `at` of each of the
+// Each kind of group gives Pairs(unit, step, at): each output's two weights, from byte `at` of each of the
 // two lines of a plain step.
-struct PlainBlock {
+struct PlainGroup {
   const uint8_t* bytes;
 
   PREDICTOR_INLINE TwoWords Pairs(int unit, int step, int at) const {
@@ -18,12 +18,12 @@ struct PlainBlock {
   }
 };
 
-struct CompactBlock {
+struct CompactGroup {
   const uint8_t* units;
   Words table;
 
-  PREDICTOR_INLINE explicit CompactBlock(const uint8_t* block)
-      : units(block + kTableBytes), table(LoadTable(block)) {}
+  PREDICTOR_INLINE explicit CompactGroup(const uint8_t* group)
+      : units(group + kTableBytes), table(LoadTable(group)) {}
 
   PREDICTOR_INLINE TwoWords Pairs(int unit, int step, int at) const {
     const uint8_t* from = units + unit * kUnitBytes + at;
@@ -33,26 +33,26 @@ struct CompactBlock {
 };
 
 // The third line holds the first step's high bytes themselves, and the spill area the second's.
-struct SpilledBlock {
-  const uint8_t *block, *spill;
+struct SpilledGroup {
+  const uint8_t *group, *spill;
 
   PREDICTOR_INLINE TwoWords Pairs(int unit, int step, int at) const {
-    const uint8_t* from = block + kTableBytes + unit * kUnitBytes + at;
+    const uint8_t* from = group + kTableBytes + unit * kUnitBytes + at;
     const uint8_t* high = step ? spill + unit * kLine + at : from + 2 * kLine;
     return Interleave(Load<Words>(from + step * kLine), Load<Words>(high));
   }
 };
 
-PREDICTOR_INLINE bool IsSpilled(const uint8_t* block) { return Load<uint16_t>(block) == 0xffff; }
+PREDICTOR_INLINE bool IsSpilled(const uint8_t* group) { return Load<uint16_t>(group) == 0xffff; }
 
-template <typename Block>
-PREDICTOR_INLINE void WritePlain(const Block& block, uint8_t* plain) {
+template <typename Group>
+PREDICTOR_INLINE void WritePlain(const Group& group, uint8_t* plain) {
   for (int unit = 0; unit < kUnits; ++unit) {
     PREDICTOR_UNROLL
     for (int step = 0; step < 2; ++step, plain += kStepBytes) {
       PREDICTOR_UNROLL
       for (int at = 0; at < kLine; at += sizeof(Words)) {
-        const TwoWords pairs = block.Pairs(unit, step, at);
+        const TwoWords pairs = group.Pairs(unit, step, at);
         Store(plain + at, pairs.first);
         Store(plain + kLine + at, pairs.second);
       }
@@ -60,32 +60,32 @@ PREDICTOR_INLINE void WritePlain(const Block& block, uint8_t* plain) {
   }
 }
 
-PREDICTOR_INLINE void Expand(const uint8_t* block, const uint8_t* spill, uint8_t* plain) {
-  if (IsSpilled(block)) return WritePlain(SpilledBlock{block, spill}, plain);
-  WritePlain(CompactBlock(block), plain);
+PREDICTOR_INLINE void Expand(const uint8_t* group, const uint8_t* spill, uint8_t* plain) {
+  if (IsSpilled(group)) return WritePlain(SpilledGroup{group, spill}, plain);
+  WritePlain(CompactGroup(group), plain);
 }
 
-// The plain block is overwritten.
-void Compact(uint8_t* plain, uint8_t* block, uint8_t* spill) {
+// The plain group is overwritten.
+void Compact(uint8_t* plain, uint8_t* group, uint8_t* spill) {
   uint8_t index_of[256] = {};
   for (int i = 1; i < kPlainBytes; i += 2) index_of[plain[i]] = 1;
   int count = 0;
-  std::memset(block, 0, kTableBytes);
+  std::memset(group, 0, kTableBytes);
   for (int high = 0; high < 256; ++high) {
     if (!index_of[high]) continue;
-    if (count < kTableBytes) block[count] = static_cast<uint8_t>(high);
+    if (count < kTableBytes) group[count] = static_cast<uint8_t>(high);
     index_of[high] = static_cast<uint8_t>(count++);
   }
   const bool spills = count > kTableBytes;
   if (spills) {
-    Store<uint16_t>(block, 0xffff);
+    Store<uint16_t>(group, 0xffff);
   } else {
     for (int i = 1; i < kPlainBytes; i += 2) plain[i] = index_of[plain[i]];
   }
   typedef uint16_t EightWeights __attribute__((vector_size(16)));
   typedef uint8_t EightBytes __attribute__((vector_size(8)));
   for (int unit = 0; unit < kUnits; ++unit, plain += 2 * kStepBytes) {
-    uint8_t* lines = block + kTableBytes + unit * kUnitBytes;
+    uint8_t* lines = group + kTableBytes + unit * kUnitBytes;
     PREDICTOR_UNROLL
     for (int at = 0; at < kLine; at += 8) {
       const uint8_t* from = plain + at / 16 * 16 + at / 8 % 2 * kLine;

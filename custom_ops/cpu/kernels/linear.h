@@ -28,40 +28,40 @@ PREDICTOR_INLINE void FinishRow(const LinearJob& job, int row, int panel, float*
 
 const uint8_t* ExpandPanel(const Matrix& weight, int panel) {
   static thread_local Scratch scratch;
-  uint8_t* plain = scratch.Get<uint8_t>(static_cast<size_t>(weight.blocks) * kPlainBytes);
-  for (size_t block = 0; block < static_cast<size_t>(weight.blocks); ++block) {
-    Expand(weight.Panel(panel) + block * kCompactBytes, weight.Spill(panel, 0) + block * kSpillBytes,
-           plain + block * kPlainBytes);
+  uint8_t* plain = scratch.Get<uint8_t>(static_cast<size_t>(weight.groups) * kPlainBytes);
+  for (size_t group = 0; group < static_cast<size_t>(weight.groups); ++group) {
+    Expand(weight.Panel(panel) + group * kCompactBytes, weight.Spill(panel, 0) + group * kSpillBytes,
+           plain + group * kPlainBytes);
   }
   return plain;
 }
 
 template <Format kFormat>
 void LinearIn(const LinearJob& job, Team& team) {
-  using Group = GroupFor<kFormat>;
+  using Inputs = InputsFor<kFormat>;
   constexpr int kMostRows = IsInteger(kFormat) ? kIntegerTileRows : kFloatTileRows;
   const Matrix& weight = job.weight;
   const EvenRuns tiles(job.rows, kMostRows);
 
-  // [tile][block][row of the tile], so that a tile reads its activations in one sweep.
+  // [tile][group][row of the tile], so that a tile reads its activations in one sweep.
   static thread_local Scratch scratch;
-  Group* groups = scratch.Get<Group>(static_cast<size_t>(job.rows) * weight.blocks);
-  auto tile_groups = [&](int first_row) { return groups + static_cast<size_t>(first_row) * weight.blocks; };
+  Inputs* prepared = scratch.Get<Inputs>(static_cast<size_t>(job.rows) * weight.groups);
+  auto tile_inputs = [&](int first_row) { return prepared + static_cast<size_t>(first_row) * weight.groups; };
   team.ForEach(tiles.count, [&](int tile) {
     const int first = tiles.Start(tile), rows = tiles.Length(tile);
-    for (int r = 0; r < rows; ++r) PrepareRow(job, first + r, tile_groups(first) + r, rows);
+    for (int r = 0; r < rows; ++r) PrepareRow(job, first + r, tile_inputs(first) + r, rows);
   });
 
   int sweeps = 0;
   for (int tile = 0; tile < tiles.count; ++tile) sweeps += kPanelVectors / TileVectors(tiles.Length(tile));
-  // A tile asks for one line for each 64 bytes of a plain block.
-  const int prefetch_stride = CeilDiv(CeilDiv(64 * weight.BlockStride(), BlockBytes(kFormat)), sweeps);
+  // A tile asks for one line for each 64 bytes of a plain group.
+  const int prefetch_stride = CeilDiv(CeilDiv(64 * weight.GroupStride(), GroupBytes(kFormat)), sweeps);
   team.ForEach(weight.panels, [&](int panel) {
-    const uint8_t* blocks = weight.Panel(panel);
+    const uint8_t* groups = weight.Panel(panel);
     const size_t lead = sweeps == 1 ? kPrefetchBytes : weight.PanelBytes();
-    Prefetcher ahead{reinterpret_cast<uintptr_t>(blocks) + lead, prefetch_stride};
+    Prefetcher ahead{reinterpret_cast<uintptr_t>(groups) + lead, prefetch_stride};
     const bool expands = weight.is_compact && tiles.count > kMostCompactTiles;
-    if (expands) blocks = ExpandPanel(weight, panel);
+    if (expands) groups = ExpandPanel(weight, panel);
     alignas(64) float sums[kMostRows][kPanel];
     for (int tile = 0; tile < tiles.count; ++tile) {
       const int first = tiles.Start(tile), rows = tiles.Length(tile);
@@ -72,8 +72,8 @@ void LinearIn(const LinearJob& job, Team& team) {
         const auto multiply = is_compact ? MultiplyTile<kFormat, kMayBeCompact, kRows, kVectors>
                                          : MultiplyTile<kFormat, false, kRows, kVectors>;
         for (int v = 0; v < kPanelVectors; v += kVectors) {
-          multiply(blocks, is_compact ? weight.Spill(panel, 0) : nullptr, weight.blocks,
-                   OutputOf<kFormat>(0, v), tile_groups(first), ahead, sums[0]);
+          multiply(groups, is_compact ? weight.Spill(panel, 0) : nullptr, weight.groups,
+                   OutputOf<kFormat>(0, v), tile_inputs(first), ahead, sums[0]);
         }
       });
       for (int r = 0; r < rows; ++r) FinishRow(job, first + r, panel, sums[r]);

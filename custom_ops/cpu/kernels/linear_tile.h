@@ -28,7 +28,7 @@ struct Prefetcher {
 };
 
 template <int kRows, int kVectors, typename Weights>
-PREDICTOR_INLINE void AddInput(Floats (&sums)[kRows][kVectors], const Weights& weights, const FloatGroup* x,
+PREDICTOR_INLINE void AddInput(Floats (&sums)[kRows][kVectors], const Weights& weights, const FloatInputs* x,
                                int input) {
   PREDICTOR_UNROLL
   for (int r = 0; r < kRows; ++r) {
@@ -40,7 +40,7 @@ PREDICTOR_INLINE void AddInput(Floats (&sums)[kRows][kVectors], const Weights& w
 
 // Adds inputs `input` and `input + 1`, given each output's two bfloat16 weights.
 template <int kRows, int kVectors>
-PREDICTOR_INLINE void AddPair(Floats (&sums)[kRows][kVectors], const Words* pairs, const FloatGroup* x,
+PREDICTOR_INLINE void AddPair(Floats (&sums)[kRows][kVectors], const Words* pairs, const FloatInputs* x,
                               int input) {
   PREDICTOR_UNROLL
   for (int half = 0; half < 2; ++half) {
@@ -52,7 +52,7 @@ PREDICTOR_INLINE void AddPair(Floats (&sums)[kRows][kVectors], const Words* pair
 }
 
 template <int kRows, int kVectors>
-PREDICTOR_INLINE void AddPair(Floats (&sums)[kRows][kVectors], const Words* pairs, const Bf16Group* x,
+PREDICTOR_INLINE void AddPair(Floats (&sums)[kRows][kVectors], const Words* pairs, const Bf16Inputs* x,
                               int input) {
   PREDICTOR_UNROLL
   for (int r = 0; r < kRows; ++r) {
@@ -62,9 +62,9 @@ PREDICTOR_INLINE void AddPair(Floats (&sums)[kRows][kVectors], const Words* pair
   }
 }
 
-template <int kRows, int kVectors, typename Block, typename Group>
-PREDICTOR_INLINE void AddBf16Block(Floats (&sums)[kRows][kVectors], const Block& block, int first_output,
-                                   const Group* x, Prefetcher& ahead) {
+template <int kRows, int kVectors, typename Group, typename Inputs>
+PREDICTOR_INLINE void AddBf16Group(Floats (&sums)[kRows][kVectors], const Group& group, int first_output,
+                                   const Inputs* x, Prefetcher& ahead) {
 #pragma GCC unroll 1
   for (int unit = 0; unit < kUnits; ++unit) {
     PREDICTOR_UNROLL
@@ -73,7 +73,7 @@ PREDICTOR_INLINE void AddBf16Block(Floats (&sums)[kRows][kVectors], const Block&
       Words pairs[kVectors];
       PREDICTOR_UNROLL
       for (int v = 0; v < kVectors; v += 2) {
-        const TwoWords both = block.Pairs(unit, step, OutputOf<Format::kBfloat16>(first_output, v) * 4);
+        const TwoWords both = group.Pairs(unit, step, OutputOf<Format::kBfloat16>(first_output, v) * 4);
         pairs[v] = both.first;
         pairs[v + 1] = both.second;
       }
@@ -83,10 +83,10 @@ PREDICTOR_INLINE void AddBf16Block(Floats (&sums)[kRows][kVectors], const Block&
 }
 
 template <Format kFormat, int kRows, int kVectors>
-PREDICTOR_INLINE void AddBlock(Floats (&sums)[kRows][kVectors], const uint8_t* block, int first_output,
-                               const FloatGroup* x, Prefetcher& ahead) {
+PREDICTOR_INLINE void AddGroup(Floats (&sums)[kRows][kVectors], const uint8_t* group, int first_output,
+                               const FloatInputs* x, Prefetcher& ahead) {
   constexpr int kBytes = Bits(kFormat) / 8;
-  const uint8_t* line = block + first_output * kBytes;
+  const uint8_t* line = group + first_output * kBytes;
 #pragma GCC unroll 2
   for (int input = 0; input < kGroup; ++input, line += kPanel * kBytes) {
     ahead.Lines(kPanel * kBytes / 64);
@@ -100,12 +100,12 @@ PREDICTOR_INLINE void AddBlock(Floats (&sums)[kRows][kVectors], const uint8_t* b
   }
 }
 
-// Adds one of the blocks of an integer span.
+// Adds one of the groups of an integer span.
 template <Format kFormat, int kRows, int kVectors>
-PREDICTOR_INLINE void AddCodes(Floats (&sums)[kRows][kVectors], const uint8_t* span, int block,
-                               int first_output, const Int8Group* x, Prefetcher& ahead) {
+PREDICTOR_INLINE void AddCodes(Floats (&sums)[kRows][kVectors], const uint8_t* span, int group,
+                               int first_output, const Int8Inputs* x, Prefetcher& ahead) {
   constexpr int kBits = Bits(kFormat);
-  const uint8_t* steps = span + kScaleBytes + block * kStepBytes + first_output * 4;
+  const uint8_t* steps = span + kScaleBytes + group * kStepBytes + first_output * 4;
   Ints dots[kRows][kVectors];
   PREDICTOR_UNROLL
   for (int r = 0; r < kRows; ++r) {
@@ -125,7 +125,7 @@ PREDICTOR_INLINE void AddCodes(Floats (&sums)[kRows][kVectors], const uint8_t* s
       for (int v = 0; v < kVectors; ++v) dots[r][v] = InOrder(Dot<kBits>(dots[r][v], codes[v], four));
     }
   }
-  if (block == 0) ahead.Lines(kScaleBytes / 64);
+  if (group == 0) ahead.Lines(kScaleBytes / 64);
   PREDICTOR_UNROLL
   for (int v = 0; v < kVectors; ++v) {
     const Floats scales = LoadHalves(span + (first_output + v * kLanes) * 2);
@@ -136,39 +136,39 @@ PREDICTOR_INLINE void AddCodes(Floats (&sums)[kRows][kVectors], const uint8_t* s
   }
 }
 
-// x is [blocks][kRows], and out is [kRows][kPanel]. `spill` is the panel's, if it is compact.
+// x is [groups][kRows], and out is [kRows][kPanel]. `spill` is the panel's, if it is compact.
 template <Format kFormat, bool kIsCompact, int kRows, int kVectors>
-__attribute__((noinline)) void MultiplyTile(const uint8_t* block, const uint8_t* spill, int blocks,
-                                            int first_output, const GroupFor<kFormat>* x,
+__attribute__((noinline)) void MultiplyTile(const uint8_t* group, const uint8_t* spill, int groups,
+                                            int first_output, const InputsFor<kFormat>* x,
                                             Prefetcher& prefetcher, float* out) {
   if constexpr (kVectors == kPanelVectors) first_output = 0;  // known, so that offsets fold
   constexpr int kSpan = Span(kFormat);
   Floats sums[kRows][kVectors] = {};
   Prefetcher ahead = prefetcher;
-  for (const auto* end = x + static_cast<size_t>(blocks) * kRows; x != end; x += kSpan * kRows) {
+  for (const auto* end = x + static_cast<size_t>(groups) * kRows; x != end; x += kSpan * kRows) {
     if constexpr (kIsCompact) {
-      // A spill lies far off, so it is asked for as soon as its block's first bytes have arrived.
+      // A spill lies far off, so it is asked for as soon as its group's first bytes have arrived.
       constexpr int kLead = 3;
-      if (end - x > kLead * kRows && __builtin_expect(IsSpilled(block + kLead * kCompactBytes), 0)) {
+      if (end - x > kLead * kRows && __builtin_expect(IsSpilled(group + kLead * kCompactBytes), 0)) {
         Prefetcher{reinterpret_cast<uintptr_t>(spill) + kLead * kSpillBytes, 64}.Lines(kSpillBytes / 64 + 1);
       }
-      if (__builtin_expect(IsSpilled(block), 0)) {
-        AddBf16Block(sums, SpilledBlock{block, spill}, first_output, x, ahead);
+      if (__builtin_expect(IsSpilled(group), 0)) {
+        AddBf16Group(sums, SpilledGroup{group, spill}, first_output, x, ahead);
       } else {
-        AddBf16Block(sums, CompactBlock(block), first_output, x, ahead);
+        AddBf16Group(sums, CompactGroup(group), first_output, x, ahead);
       }
       spill += kSpillBytes;
     } else if constexpr (kFormat == Format::kBfloat16) {
-      AddBf16Block(sums, PlainBlock{block}, first_output, x, ahead);
+      AddBf16Group(sums, PlainGroup{group}, first_output, x, ahead);
     } else if constexpr (IsInteger(kFormat)) {
 #pragma GCC unroll 1
       for (int part = 0; part < kSpan; ++part) {
-        AddCodes<kFormat>(sums, block, part, first_output, x + part * kRows, ahead);
+        AddCodes<kFormat>(sums, group, part, first_output, x + part * kRows, ahead);
       }
     } else {
-      AddBlock<kFormat>(sums, block, first_output, x, ahead);
+      AddGroup<kFormat>(sums, group, first_output, x, ahead);
     }
-    block += kIsCompact ? kCompactBytes : kSpan * BlockBytes(kFormat);
+    group += kIsCompact ? kCompactBytes : kSpan * GroupBytes(kFormat);
   }
   prefetcher = ahead;
   PREDICTOR_UNROLL

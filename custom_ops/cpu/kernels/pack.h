@@ -1,11 +1,11 @@
-// Plain rows to packed blocks, quantizing on the way, and back.
-using BlockValues = float[kGroup][kPanel];  // [input][output]
+// Plain rows to packed groups, quantizing on the way, and back.
+using GroupValues = float[kGroup][kPanel];  // [input][output]
 
-void ReadSourceBlock(const PackJob& job, int panel, int block, BlockValues& values) {
-  const int width = Bits(job.source_format) / 8, count = std::min(kGroup, job.inputs - block * kGroup);
+void ReadSourceGroup(const PackJob& job, int panel, int group, GroupValues& values) {
+  const int width = Bits(job.source_format) / 8, count = std::min(kGroup, job.inputs - group * kGroup);
   for (int output = 0; output < kPanel; ++output) {
     const int row = panel * kPanel + output;
-    const size_t first = static_cast<size_t>(row) * job.inputs + block * kGroup;
+    const size_t first = static_cast<size_t>(row) * job.inputs + group * kGroup;
     const uint8_t* from = static_cast<const uint8_t*>(job.source) + (row < job.rows ? first * width : 0);
     uint8_t padded[kGroup * 4];
     if (row >= job.rows || count < kGroup) {
@@ -59,30 +59,30 @@ Floats ChooseScales(const Floats* weights) {
   return best_scale;
 }
 
-// Writes one vector of outputs, starting at `output`, of one block.
+// Writes one vector of outputs, starting at `output`, of one group.
 template <Format kFormat>
-void WriteOutputs(const Floats* weights, uint8_t* block, int output) {
+void WriteOutputs(const Floats* weights, uint8_t* group, int output) {
   if constexpr (IsInteger(kFormat)) {
     constexpr int kBits = Bits(kFormat), kHalf = 1 << (kBits - 1);
-    StoreHalves(block + output * 2, Clamp(ChooseScales<kBits>(weights), -kLargestHalf, kLargestHalf));
-    const Floats inverse = Reciprocal(LoadHalves(block + output * 2));
+    StoreHalves(group + output * 2, Clamp(ChooseScales<kBits>(weights), -kLargestHalf, kLargestHalf));
+    const Floats inverse = Reciprocal(LoadHalves(group + output * 2));
     Words quads[kQuads] = {};
     for (int i = 0; i < kGroup; ++i) {
       const Words code = Words(RoundToInts(Clamp(weights[i] * inverse, -kHalf, kHalf - 1))) + kHalf;
       quads[i / 4] |= (code & (2 * kHalf - 1)) << (i % 4 * 8);
     }
-    StoreQuads<kBits>(block + kScaleBytes + output * 4, quads);
+    StoreQuads<kBits>(group + kScaleBytes + output * 4, quads);
   } else if constexpr (kFormat == Format::kBfloat16) {
     for (int i = 0; i < kGroup; i += 2) {
-      Store(block + i / 2 * kStepBytes + output * 4,
+      Store(group + i / 2 * kStepBytes + output * 4,
             RoundToBf16(weights[i]) >> 16 | RoundToBf16(weights[i + 1]));
     }
   } else if constexpr (kFormat == Format::kFloat16) {
     for (int i = 0; i < kGroup; ++i) {
-      StoreHalves(block + (i * kPanel + output) * 2, Clamp(weights[i], -kLargestHalf, kLargestHalf));
+      StoreHalves(group + (i * kPanel + output) * 2, Clamp(weights[i], -kLargestHalf, kLargestHalf));
     }
   } else {
-    for (int i = 0; i < kGroup; ++i) Store(block + (i * kPanel + output) * 4, weights[i]);
+    for (int i = 0; i < kGroup; ++i) Store(group + (i * kPanel + output) * 4, weights[i]);
   }
 }
 
@@ -90,11 +90,11 @@ void WriteOutputs(const Floats* weights, uint8_t* block, int output) {
 void PackSigns(const PackJob& job, int panel) {
   constexpr Format kFormat = Format::kInt1;
   uint8_t* to = job.weight.Panel(job.first_panel + panel);
-  for (int first = 0; first < job.weight.blocks; first += Span(kFormat)) {
+  for (int first = 0; first < job.weight.groups; first += Span(kFormat)) {
     Floats magnitudes[kPanelVectors] = {};
-    for (int block = first; block < first + Span(kFormat); ++block) {
-      alignas(64) BlockValues values;
-      ReadSourceBlock(job, panel, block, values);
+    for (int group = first; group < first + Span(kFormat); ++group) {
+      alignas(64) GroupValues values;
+      ReadSourceGroup(job, panel, group, values);
       for (int v = 0; v < kPanelVectors; ++v) {
         Words quads[kQuads] = {};
         for (int i = 0; i < kGroup; ++i) {
@@ -102,7 +102,7 @@ void PackSigns(const PackJob& job, int panel) {
           magnitudes[v] += Abs(weights);
           quads[i / 4] |= Words(weights >= 0) & 2U << (i % 4 * 8);
         }
-        StoreQuads<1>(to + WeightsAt(kFormat, block) + v * sizeof(Words), quads);
+        StoreQuads<1>(to + WeightsAt(kFormat, group) + v * sizeof(Words), quads);
       }
     }
     for (int v = 0; v < kPanelVectors; ++v) {
@@ -114,17 +114,17 @@ void PackSigns(const PackJob& job, int panel) {
 
 // The weights of one vector of outputs, for one input of a span.
 template <Format kFormat>
-PREDICTOR_INLINE Floats ReadOutputs(const uint8_t* block, int output, int input) {
+PREDICTOR_INLINE Floats ReadOutputs(const uint8_t* group, int output, int input) {
   if constexpr (IsInteger(kFormat)) {
-    const Words quad = LoadQuad<Bits(kFormat)>(block + kScaleBytes + output * 4, input / 4);
+    const Words quad = LoadQuad<Bits(kFormat)>(group + kScaleBytes + output * 4, input / 4);
     const Ints level = Ints(quad >> (input % 4 * 8) & 0xff) - (1 << (Bits(kFormat) - 1));
-    return ToFloats(level) * LoadHalves(block + output * 2);
+    return ToFloats(level) * LoadHalves(group + output * 2);
   } else if constexpr (kFormat == Format::kBfloat16) {
-    return Floats(Load<Words>(block + input / 2 * kStepBytes + output * 4) >> (input % 2 * 16) << 16);
+    return Floats(Load<Words>(group + input / 2 * kStepBytes + output * 4) >> (input % 2 * 16) << 16);
   } else if constexpr (kFormat == Format::kFloat16) {
-    return LoadHalves(block + (input * kPanel + output) * 2);
+    return LoadHalves(group + (input * kPanel + output) * 2);
   } else {
-    return Load<Floats>(block + (input * kPanel + output) * 4);
+    return Load<Floats>(group + (input * kPanel + output) * 4);
   }
 }
 
@@ -134,10 +134,10 @@ void Pack(const PackJob& job, Team& team) {
   team.ForEach(CeilDiv(job.rows, kPanel), [&](int panel) {
     if (weight.format == Format::kInt1) return PackSigns(job, panel);
     uint8_t* to = weight.Panel(job.first_panel + panel);
-    for (int block = 0; block < weight.blocks; ++block, to += weight.BlockStride()) {
-      alignas(64) BlockValues values;
+    for (int group = 0; group < weight.groups; ++group, to += weight.GroupStride()) {
+      alignas(64) GroupValues values;
       alignas(64) uint8_t plain[kPlainBytes];
-      ReadSourceBlock(job, panel, block, values);
+      ReadSourceGroup(job, panel, group, values);
       for (int output = 0; output < kPanel; output += kLanes) {
         Floats weights[kGroup];
         for (int i = 0; i < kGroup; ++i) weights[i] = Load<Floats>(values[i] + output);
@@ -147,7 +147,7 @@ void Pack(const PackJob& job, Team& team) {
             WriteOutputs<kFormat>(weights, weight.is_compact ? plain : to, output);
         });
       }
-      if (weight.is_compact) Compact(plain, to, weight.Spill(job.first_panel + panel, block));
+      if (weight.is_compact) Compact(plain, to, weight.Spill(job.first_panel + panel, group));
     }
   });
 }
@@ -158,12 +158,12 @@ void Embed(const EmbedJob& job, Team& team) {
     const int token = job.tokens[row], panel = token / kPanel, lane = token % kLanes;
     float* out = job.out + static_cast<size_t>(row) * job.inputs;
     const int span = Span(weight.format);
-    for (int block = 0; block < weight.blocks; block += span, out += span * kGroup) {
-      const uint8_t* from = weight.Panel(panel) + static_cast<size_t>(block) * weight.BlockStride();
+    for (int group = 0; group < weight.groups; group += span, out += span * kGroup) {
+      const uint8_t* from = weight.Panel(panel) + static_cast<size_t>(group) * weight.GroupStride();
       alignas(64) uint8_t plain[kPlainBytes];
-      if (weight.is_compact) Expand(std::exchange(from, plain), weight.Spill(panel, block), plain);
+      if (weight.is_compact) Expand(std::exchange(from, plain), weight.Spill(panel, group), plain);
       WithFormat(weight.format, [&](auto format) {
-        for (int i = 0; i < std::min(span * kGroup, job.inputs - block * kGroup); ++i) {
+        for (int i = 0; i < std::min(span * kGroup, job.inputs - group * kGroup); ++i) {
           out[i] = ReadOutputs<decltype(format)::value>(from, token % kPanel - lane, i)[lane];
         }
       });

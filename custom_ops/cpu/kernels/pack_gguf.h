@@ -1,4 +1,4 @@
-// GGUF blocks to packed blocks: the same scales and codes, in another order.
+// GGUF blocks to packed groups: the same scales and codes, in another order.
 template <Format kFormat>
 void PackGgufPanel(const PackJob& job, int panel) {
   const size_t row_bytes = GgufRowBytes(kFormat, job.inputs);
@@ -7,18 +7,18 @@ void PackGgufPanel(const PackJob& job, int panel) {
   uint8_t* to = job.weight.Panel(job.first_panel + panel);
   alignas(64) uint32_t codes[kQuads][kPanel] = {};
   uint16_t scales[kPanel] = {};
-  for (int block = 0; block < job.weight.blocks; ++block) {
+  for (int group = 0; group < job.weight.groups; ++group) {
     for (int output = 0; output < rows; ++output) {
-      const GgufGroup<kFormat> group(source + output * row_bytes, block);
-      scales[output] = group.Scale();
+      const GgufGroup<kFormat> stored(source + output * row_bytes, group);
+      scales[output] = stored.Scale();
       PREDICTOR_UNROLL
-      for (int quad = 0; quad < kQuads; ++quad) codes[quad][output] = group.Quad(quad);
+      for (int quad = 0; quad < kQuads; ++quad) codes[quad][output] = stored.Quad(quad);
     }
-    std::memcpy(to + ScalesAt(kFormat, block), scales, kScaleBytes);
+    std::memcpy(to + ScalesAt(kFormat, group), scales, kScaleBytes);
     for (int output = 0; output < kPanel; output += kLanes) {
       Words quads[kQuads];
       for (int quad = 0; quad < kQuads; ++quad) quads[quad] = Load<Words>(codes[quad] + output);
-      StoreQuads<Bits(kFormat)>(to + WeightsAt(kFormat, block) + output * 4, quads);
+      StoreQuads<Bits(kFormat)>(to + WeightsAt(kFormat, group) + output * 4, quads);
     }
   }
 }

@@ -118,7 +118,7 @@ def _check(head: HeadFile, target: Decoder) -> None:
         raise ValueError("its depths are not rising whole numbers")
     if depths[0] < 1 or depths[-1] != config.num_layers:
         raise ValueError("its depths are not the model's")
-    (block, width), (rows, rank) = weights["slot_bias"].shape, weights["bias_down"].shape
+    (length, width), (rows, rank) = weights["slot_bias"].shape, weights["bias_down"].shape
     layers, inputs = len(weights["down"]), (len(depths) + 1) * config.hidden_size
     shapes = {
         "mean": (inputs,),
@@ -126,8 +126,8 @@ def _check(head: HeadFile, target: Decoder) -> None:
         "input": (width, inputs),
         "gate_up": (layers, 2, width, width),
         "down": (layers, width, width),
-        "slots": (block, width, width),
-        "slot_bias": (block, width),
+        "slots": (length, width, width),
+        "slot_bias": (length, width),
         "bias_down": (rows, rank),
         "bias_up": (width, rank),
         "output": (rows, width),
