@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 
 from tests.tiny_model import CHAT_TEMPLATE, SPECIAL_TOKENS
 
+ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 needs_llama_cpp = pytest.mark.skipif(
     not all(shutil.which(f"llama-{tool}") for tool in ("tokenize", "quantize", "debug")),
     reason="llama.cpp's programs are not on PATH",
@@ -76,11 +77,13 @@ def write_gguf(path, folder, kind="F32", metadata=(), tensors=(), **options):
         "attention.key_length": head_dim,
         "attention.value_length": head_dim,
         "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
-        "rope.freq_base": config["rope_theta"],
+        "rope.freq_base": config.get("rope_parameters", config)["rope_theta"],
     }
     own = {f"{architecture}.{key}": value for key, value in settings.items()}
     own |= {"general.architecture": architecture, **_tokenizer_metadata(folder)}
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(
+        ARCHITECTURES.get(architecture, gguf.MODEL_ARCH.QWEN3), config["num_hidden_layers"]
+    )
     stored = {}
     for name, weight in load_file(folder / "model.safetensors").items():
         weight = weight.astype(np.float32)

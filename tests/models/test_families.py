@@ -7,14 +7,16 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from predictor.evaluation.internals import engine_of
 from predictor.model_loader.families import all_families
 from predictor.model_loader.loading import open_checkpoint
 from predictor.models import qwen3
+from predictor.state.batch import Feed
 from predictor.text.loading import load_tokenizer
 from tests.checkpoints.faults import refused
-from tests.gguf_model import write_gguf
+from tests.gguf_model import llama_cpp_logits, needs_llama_cpp, write_gguf
 from tests.internals import poison_cache
-from tests.models.adapters import change_settings
+from tests.models.adapters import change_settings, load_with_peft, save_adapter
 from tests.models.saved import SAMPLED, distance, save_with_transformers
 from tests.reference import load_reference
 from tests.scripted import PROMPTS, TreeOracle, answers, load, total
@@ -102,15 +104,52 @@ def test_qwen2_without_layer_types_slides_from_max_window_layers(tmp_path):
 
 
 @pytest.mark.parametrize("storage", [{}, {"quant_type": "weight_only_int4"}], ids=str)
-@pytest.mark.parametrize(
-    "name", ["Mistral", "Mistral, layer_types", "Qwen2, upper layers slide", "Qwen3, layer_types"]
-)
+@pytest.mark.parametrize("name", MODELS)
 def test_trees_stay_bit_equal_past_the_window(saved, name, storage):
+    require_bit_equal_trees(saved[name], storage)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    "family", [own for own in all_families() if own.gguf], ids=lambda family: family.name
+)
+def test_a_gguf_file_gives_the_logits_of_llama_cpp(tmp_path, family):
+    require_logits_of_llama_cpp(save_with_transformers(tmp_path / "model", family.model_type, head_dim=16))
+
+
+def test_the_example_in_the_manual_is_a_whole_family_for_transformers(olmo2, tmp_path, monkeypatch):
+    require_bit_equal_trees(olmo2, {"quant_type": "weight_only_int4"})
+    adapter = save_adapter(tmp_path / "adapter", olmo2)
+    assert distance(load(olmo2, lora_path=str(adapter)), load_with_peft(olmo2, adapter)) < 1e-4
+    for kernels in ("", "plain"):
+        monkeypatch.setenv("PREDICTOR_KERNELS", kernels)
+        assert distance(load(olmo2, prefill_chunk_size=50), load_reference(olmo2)) < 1e-4
+
+
+@needs_llama_cpp
+def test_the_example_in_the_manual_reads_gguf_files(olmo2):
+    require_logits_of_llama_cpp(olmo2)
+
+
+@pytest.fixture
+def olmo2(tmp_path, add_family):
+    add_family("olmo2", (Path(__file__).parents[2] / "docs/examples/olmo2.py").read_text(encoding="utf-8"))
+    return save_with_transformers(tmp_path / "olmo2", "olmo2")
+
+
+def require_logits_of_llama_cpp(folder):
+    path, prompt = write_gguf(folder / "model.gguf", folder), "the cat sat on the mat"
+    feed = Feed(list(prompt.encode()), 0, [0, 1])
+    ours = engine_of(load(path)).runner.logits([feed]).numpy()[0]
+    np.testing.assert_allclose(ours, llama_cpp_logits(path, prompt), atol=1e-3)
+
+
+def require_bit_equal_trees(folder, storage):
     shared = SAMPLED | storage | {"max_length": 40}
-    plain = load(saved[name], **shared).generate(PROMPTS)
+    plain = load(folder, **shared).generate(PROMPTS)
     drafter = TreeOracle(PROMPTS, plain, length=12, right=10)  # deeper than the shorter windows
     options = {"batch_size": 3, "prefill_chunk_size": 13, "num_threads": 2}
-    predictor = load(saved[name], drafter, "exact", **shared, **options)
+    predictor = load(folder, drafter, "exact", **shared, **options)
     poison_cache(predictor)
     results = predictor.generate(PROMPTS)
     assert answers(results) == answers(plain)

@@ -121,7 +121,8 @@ def test_metrics_count_what_replies_report(server):
         assert after[metric] - before[metric] == sum(t[name] for t in timings for name in names) > 0
     count = "time_to_first_token_seconds_count"
     assert after[count] - before[count] == 2
-    assert after["kv_cache_used_blocks"] == 0 < after["kv_cache_kept_blocks"] < after["kv_cache_blocks"]
+    assert after["kv_cache_used_blocks"] == 0 < after["kv_cache_kept_blocks"] <= after["kv_cache_blocks"]
+    assert after["kv_cache_blocks"] == server.json("/props")["total_slots"] * CONTEXT // 16
 
 
 def test_a_long_prefill_is_interleaved_with_a_stream(server):
