@@ -21,9 +21,12 @@ if TYPE_CHECKING:
     from predictor.predictor import Predictor as Predictor
     from predictor.predictor import Stream as Stream
     from predictor.predictor import create_predictor as create_predictor
+    from predictor.runtime.model_info import ModelInfo as ModelInfo
+    from predictor.runtime.model_info import Tokenizer as Tokenizer
     from predictor.runtime.row import Row as Row
     from predictor.state.draft import Draft as Draft
     from predictor.state.request import Request as Request
+    from predictor.verifiers.base import Explanation as Explanation
     from predictor.verifiers.base import Verdict as Verdict
     from predictor.verifiers.base import Verifier as Verifier
 
@@ -32,9 +35,11 @@ _HOMES = {
     "Draft": "state.draft",
     "DraftPolicy": "policies.base",
     "Drafter": "drafters.base",
+    "Explanation": "verifiers.base",
     "Generation": "engine.generation",
     "GenerationSettings": "arguments",
     "ModelArgument": "arguments",
+    "ModelInfo": "runtime.model_info",
     "Order": "drafters.base",
     "Pass": "policies.base",
     "Piece": "engine.job",
@@ -47,6 +52,7 @@ _HOMES = {
     "Step": "drafters.base",
     "Stream": "predictor",
     "Terms": "drafters.base",
+    "Tokenizer": "runtime.model_info",
     "Verdict": "verifiers.base",
     "Verifier": "verifiers.base",
     "create_predictor": "predictor",

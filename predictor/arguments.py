@@ -49,7 +49,12 @@ DRAFT_SETTINGS = (
     "speculate_min_draft_token_num",
     "speculate_min_confidence",
 )
-VERIFY_SETTINGS = ("speculate_verify_strategy", "speculate_verify_window", "speculate_max_candidate_len")
+VERIFY_SETTINGS = (
+    "speculate_verify_strategy",
+    "speculate_verify_options",
+    "speculate_verify_window",
+    "speculate_max_candidate_len",
+)
 
 MODEL = Group("Model", "answer")
 FILES = Group("Input and output", "files")
@@ -152,7 +157,7 @@ class GenerationSettings(CheckedOptions):
         0,
         Integer(0, LONGEST_DRAFT),
         "A shorter draft is not verified (llama.cpp's n_min). It has no effect on the sampled drafts of "
-        "draft_model under rejection, which it would bias.",
+        "draft_model under rejection or block, which it would bias.",
     )
     speculate_min_confidence: float = SPECULATION.option(
         0.0,
@@ -164,7 +169,13 @@ class GenerationSettings(CheckedOptions):
         None,
         ChoiceOrPlugin(built_in_names("verifiers")),
         "The verifier, which decides how much of a draft stands. Unless given it is exact, which keeps the "
-        "text. A request may name a built-in one only.",
+        "text. A request may name a built-in one, or in Python give a Verifier.",
+    )
+    speculate_verify_options: dict[str, Any] = SPECULATION.option(
+        {},
+        Keywords(),
+        "The verifier's own options, such as tilt's strength; for a plug-in, keyword arguments for its "
+        "constructor. A request's are laid over the predictor's, unless it names another verifier.",
     )
     speculate_verify_window: int | None = SPECULATION.option(
         None,
@@ -318,8 +329,13 @@ class _OwnOptions(GenerationSettings):
         Number(0, 1000),
         "For the margin policy only: the least lead of the drafter's best logit over its second.",
     )
-    speculate_verify_options: dict[str, Any] = SPECULATION.option(
-        {}, Keywords(), "Keyword arguments for the verifier's constructor."
+    speculate_drafter_options: dict[str, Any] = SPECULATION.option(
+        {}, Keywords(), "Keyword arguments for the constructor of a plug-in that speculate_method names."
+    )
+    speculate_policy_options: dict[str, Any] = SPECULATION.option(
+        {},
+        Keywords(),
+        "Keyword arguments for the constructor of a plug-in that speculate_draft_policy names.",
     )
 
     mask_token_id: int | None = BLOCKS.option(
@@ -433,12 +449,16 @@ def request_settings(shared: PredictorArgument, overrides: Mapping[str, object])
     refuse_unknown(overrides, REQUEST_OPTIONS, "request setting", _ALL_OPTIONS)
     values = {name: getattr(shared, name) for name in REQUEST_OPTIONS}
     values.update(seed=None, ignore_eos=shared.ignore_eos or shared.benchmark)
-    own = {
+    own: dict[str, Any] = {
         name: REQUEST_OPTIONS[name].checked(name, value)
         for name, value in overrides.items()
         if value is not None
     }
-    return GenerationSettings(**layered(values, own))
+    settings = layered(values, own)
+    if settings["speculate_verify_strategy"] == shared.speculate_verify_strategy:
+        given = own.get("speculate_verify_options", {})
+        settings["speculate_verify_options"] = shared.speculate_verify_options | given
+    return GenerationSettings(**settings)
 
 
 @dataclass(kw_only=True)

@@ -12,6 +12,7 @@ from predictor.engine.job import Job, Piece
 from predictor.engine.loop import Engine
 from predictor.engine.pipeline import Pipeline, Resolved
 from predictor.errors import PredictorError
+from predictor.runtime.model_info import Tokenizer
 from predictor.text.tokenizer import Prompt
 
 Settings = Mapping[str, Any]
@@ -151,6 +152,11 @@ class Predictor:
         return _in_order(
             answers(self._pipeline, zip(count(int(first_index)), prompts, resolved)), int(first_index)
         )
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The model's."""
+        return self._pipeline.info.tokenizer
 
     def describe(self) -> str:
         """The start-up line: the model, the ops, and the strategy, with whether it is lossy."""

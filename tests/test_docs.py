@@ -18,8 +18,8 @@ from predictor.arguments import request_settings
 from predictor.checkpoints import hub
 from predictor.cli.main import COMMANDS, main
 from predictor.decoding.block_confidence import BlockConfidence
-from predictor.engine.entries import built_in_entry
 from predictor.evaluation.internals import engine_of
+from predictor.options.built_in import built_in_entry
 from predictor.options.declaration import options_of
 from predictor.options.paddlenlp_flags import LACKING, NO_EFFECT
 from predictor.verifiers.rejection import ACCEPT_STREAM

@@ -32,6 +32,7 @@ class RandomProgram:
         steps = [
             self._embed,
             self._take,
+            self._norm,
             self._elementwise,
             self._join,
             *[self._linear, self._mlp, self._attend] * 2,
@@ -67,6 +68,11 @@ class RandomProgram:
             WIDTH, code.ADD if is_sum else code.MULTIPLY, x, vector=self._ops.tensor(vector)
         )
         return self._add(instruction, self._of(x) + vector if is_sum else self._of(x) * vector)
+
+    def _norm(self):
+        x, weight = self._linear(), self._weight(WIDTH)
+        norm = code.RmsNorm(self._ops.tensor(weight), EPSILON)
+        return self._add(code.Norm(WIDTH, x, norm, WIDTH), rms_norm(self._of(x), weight))
 
     def _join(self):
         parts, weight = [self._any(), self._linear(7), self._linear(5)], self._weight(WIDTH + 12)

@@ -15,7 +15,7 @@ def summarise(raw, settings, pool, biases, top_count):
         pool[start : start + count] for start, count in zip(settings[9:21:2], settings[10:21:2], strict=True)
     )
     logits, uses = raw.astype(np.float64), np.bincount(np.r_[output, path], minlength=len(raw))
-    first_bias, late_temperature = settings[21:]
+    first_bias, late_temperature = settings[21:23]
     logits[biased] = raw[biased] + biases[first_bias : first_bias + len(biased)]
     seen = np.unique(np.r_[prompt, output, path])
     logits[seen] *= np.where(logits[seen] > 0, 1 / repetition, repetition)
@@ -67,6 +67,25 @@ def check_sample(ops):
     for spoilt in (np.nan, np.inf):
         logits[0, 600] = spoilt
         assert (sample(ops, logits[:1], settings[:1], pool, biases, 3)[..., 0] == -1).all()
+
+
+def check_entropy(ops):
+    logits, pool = 3 * normal(2, 4, 3001), np.arange(3001)
+    logits[0, 5] = -np.inf
+    filters = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 50, 0.9, 0), (1, 0, 0.9, 0.01)]
+    settings = [
+        RowSettings(*own, 1.3, 0, 0, 1, 2, 0, 900, asked_count=3001, late_temperature=2 * (row == 3))
+        for row, own in enumerate(filters)
+    ]
+    whole = np.array(
+        [summarise(raw, own, pool, np.zeros(1), 1)[3:] for raw, own in zip(logits, settings, strict=True)]
+    )
+    chances = np.stack([whole[..., 1], np.exp(whole[..., 2])], 1)
+    lines = np.array([own._replace(asked_count=0, wants_entropy=1) for own in settings], np.float64)
+    summary = ops.sample(
+        Sampling(*map(ops.tensor, (logits, lines, pool.astype(np.int32), np.zeros(1))), 1, 1)
+    )
+    assert_allclose(summary.numpy()[:, -1, 1:], -(chances * np.log(chances + 1e-300)).sum(-1), atol=1e-4)
 
 
 def check_the_edge_of_a_wide_nucleus(ops):

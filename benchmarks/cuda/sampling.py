@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks.cuda.models import LLAMA_8B
+from predictor.ops.operands import Sampling
 from predictor.ops.row_settings import RowSettings
 
 GREEDY = RowSettings(0, 0, 1, 0, 1, 0, 0, 0, 0)
@@ -28,7 +29,9 @@ def measure(rig, rows, spread):
     tokens, biases, figures = ops.tensor(np.arange(512, dtype=np.int32)), ops.tensor(np.zeros(1)), {}
     for name, (settings, top_count) in CASES.items():
         lines = ops.tensor(np.array([settings] * rows, np.float64))
-        figures[name] = rig.milliseconds(partial(ops.sample, logits, lines, tokens, biases, top_count, 0), 51)
+        figures[name] = rig.milliseconds(
+            partial(ops.sample, Sampling(logits, lines, tokens, biases, top_count, 0)), 51
+        )
     return {"milliseconds": figures}
 
 

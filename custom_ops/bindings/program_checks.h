@@ -156,7 +156,11 @@ class ProgramReader {
             "qkv", "has the wrong shape");
     own.layer = Word();
     Require(own.layer >= 0 && own.layer < own.cache.layers, "layer", "is not in the cache");
-    own.variant = {ReadRmsNorm("query_norm", own.head_dim), ReadRmsNorm("key_norm", own.head_dim), Word()};
+    const RmsNorm query = ReadRmsNorm("query_norm", own.head_dim),
+                  key = ReadRmsNorm("key_norm", own.head_dim);
+    Require(!query.weight || !key.weight || query.epsilon == key.epsilon, "key_norm",
+            "needs the epsilon of query_norm");
+    own.variant = {query.weight, key.weight, (query.weight ? query : key).epsilon, Word()};
     Require(own.variant.window >= 0, "window", "must not be negative");
     return {own, rows, width_};
   }

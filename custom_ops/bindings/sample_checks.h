@@ -23,7 +23,8 @@ inline void CheckSettings(const RowSettings& row, int pool_size, int bias_count,
             "reaches past the tokens");
   }
   Require(Within(row.first_bias, 0, bias_count - row.biased.count), "settings", "reaches past the biases");
-  Require(row.asked.count <= asked_width, "settings", "asks for more tokens than asked_width");
+  Require(row.asked.count + (row.wants_entropy != 0) <= asked_width, "settings",
+          "asks for more tokens than asked_width");
 }
 
 template <typename Job>

@@ -26,8 +26,9 @@ struct RmsNorm {
 };
 
 struct AttentionVariant {
-  RmsNorm query_norm, key_norm;  // of each head, before RoPE
-  int window;                    // how many of its last logical positions a row sees, or 0 for all
+  const float *query_norm, *key_norm;  // [head_dim], or null: an RMSNorm of each head, before RoPE
+  float epsilon;
+  int window;  // how many of its last logical positions a row sees, or 0 for all
 };
 
 namespace program {

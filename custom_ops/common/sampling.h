@@ -23,6 +23,8 @@ struct RowSettings {
   double first_bias;
   // Unless 0, llama.cpp's order: min-p follows top-p, and what is kept is weighed again at this temperature.
   double late_temperature;
+  // Unless 0, the summary's last entry is {-1, the entropy of the final distribution, that of the raw one}.
+  double wants_entropy;
 };
 
 // A row's summary is entries: the draw, the top tokens after and before penalties, then those asked for.

@@ -69,9 +69,8 @@ __global__ void __launch_bounds__(kThreads, kIsAligned ? 6 : 4) RotateKernel(Rot
   AwaitEarlierKernels();  // the product has ended
   if (is_real) read(x, first);
 
-  if (job.variant.query_norm.weight || job.variant.key_norm.weight) {
-    const auto [weight, epsilon] = is_query ? job.variant.query_norm : job.variant.key_norm;
-    const float* norm = is_value ? nullptr : weight;
+  if (job.variant.query_norm || job.variant.key_norm) {
+    const float* norm = is_query ? job.variant.query_norm : is_value ? nullptr : job.variant.key_norm;
     float squares = 0, other[2][4];
 #pragma unroll 1
     for (int pair = 4 * lane; norm && pair < pairs; pair += kRunPairs) {
@@ -82,7 +81,7 @@ __global__ void __launch_bounds__(kThreads, kIsAligned ? 6 : 4) RotateKernel(Rot
         squares += value * value;
       }
     }
-    const float factor = rsqrtf(AcrossLanes<kHeadLanes>(squares, Add{}) / job.head_dim + epsilon);
+    const float factor = rsqrtf(AcrossLanes<kHeadLanes>(squares, Add{}) / job.head_dim + job.variant.epsilon);
     if (norm && is_real) {
       load(other, norm, first);
 #pragma unroll
@@ -151,7 +150,7 @@ const void* Rotate(const AttentionPass& pass, int layer, const Parts& qkv, const
       qkv,     bias,       pass.rotations, variant, pass.plan.tokens, LayerOf(pass.cache, layer),
       queries, pass.heads, head_dim,       scale,   cleared};
   const bool is_aligned =
-      head_dim % 8 == 0 && AreAligned(qkv.data, bias, variant.query_norm.weight, variant.key_norm.weight);
+      head_dim % 8 == 0 && AreAligned(qkv.data, bias, variant.query_norm, variant.key_norm);
   const dim3 grid(rows, CeilDiv(pass.heads + 2 * pass.cache.kv_heads, kThreads / kHeadLanes),
                   CeilDiv(head_dim / 2, kRunPairs));
   device.Chain(

@@ -216,6 +216,18 @@ __global__ void __launch_bounds__(kRowThreads, 1) SampleKernel(Pass pass) {
     }
   }
   ForEachIn(job, settings.asked, [&](int token, int i) { out[1 + 2 * job.top_count + i] = describe(token); });
+  if (!kIsAligned && settings.wants_entropy) {
+    float own = 0, own_raw = 0;
+#pragma unroll 1
+    for (int token = threadIdx.x; token < row.size; token += kRowThreads) {
+      const float chance = is_greedy ? 0 : weight_of(row.data[token], token) / total;
+      const float logprob = raw.data[token] - static_cast<float>(normaliser);
+      if (chance > 0) own -= chance * logf(chance);
+      if (logprob > -kDeepest) own_raw -= __expf(logprob) * logprob;
+    }
+    const float entropy = AcrossBlock(own, Add{}), raw_entropy = AcrossBlock(own_raw, Add{});
+    if (threadIdx.x == 0) out[job.Width() - 1] = {-1, entropy, raw_entropy};
+  }
 }
 
 }  // namespace
@@ -223,6 +235,9 @@ __global__ void __launch_bounds__(kRowThreads, 1) SampleKernel(Pass pass) {
 void Sample(SampleJob job, Device& device) {
   const size_t rows = job.rows, entries = rows * job.Width();
   const bool is_adjusted = std::any_of(job.settings, job.settings + rows, IsAdjusted);
+  // Only the plainer kernel has registers to spare for the entropy, which is asked of one row by itself.
+  const bool wants_entropy = std::any_of(job.settings, job.settings + rows,
+                                         [](const RowSettings& row) { return row.wants_entropy != 0; });
   Entry* host = job.out;
   job.out = device.Get<Entry>(Scratch::kResult, entries);
   std::tie(job.settings, job.tokens, job.biases) =
@@ -231,7 +246,7 @@ void Sample(SampleJob job, Device& device) {
                    HostSpan<double>{job.biases, static_cast<size_t>(job.bias_count)});
   const Pass pass{job,
                   is_adjusted ? device.Get<float>(Scratch::kScores, 2 * rows * job.vocabulary) : nullptr};
-  const bool is_aligned = job.vocabulary % 4 == 0 && AreAligned(job.logits);
+  const bool is_aligned = job.vocabulary % 4 == 0 && AreAligned(job.logits) && !wants_entropy;
   device.Launch("sampling", is_aligned ? SampleKernel<true> : SampleKernel<false>, dim3(job.rows),
                 kRowThreads, pass);
   device.Fetch(host, job.out, entries * sizeof(Entry));

@@ -19,6 +19,7 @@ from predictor.evaluation.sides import Side, plan_sides
 from predictor.evaluation.tables import render
 from predictor.files.writing import numbered
 from predictor.installation import extra_command
+from predictor.options.built_in import built_in_entry
 from predictor.options.config_file import read_config
 from predictor.options.declaration import CheckedOptions, Group, options_of
 from predictor.options.kinds import Location, Strings
@@ -95,8 +96,6 @@ def _method_configs(given: Given, own: BenchArgument) -> dict[str, dict[str, Any
     methods = own.methods or (given.build(PredictorArgument).speculate_method or "auto",)
     configs = {method: given.values | {"speculate_method": method} for method in methods}
     if given.values.get("draft_model_name_or_path"):
-        from predictor.engine.entries import built_in_entry  # not before now: this loads numpy
-
         entries = {method: built_in_entry("drafters", method) for method in methods}
         others = [method for method, entry in entries.items() if not (entry and entry.takes_draft_model)]
         if len(others) < len(entries):  # else loading refuses the flag

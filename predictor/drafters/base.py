@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from predictor.runtime.model_info import ModelInfo
 from predictor.runtime.row import Rows
 from predictor.state.draft import Draft
 from predictor.state.request import Request
@@ -56,6 +57,9 @@ class Drafter(ABC):
     """A cap on the decoding rows of one step, over the whole batch."""
     top_count: int = 1
     """How many top tokens the rows in `observe` list, at least."""
+
+    def on_model_loaded(self, model: ModelInfo) -> None:  # noqa: B027
+        """Called before it is given any request."""
 
     def start(self, request: Request, is_isolated: bool) -> None:  # noqa: B027
         """Called when a request's prompt has been read, before any other call about it.

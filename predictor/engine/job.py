@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Collection, Hashable
 from typing import Literal
 
+from predictor.engine.explaining import Account
 from predictor.engine.generation import Generation, Stats
 from predictor.errors import PredictorError
 from predictor.runtime.row import Row
@@ -11,6 +12,7 @@ from predictor.state.draft import Draft
 from predictor.state.request import Request
 from predictor.text.prompt import EncodedPrompt
 from predictor.text.stream import TextStream
+from predictor.verifiers.base import Verifier
 
 
 class Piece(str):
@@ -48,6 +50,8 @@ class Job:
         self.blocks: list[int] = []
         self.cached = 0  # leading tokens whose keys and values are in `blocks`
         self.fresh = 0  # last tokens that its next decoding step feeds: those that no pass has stored
+        self.verifier: Verifier | None = None  # made from its settings when it is first needed
+        self.account: Account | None = None  # of its latest step, if the engine explains
         self.lookahead = 0  # slots after its text that it must have before it is drafted for
         self.proposal: Draft | None = None  # kept while the job waits, so a drafter is asked once a position
         self._stream = stream

@@ -7,6 +7,7 @@ from predictor.arguments import (
     written_files,
 )
 from predictor.engine import strategy_report
+from predictor.engine.entries import introduce
 from predictor.engine.loop import Engine
 from predictor.engine.scheduler import Scheduler
 from predictor.engine.strategies import Strategies
@@ -19,6 +20,7 @@ from predictor.model_loader.opening import open_model
 from predictor.ops.interface import Ops
 from predictor.ops.loading import load_ops
 from predictor.options.declaration import given_names
+from predictor.runtime.model_info import ModelInfo, Tokenizer
 from predictor.runtime.runner import runners_on_one_cache
 from predictor.runtime.sampler import Sampler
 from predictor.text.prompt import ModelLimits
@@ -63,6 +65,16 @@ class LoadedModel:
             ),
             self.strategies.speculation(runners, self.tokenizer, self.end_tokens, checkpoint.config),
         )
+        self.info = ModelInfo(
+            tokenizer=Tokenizer(self.tokenizer),
+            vocab_size=vocabulary,
+            hidden_size=model.config.hidden_size,
+            num_layers=model.config.num_layers,
+            context_length=runner.context,
+            end_token_ids=self.end_tokens,
+        )
+        speculation = self.engine.speculation
+        introduce(self.info, speculation.drafter, speculation.policy, self.strategies.verifier)
         self.strategies.require_decodable(arguments)
         mend = "raise kv_cache_memory, " if runner.context < self.wanted_context else ""
         self.limits = ModelLimits(runner.context, vocabulary, mend)

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from predictor.arguments import GenerationSettings, request_settings
+from predictor.engine.entries import introduce, load_verifier
 from predictor.engine.job import Job
 from predictor.engine.loading import LoadedModel
 from predictor.ops.noise import derive
@@ -12,6 +13,7 @@ from predictor.state.request import Request
 from predictor.text.references import reference_texts
 from predictor.text.stream import TextStream
 from predictor.text.tokenizer import EncodedPrompt, Prompt
+from predictor.verifiers.base import Verifier, check_verify_options
 
 
 class Resolved(NamedTuple):
@@ -24,7 +26,17 @@ class Pipeline(LoadedModel):
         """A request's changes to the predictor's settings, checked, and all its references."""
         own = dict(settings)
         references = reference_texts(own.pop("reference", None)) + self.references
-        return Resolved(request_settings(self.arguments, own), references)
+        brought = own.get("speculate_verify_strategy")
+        if not isinstance(brought, Verifier | type):
+            checked = request_settings(self.arguments, own)
+            check_verify_options(checked, self.arguments)
+            return Resolved(checked, references)
+        # An object is the caller's own code already, unlike a name.
+        checked = request_settings(self.arguments, own | {"speculate_verify_strategy": None})
+        checked.speculate_verify_options = own.get("speculate_verify_options") or {}
+        checked.speculate_verify_strategy = load_verifier(brought, checked.speculate_verify_options)
+        introduce(self.info, checked.speculate_verify_strategy)
+        return Resolved(checked, references)
 
     def job_from_text(self, prompt: Prompt, resolved: Resolved, index: int, caller: Hashable = None) -> Job:
         encoded = self.tokenizer.encode_prompt(

@@ -104,7 +104,7 @@ class Scheduler:
             if job in queue:
                 queue.remove(job)
                 self._vacate(job)
-        if not job.request.settings.cache_prompt and not _twins(job, [*self.running, *self.waiting]):
+        if not job.request.settings.cache_prompt and not _siblings(job, [*self.running, *self.waiting]):
             self._cache.forget(_scope(job))
 
     def restart(self, jobs: Sequence[Job]) -> None:
@@ -136,9 +136,9 @@ class Scheduler:
         return bool(unread)
 
     def _is_ready(self, job: Job) -> bool:
-        """A job waits for a twin that is reading their prompt."""
+        """A job waits for a sibling that is reading their prompt."""
         last = job.request.prompt_length - 1
-        return not job.is_paused and all(twin.cached >= last for twin in _twins(job, self.running))
+        return not job.is_paused and all(sibling.cached >= last for sibling in _siblings(job, self.running))
 
     def _known_prefix(self, job: Job) -> Prefix:
         tokens = job.request.tokens
@@ -146,7 +146,9 @@ class Scheduler:
             if _scope(other) == _scope(job):  # its last block is still being written
                 self._keep(other, other.cached - other.cached % self._cache.block_size)
         known = [self._cache.prefixes.find(_scope(job), tokens)]
-        known += [Prefix(twin.blocks, job.request.prompt_length - 1) for twin in _twins(job, self.running)]
+        known += [
+            Prefix(sibling.blocks, job.request.prompt_length - 1) for sibling in _siblings(job, self.running)
+        ]
         blocks, length = max(known, key=lambda prefix: prefix.length)
         return Prefix(blocks, min(length, len(tokens) - max(job.fresh, 1)))  # the rest gives logits
 
@@ -167,7 +169,7 @@ class Scheduler:
         self.waiting.appendleft(job)
 
     def _vacate(self, job: Job) -> None:
-        if job.request.settings.cache_prompt or _twins(job, self.waiting):
+        if job.request.settings.cache_prompt or _siblings(job, self.waiting):
             self._keep(job, job.cached)
         self._cache.resize(job.blocks, 0)
         self._cache.tables.pop(job.request, None)
@@ -179,11 +181,11 @@ class Scheduler:
         self._cache.prefixes.add(_scope(job), job.blocks, job.request.tokens[:length], boundaries)
 
 
-def _twins(job: Job, others: Iterable[Job]) -> list[Job]:
+def _siblings(job: Job, others: Iterable[Job]) -> list[Job]:
     """The other answers to the very same prompt, as with `n`."""
     return [other for other in others if other.prompt is job.prompt]
 
 
 def _scope(job: Job) -> Hashable:
-    """Without cache_prompt, only a job's twins can find its text, and only until the last of them leaves."""
+    """Without cache_prompt, only a job's siblings can find its text, until the last of them leaves."""
     return job.request.scope if job.request.settings.cache_prompt else id(job.prompt)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from predictor.arguments import LONGEST_DRAFT, GenerationSettings
 from predictor.drafters._source import Chunk, Source
 from predictor.drafters.base import Drafter, Order, Step
+from predictor.engine.explaining import account_of
 from predictor.engine.job import Job, fail_on_error
 from predictor.engine.plugins import blame
 from predictor.engine.scheduler import ScheduledRequest
@@ -18,7 +19,7 @@ from predictor.policies.base import DraftPolicy, Pass
 from predictor.runtime.hidden_states import HiddenStates
 from predictor.runtime.row import Row
 from predictor.state.draft import NO_DRAFT, ROOT, Draft, as_draft, first_chain, surer_than
-from predictor.verifiers.base import Verdict, Verifier
+from predictor.verifiers.base import Explanation, Verdict, Verifier
 
 
 class _Started(NamedTuple):
@@ -40,6 +41,8 @@ class Speculation:
         self.drafter = drafter
         self.policy = policy
         self.verifier_for = verifier_for
+        self.explains = False
+        """Whether each step leaves its job an `account`."""
         self._decoding_sources = decoding_sources
         self._takes_trees = takes_trees
         self._vocabulary = vocabulary
@@ -153,9 +156,22 @@ class Speculation:
 
     def verify(self, job: Job, draft: Draft, rows: Sequence[Row]) -> tuple[Draft, Verdict]:
         """Also returns the draft that the verdict is on."""
-        if not (draft := draft.filled(rows)):
-            return draft, Verdict((), rows[0].drawn)
+        fed, draft = draft, draft.filled(rows)
         verifier = self._verifier(job)
+        is_asked = bool(draft) or (verifier.sees_empty_drafts and self.speculates(job.request.settings))
+        verdict = self._ask_verifier(verifier, job, draft, rows) if is_asked else Verdict((), rows[0].drawn)
+        if self.explains:
+            with blame(f"{_name(verifier)} failed", "mend its explain_verdict method"):
+                is_lossy = is_asked and verifier.lossy and not verifier.matches_plain(job.request.settings)
+                told = (
+                    verifier.explain_verdict(draft, rows, job.request, verdict) if is_asked else Explanation()
+                )
+                job.account = account_of(
+                    draft, rows if draft is fed or not draft else None, verdict, told, is_lossy
+                )
+        return draft, verdict
+
+    def _ask_verifier(self, verifier: Verifier, job: Job, draft: Draft, rows: Sequence[Row]) -> Verdict:
         name = _name(verifier)
         with blame(f"{name} failed", "it must return Verdict(path, token)"):
             nodes, bonus = verifier.verify(draft, rows, job.request)
@@ -170,7 +186,7 @@ class Speculation:
             raise PredictorError(
                 f"{name} closed with token {token}; ids run from 0 to {self._vocabulary - 1}"
             )
-        return draft, Verdict(path, token)
+        return Verdict(path, token)
 
     def observe(self, job: Job, step: Step) -> None:
         job.proposal, request = None, job.request
@@ -195,7 +211,9 @@ class Speculation:
             _call(self.drafter, "save")
 
     def _verifier(self, job: Job) -> Verifier:
-        return self.verifier_for(job.request.settings)
+        if job.verifier is None:
+            job.verifier = self.verifier_for(job.request.settings)
+        return job.verifier
 
 
 def _name(plugin: object) -> str:

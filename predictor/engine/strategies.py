@@ -13,7 +13,6 @@ from predictor.drafters._entry import UNCUT_LENGTH, Setup
 from predictor.drafters.head.file import is_head
 from predictor.drafters.model.loading import load_draft_model
 from predictor.engine.entries import (
-    built_in_entry,
     decoding_entry,
     drafter_entry,
     name_of,
@@ -24,7 +23,7 @@ from predictor.engine.plugins import blame
 from predictor.engine.speculation import Speculation
 from predictor.errors import PredictorError
 from predictor.model_loader.base import Model
-from predictor.options.built_in import built_in_names
+from predictor.options.built_in import built_in_entry, built_in_names
 from predictor.runtime.runner import ModelRunner
 from predictor.text.tokenizer import Tokenizer
 from predictor.verifiers.base import Verifier, VerifierEntry
@@ -39,9 +38,9 @@ class Strategies:
         # Where rounding could change the text, speculation is on only if some flag asks for it.
         is_asked = arguments.draft_model_name_or_path or arguments.reference
         self.method = arguments.speculate_method or ("auto" if is_batch_invariant or is_asked else "none")
-        self._drafter_entry = drafter_entry(self.method)
+        self._drafter_entry = drafter_entry(self.method, arguments.speculate_drafter_options)
         self.policy_choice = arguments.speculate_draft_policy or self._drafter_entry.policy
-        self.policy_entry = policy_entry(self.policy_choice)
+        self.policy_entry = policy_entry(self.policy_choice, arguments.speculate_policy_options)
         self.verifier_choice = self._choose_verifier(arguments)
         self.verifier_entry = verifier_entry(self.verifier_choice, arguments.speculate_verify_options)
         self.refusals: dict[str, str] = {}
@@ -114,13 +113,13 @@ class Strategies:
         return decoding.verifier if decoding else self._drafter_entry.verifier(settings)
 
     def _verifier_for(self, settings: GenerationSettings) -> Verifier:
-        """A request that names no built-in strategy has the predictor's own plug-in."""
+        """A request that neither names nor brings one has the predictor's own plug-in."""
         choice = self._choose_verifier(settings)
         if (decoding := decoding_entry(settings)) and choice is decoding.verifier:
             own: Verifier = choice()
             return own
         entry: VerifierEntry | None = built_in_entry("verifiers", choice)
-        return entry.create(settings) if entry else self.verifier
+        return entry.create(settings) if entry else choice if isinstance(choice, Verifier) else self.verifier
 
     def _refuse_misfits(self) -> None:
         arguments, entry, method = self.arguments, self._drafter_entry, name_of(self.method)

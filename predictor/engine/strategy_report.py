@@ -10,7 +10,9 @@ from predictor.engine.strategies import Strategies
 
 def describe(chosen: Strategies) -> str:
     arguments, effect = chosen.arguments, _effect(chosen)
-    verified = f"verified by {name_of(chosen.verifier_choice)} ({effect})"
+    options = arguments.speculate_verify_options if chosen.verifier_entry.keywords else {}
+    values = "".join(f", {key} {value}" for key, value in options.items())
+    verified = f"verified by {name_of(chosen.verifier_choice)}{values} ({effect})"
     if decoding := decoding_entry(arguments):
         is_own = chosen.verifier_choice is decoding.verifier
         return (
@@ -44,12 +46,17 @@ def answer_identity(chosen: Strategies) -> dict[str, Any]:
         *chosen.policy_entry.options,
         *chosen.verifier_entry.options,
     ]
-    options = json.dumps(chosen.arguments.speculate_verify_options, sort_keys=True, default=repr)
+    keywords = {
+        name: getattr(chosen.arguments, name)
+        for name in ("speculate_drafter_options", "speculate_policy_options")
+    }
+    keywords = {name: own for name, own in keywords.items() if own}  # a record of version 1 has neither
+    keywords["speculate_verify_options"] = chosen.arguments.speculate_verify_options
     return {
         "speculate_verify_strategy": name_of(chosen.verifier_choice),
         "speculate_method": name_of(chosen.method),
         "speculate_draft_policy": name_of(chosen.policy_choice),
-        "speculate_verify_options": options,
+        **{name: json.dumps(own, sort_keys=True, default=repr) for name, own in keywords.items()},
         **{name: getattr(settled, name) for name in names},
     }
 

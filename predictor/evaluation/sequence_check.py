@@ -4,6 +4,7 @@ The target is made up: a loaded die, thrown for every token. So no model runs, e
 is known, and the test is as strong on any model.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -42,6 +43,7 @@ class _Die:
         self._whole = np.stack(
             [np.arange(self.vocabulary), rows[0].probabilities(), rows[0].raw_logprobs()], 1
         )
+        self._look_up = functools.cache(rows.look_up)
         self.chances: NDArray[Any] = self._whole[self.faces, PROBABILITY]
 
     def rows(self, request: Request, draft: Draft) -> Rows:
@@ -51,7 +53,15 @@ class _Die:
         times = [race_times(noise_key(request.seed, position), self.faces) for position in positions]
         entries = self._entries.repeat(len(positions), axis=0)
         entries[:, 0] = self._whole[self.faces][np.argmax(self.chances / times, axis=1)]
-        return Rows(entries, self._top_count, request.seed, positions, lambda _: self._whole)
+        return Rows(
+            entries,
+            self._top_count,
+            request.seed,
+            positions,
+            lambda _, query: self._look_up(0, query),
+            None,
+            0,
+        )
 
 
 def check_sequences(engine: Engine, verifier: Verifier, request: Request) -> Finding:

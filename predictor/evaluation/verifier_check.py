@@ -3,6 +3,7 @@
 The model runs once for each draft. Only the sampler and the verifier run once for each seed.
 """
 
+import functools
 import math
 import operator
 from collections import defaultdict
@@ -57,16 +58,13 @@ class _ScoredDraft:
     def __init__(self, engine: Engine, context: Context, request: Request, draft: Draft) -> None:
         self.draft, self._sampler, self._logits = draft, engine.sampler, context.logits(draft)
         (self.unseeded,) = self._sampler.rows(self._logits, [(request, draft)], [1])
-        self._whole_rows = [
-            np.stack([np.arange(len(p := row.probabilities())), p, row.raw_logprobs()], axis=1)
-            for row in self.unseeded
-        ]
+        self._look_up = functools.cache(self.unseeded.look_up)
 
     def rows(self, request: Request, top_count: int) -> Rows:
-        """Whole rows are costly and the same for every seed, so they are shared."""
+        """What a row is asked later is costly and the same for every seed, so it is shared."""
         (own,) = self._sampler.rows(self._logits, [(request, self.draft)], [top_count])
-        positions = [row.position for row in self.unseeded]
-        return Rows(own.entries, own.top_count, request.seed, positions, self._whole_rows.__getitem__)
+        own.look_up = self._look_up
+        return own
 
 
 def check_verifier(engine: Engine, verifier: Verifier, request: Request) -> Finding:

@@ -1,6 +1,7 @@
 """config.json, as a family's file reads it. A value is checked when it is read."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -115,6 +116,11 @@ class Config:
     def context_length(self) -> int:
         return self.rope.context_length
 
+    @cached_property
+    def no_rope(self) -> Rope:
+        """For a layer without positions: it turns nothing."""
+        return replace(self.rope, frequencies=(0.0,) * (self.head_dim // 2), score_scale=1.0)
+
     def window(self, layer: int, is_on: bool = True, first_layer: str | None = None) -> int:
         """`sliding_window` if it applies to the layer, and otherwise 0.
 
@@ -125,11 +131,10 @@ class Config:
         window = self.size("sliding_window", most=MAX_CONTEXT) if self.get("sliding_window") and is_on else 0
         if not window and types and types[layer] == "sliding_attention":
             raise invalid("layer_types", types, "all full_attention, since no sliding_window is in use")
-        if not 0 < window < self.context_length:
-            return 0
         if types:
             return window if types[layer] == "sliding_attention" else 0
-        return window if not first_layer or layer >= self.size(first_layer, least=0, most=_MAX_COUNT) else 0
+        first = self.size(first_layer, least=0, most=_MAX_COUNT) if window and first_layer else 0
+        return window if layer >= first else 0
 
     def refuse_unread(self) -> None:
         """Once a family's file has run: what it would compute wrongly is refused by name."""
@@ -138,7 +143,8 @@ class Config:
                 raise unsupported(key, self._raw[key])
         if "sliding_window" not in self._read:
             is_on = self.switch("use_sliding_window", default=True)
-            if window := max(self.window(layer, is_on) for layer in range(self.num_layers)):
+            window = max(self.window(layer, is_on) for layer in range(self.num_layers))
+            if 0 < window < self.context_length:
                 raise unsupported("sliding_window", window)
 
     @cached_property

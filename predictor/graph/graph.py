@@ -37,7 +37,10 @@ class Graph:
         add: Value | None = None,
     ) -> Value:
         """`norm(x) @ matrix.T + add`. With `bias`, each of the matrix's modules has a `bias` too."""
-        width = matrix.modules[matrix.name] if matrix.is_swiglu else matrix.outputs
+        _require(
+            isinstance(matrix, Joined), "a matrix is made by `matrix`, `stacked` or `swiglu` of a module"
+        )
+        width = max(matrix.modules.values()) if matrix.is_swiglu else matrix.outputs
         _require(not matrix.is_swiglu or not (bias or add), "SwiGLU takes neither `bias` nor `add`")
         _require(
             not add or add.width == width, f"{matrix.name} gives {width} values, and `add` has another width"
@@ -67,6 +70,7 @@ class Graph:
         _require(
             kv_heads > 0 and not rest, f"`qkv` is not {heads} queries, keys and values of size {head_dim}"
         )
+        _require(type(window) is int and window >= 0, "`window` must be a whole number, 0 for none")
         if rope.score_scale != 1 and not query_norm:  # whose weight carries the scale
             raise PredictorError(
                 f"config.json sets the RoPE type {rope.kind!r}, which is not supported for this family; "
@@ -103,6 +107,12 @@ class Graph:
     def logits(self, x: Value, table: Joined, *, norm: NormWeight | None = None, bias: bool = False) -> Value:
         """As `linear`, for just the rows whose next token is wanted. It is the last thing to record."""
         return self.linear(self.take(x, SCORED_ROWS), table, norm=norm, bias=bias)
+
+    def require_whole(self, layers: int) -> None:
+        """Of a language model."""
+        _require(len(self.taps) == layers, "call `tap` once after each layer")
+        takes = (own for own in self.instructions if isinstance(own, code.Take))
+        _require(any(own.indices == SCORED_ROWS for own in takes), "end with `logits`")
 
     def input(self, width: int) -> Value:
         """For a draft head: the call's next tensor."""
@@ -149,6 +159,8 @@ class Graph:
             _require(x.width == y.width, f"values of {x.width} and {y.width} columns can't be combined")
             return self._add(code.Elementwise(x.width, operation, x, y))
         vector = y if isinstance(y, Vector) else Constant((y,) * x.width)
+        length = sum(y.lengths.values()) if isinstance(y, Vector) else x.width
+        _require(length == x.width, f"a vector of {length} values can't be combined with rows of {x.width}")
         return self._add(code.Elementwise(x.width, operation, x, vector=vector))
 
     def _add(self, instruction: Instruction) -> Value:

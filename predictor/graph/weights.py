@@ -19,7 +19,7 @@ class Joined(NamedTuple):
 
     @property
     def name(self) -> str:
-        return next(iter(self.modules))
+        return " + ".join(self.modules)
 
     @property
     def outputs(self) -> int:

@@ -20,6 +20,12 @@ class Limits(Protocol):
     @property
     def context_length(self) -> int: ...
 
+    @property
+    def hidden_size(self) -> int: ...
+
+    @property
+    def num_layers(self) -> int: ...
+
 
 class Model(Protocol):
     ops: Ops

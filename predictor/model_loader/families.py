@@ -42,6 +42,7 @@ def record(raw: Mapping[str, Any]) -> Recorded:
         raw = {**raw, "max_position_embeddings": size(raw, "seq_length", MAX_CONTEXT)}
     config, graph = Config({**family.defaults, **raw}), Graph()
     family.build(graph, config, Weights())
+    graph.require_whole(config.num_layers)
     config.refuse_unread()
     _ = config.tied_embeddings, config.context_length  # the loader reads these later, after any download
     return Recorded(family, config, graph)

@@ -31,7 +31,7 @@ class Part(NamedTuple):
         return self.tensors.shape(self.name)
 
 
-class Source(NamedTuple):
+class StoredMatrix(NamedTuple):
     """A matrix to be loaded."""
 
     joined: Joined
@@ -69,7 +69,7 @@ def check_memory(name: str, shapes: Sequence[MatrixShape], ops: Ops) -> None:
         )
 
 
-def load_matrices(sources: Sequence[Source], ops: Ops) -> list[Matrix]:
+def load_matrices(sources: Sequence[StoredMatrix], ops: Ops) -> list[Matrix]:
     matrices = ops.new_matrices([source.shape for source in sources])
     for source, matrix in zip(sources, matrices, strict=True):
         source.fill(matrix, ops)

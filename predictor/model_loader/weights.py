@@ -13,7 +13,7 @@ from predictor.model_loader import storage
 from predictor.model_loader.adapters import load_low_ranks, low_rank_shapes
 from predictor.model_loader.binding import bind
 from predictor.model_loader.families import Recorded
-from predictor.model_loader.matrices import Part, Source, check_memory, load_matrices
+from predictor.model_loader.matrices import Part, StoredMatrix, check_memory, load_matrices
 from predictor.model_loader.tensors import find_tensors
 from predictor.ops.interface import Ops
 from predictor.ops.program import Program, Value
@@ -55,7 +55,7 @@ def load_weights(
 
 def _choose_sources(
     graph: Graph, parts: dict[str, Part], asked: str | None
-) -> tuple[dict[str, Source], str | None]:
+) -> tuple[dict[str, StoredMatrix], str | None]:
     """The matrices to load, and what is left of `asked`: nothing, if the layers are stored that way.
 
     They are in the order of use, but for the embedding, which is last since a pass reads little of it.
@@ -68,10 +68,10 @@ def _choose_sources(
         asked = None
     widest = storage.widest_conversion(layer_kinds)
     formats = [storage.choose_format(own, asked, i >= in_layers, widest) for i, own in enumerate(kinds)]
-    return {source.joined.name: source for source in map(Source, matrices, stored, formats)}, asked
+    return {source.joined.name: source for source in map(StoredMatrix, matrices, stored, formats)}, asked
 
 
-def _describe(sources: Sequence[Source]) -> str:
+def _describe(sources: Sequence[StoredMatrix]) -> str:
     """Each way that weights are held, the commonest first."""
     counts: Counter[str] = Counter()
     for source in sources:
@@ -81,7 +81,7 @@ def _describe(sources: Sequence[Source]) -> str:
     return " + ".join(label for label, _ in counts.most_common())
 
 
-def _report_conversions(name: str, sources: Sequence[Source], ops: Ops) -> None:
+def _report_conversions(name: str, sources: Sequence[StoredMatrix], ops: Ops) -> None:
     changes, stored, held = set(), 0, 0.0
     for source in sources:
         for part in source.parts.values():

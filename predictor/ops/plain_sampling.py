@@ -55,6 +55,10 @@ def _probabilities(logits: Tensor, ranking: Tensor, row: RowSettings) -> Tensor:
     return paddle.zeros_like(logits).scatter(ranking[:kept], weights[:kept] / weights[:kept].sum())
 
 
+def _entropy(probabilities: Tensor) -> float:
+    return -float((probabilities * probabilities.clip(min=1e-300).log()).sum())
+
+
 def summarise_row(
     logits: Tensor,
     row: RowSettings,
@@ -82,4 +86,6 @@ def summarise_row(
     for start, tokens in sections.items():
         columns = [tokens, probabilities.numpy()[tokens], logprobs.numpy()[tokens]]
         entries[start : start + len(tokens)] = np.stack(columns, axis=1)
+    if row.wants_entropy:
+        entries[-1, 1:] = [_entropy(own) for own in (probabilities, logprobs.exp())]
     return entries

@@ -1,8 +1,10 @@
-"""The names of the built-in drafters, policies and verifiers."""
+"""The built-in drafters, policies, verifiers and decode strategies."""
 
 import functools
+import importlib
 import pkgutil
 from pathlib import Path
+from typing import Any
 
 
 @functools.cache
@@ -15,3 +17,13 @@ def built_in_names(folder: str) -> tuple[str, ...]:
     return tuple(
         name for _, name, is_folder in modules if not (is_folder or name == "base" or name[0] == "_")
     )
+
+
+def built_in_entry(folder: str, choice: object) -> Any:
+    """The `ENTRY` of the strategy's file, or None if the choice is a plug-in."""
+    return _import_entry(folder, choice) if choice in built_in_names(folder) else None
+
+
+@functools.cache
+def _import_entry(folder: str, name: str) -> Any:
+    return importlib.import_module(f"predictor.{folder}.{name}").ENTRY

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from predictor.arguments import PredictorArgument
 from predictor.drafters.base import Terms
+from predictor.runtime.model_info import ModelInfo
 from predictor.state.draft import Draft
 
 
@@ -31,6 +32,9 @@ class DraftPolicy(ABC):
 
     takes_trees: bool = True
     """If not, it is only given chains."""
+
+    def on_model_loaded(self, model: ModelInfo) -> None:  # noqa: B027
+        """Called before it is given any request."""
 
     @abstractmethod
     def size(self, draft: Draft) -> int:

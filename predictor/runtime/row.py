@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any, overload
+from numbers import Integral
+from typing import Any, NamedTuple, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,8 +12,19 @@ from numpy.typing import ArrayLike, NDArray
 from predictor.errors import PredictorError
 from predictor.ops.noise import derive, noise_key, race_times, uniforms
 from predictor.runtime.hidden_states import HiddenStates
+from predictor.state.draft import Distribution
 
 TOKEN, PROBABILITY, RAW_LOGPROB = range(3)
+WIDE_TOP = 128  # tokens that nearly always hold all that top_p leaves, at a fraction of a whole row's cost
+
+
+class Query(NamedTuple):
+    """What a row's summary is made again for."""
+
+    tokens: tuple[int, ...] | None = ()  # None for all
+    top_count: int = 1
+    wants_entropy: bool = False
+    is_unfiltered: bool = False
 
 
 def step_key(seed: int, first_position: int, position: int, stream: int) -> tuple[int, int]:
@@ -41,13 +53,15 @@ class Row:
         seed: int,
         first_position: int,
         position: int,
-        describe_all: Callable[[], NDArray[Any]],
+        look_up: Callable[[Query], NDArray[Any]],
+        is_adjusted: bool,
     ) -> None:
         self._entries = entries  # one row of Ops.sample's result
         self._top_count = top_count
         self._seed = seed
         self._first_position = first_position  # of the step
-        self._describe_all = describe_all
+        self._look_up = look_up
+        self._is_adjusted = is_adjusted  # by a penalty, a bias or a ban
         self.position = position
 
     @property
@@ -86,6 +100,51 @@ class Row:
         """The logarithm of the token's raw probability. It is free for the same tokens as `probability`."""
         return self._entry(token)[RAW_LOGPROB]
 
+    def unfiltered_probability(self, token: int) -> float:
+        """The token's probability after biases and penalties, at temperature 1 and before any filter.
+
+        It tells how close a token came under greedy decoding too.
+        """
+        if not self._is_adjusted:
+            return math.exp(self.raw_logprob(token))
+        return float(self._look_up(Query((token,), is_unfiltered=True))[-1, PROBABILITY])
+
+    @property
+    def entropy(self) -> float:
+        """Of `probability`, in nats: 0 under greedy decoding. It does not fetch the row."""
+        chances = self.top_probs
+        if chances[-1] > 0 and chances[0] < 1:
+            return self._entropies[0]
+        return max(-sum(chance * math.log(chance) for chance in chances if chance > 0), 0.0)
+
+    @property
+    def raw_entropy(self) -> float:
+        """The same of the model's own distribution."""
+        return self._entropies[1]
+
+    def support(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """The tokens that plain decoding can draw here, and their probabilities.
+
+        It fetches the whole row only if the filters leave over a hundred.
+        """
+        tokens, chances = self._support
+        return tokens.copy(), chances.copy()
+
+    def residual(
+        self, drafted: int | Distribution, weight: float = 1.0
+    ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """The tokens for which `weight * p - q` is above 0, and those differences, for `draw`.
+
+        p is `probability`. q is one of `Draft.distributions`, or else all on this token.
+        """
+        tokens, chances = self._support
+        if isinstance(drafted, Integral):
+            theirs = np.array(tokens == drafted, np.float64)
+        else:
+            theirs = _chances_of(cast(Distribution, drafted), tokens)
+        left = weight * chances - theirs
+        return tokens[left > 0], left[left > 0]
+
     def probabilities(self) -> NDArray[np.float64]:
         """The whole row of `probability`, by token id."""
         return self._whole[:, PROBABILITY].copy()
@@ -120,7 +179,21 @@ class Row:
 
     @cached_property
     def _whole(self) -> NDArray[Any]:
-        return self._describe_all()
+        return self._look_up(Query(None))[3:]
+
+    @cached_property
+    def _entropies(self) -> list[float]:
+        return [max(value, 0.0) for value in self._look_up(Query(wants_entropy=True))[-1, 1:].tolist()]
+
+    @cached_property
+    def _support(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        entries = self._entries[1 : 1 + self._top_count]
+        if entries[-1, PROBABILITY] > 0 and entries[0, PROBABILITY] < 1:
+            wide = self._look_up(Query(top_count=WIDE_TOP))
+            entries = wide[1 : 1 + len(wide) // 2]
+            entries = self._whole if entries[-1, PROBABILITY] > 0 else entries
+        possible = entries[entries[:, PROBABILITY] > 0]
+        return possible[:, TOKEN].astype(np.int64), possible[:, PROBABILITY]
 
     def _top(self, section: int) -> list[list[float]]:
         start = 1 + section * self._top_count
@@ -133,6 +206,18 @@ class Row:
         return self._whole[token].tolist()  # type: ignore[no-any-return]
 
 
+def _chances_of(distribution: Distribution, tokens: NDArray[np.int64]) -> NDArray[np.float64]:
+    """Its vocabulary may be shorter."""
+    dense = np.zeros(tokens.max() + 1)
+    if isinstance(distribution, Row):
+        own, chances = distribution.support()
+        dense[own[own < len(dense)]] = chances[own < len(dense)]
+    else:
+        chances = distribution.probabilities()[: len(dense)]
+        dense[: len(chances)] = chances
+    return dense[tokens]
+
+
 class Rows(Sequence[Row]):
     """One request's rows in a step. Most are never looked at, so each is made when it is first asked for."""
 
@@ -142,15 +227,17 @@ class Rows(Sequence[Row]):
         top_count: int,
         seed: int,
         positions: Sequence[int],
-        describe_all: Callable[[int], NDArray[Any]],
-        hidden: HiddenStates | None = None,
+        look_up: Callable[[int, Query], NDArray[Any]],
+        hidden: HiddenStates | None,
+        unadjusted_from: float,
     ) -> None:
         self.hidden = hidden  # if the runner taps any
         self.entries = entries  # [rows, entries, 3], as Ops.sample returns them
         self.top_count = top_count
         self._seed = seed
         self._positions = positions
-        self._describe_all = describe_all
+        self.look_up = look_up
+        self._unadjusted_from = unadjusted_from  # the first position at which no logit is changed
         self._made: dict[int, Row] = {}
 
     def __len__(self) -> int:
@@ -166,14 +253,15 @@ class Rows(Sequence[Row]):
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
         if index not in self._made:
-            whole = partial(self._describe_all, range(len(self))[index])
+            look_up = partial(self.look_up, range(len(self))[index])
             self._made[index] = Row(
                 self.entries[index],
                 self.top_count,
                 self._seed,
                 self._positions[0],
                 self._positions[index],
-                whole,
+                look_up,
+                self._positions[index] < self._unadjusted_from,
             )
         return self._made[index]
 

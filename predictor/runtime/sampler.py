@@ -1,5 +1,6 @@
 """Turns logits into rows: one batched op for every request's settings."""
 
+import math
 from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from predictor.ops.noise import noise_key
 from predictor.ops.operands import Sampling, Tensor
 from predictor.ops.row_settings import RowSettings
 from predictor.runtime.hidden_states import HiddenStates
-from predictor.runtime.row import Rows, step_key
+from predictor.runtime.row import Query, Rows, step_key
 from predictor.state.draft import Draft
 from predictor.state.request import Request
 
@@ -73,11 +74,27 @@ class Sampler:
                 entries = np.delete(
                     entries, np.r_[1 + top_count : 1 + most, 1 + most + top_count : 1 + 2 * most], 1
                 )
-            describe_all = partial(self._describe_all, logits, table, first)
+            look_up = partial(self._look_up, logits, table, first)
             states = hidden and hidden.part(first, len(own))
-            rows.append(Rows(entries, min(top_count, most), request.seed, own, describe_all, states))
+            rows.append(
+                Rows(
+                    entries,
+                    min(top_count, most),
+                    request.seed,
+                    own,
+                    look_up,
+                    states,
+                    self._unadjusted_from(request),
+                )
+            )
             first += len(own)
         return rows
+
+    def _unadjusted_from(self, request: Request) -> float:
+        """The first output position from which nothing changes a logit."""
+        own = request.settings
+        is_penalised = (own.repetition_penalty, own.presence_penalty, own.frequency_penalty) != (1, 0, 0)
+        return math.inf if is_penalised or own.logit_bias or self._always_banned else own.min_length
 
     def _add_lines(
         self, request: Request, draft: Draft, skipped: int, stream: int, table: _Table
@@ -90,7 +107,7 @@ class Sampler:
         )
         penalties = (own.repetition_penalty, own.presence_penalty, own.frequency_penalty)
         shared = (temperatures[0], own.top_k, own.top_p, own.min_p, *penalties)
-        last = (*span(list(own.logit_bias)), len(table.biases), temperatures[1])
+        last = (*span(list(own.logit_bias)), len(table.biases), temperatures[1], 0)
         table.biases.extend(own.logit_bias.values())
         counted = None if penalties == (1, 0, 0) else _counted_spans(request, draft, table)
         positions = [request.output_length]
@@ -112,20 +129,27 @@ class Sampler:
         return positions[skipped:]
 
     def _summarise(self, logits: Tensor, table: _Table, top_count: int) -> NDArray[Any]:
-        asked_width = int(max(line[ASKED_COUNT] for line in table.lines))
+        asked_width = int(max(line[ASKED_COUNT] + line[-1] for line in table.lines))
         arrays = map(np.array, table, (np.float64, np.int32, np.float64))
         settings, tokens, biases = map(self._ops.tensor, arrays)
         operands = Sampling(logits, settings, tokens, biases, top_count, asked_width)
         summary: NDArray[Any] = self._ops.sample(operands).numpy()
         return summary
 
-    def _describe_all(self, logits: Tensor, table: _Table, first: int, row: int) -> NDArray[Any]:
-        """One row's entry for every token."""
+    def _look_up(self, logits: Tensor, table: _Table, first: int, row: int, query: Query) -> NDArray[Any]:
+        """One row's summary again, with what the query asks for."""
         own: Any = table.lines[first + row]
-        line = RowSettings(*own)._replace(asked_start=len(table.tokens), asked_count=self._vocabulary)
-        tokens: Any = np.concatenate([table.tokens, np.arange(self._vocabulary)])
+        asked = np.arange(self._vocabulary) if query.tokens is None else np.array(query.tokens, np.int32)
+        line = RowSettings(*own)._replace(
+            asked_start=len(table.tokens), asked_count=len(asked), wants_entropy=query.wants_entropy
+        )
+        if query.is_unfiltered:
+            line = line._replace(temperature=1, top_k=0, top_p=1, min_p=0, late_temperature=0)
+        tokens: Any = np.concatenate([table.tokens, asked])
         alone = self._ops.take_rows(logits, [first + row])
-        return self._summarise(alone, _Table([line], tokens, table.biases), 1)[0, -self._vocabulary :]
+        top_count = min(query.top_count, self._vocabulary)
+        entries: NDArray[Any] = self._summarise(alone, _Table([line], tokens, table.biases), top_count)[0]
+        return entries
 
 
 def _keys(seed: int, positions: Sequence[int], skipped: int, stream: int) -> dict[int, tuple[int, int]]:

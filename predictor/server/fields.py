@@ -28,6 +28,7 @@ from predictor.server.field_names import (
 )
 from predictor.server.route_fields import LONGEST_SALT, MOST_CHOICES, Field
 from predictor.server.texts import RawPrompt, Texts
+from predictor.verifiers.base import check_verify_options
 
 MOST_FIELDS = 256
 BIASES = cast(TokenBiases, REQUEST_OPTIONS["logit_bias"].kind)
@@ -139,6 +140,10 @@ class Fields:
         settings = request_settings(shared, own)
         texts.require_known("logit_bias", settings.logit_bias)
         texts.require_known("stop_token_ids", settings.stop_token_ids)
+        try:
+            check_verify_options(settings, arguments)
+        except PredictorError as error:
+            raise ApiError(400, str(error), "speculate_verify_options") from None
         if refusal := texts.refusals.get(settings.decode_strategy):
             raise ApiError(400, refusal, "decode_strategy")
         return settings

@@ -1,6 +1,6 @@
 """The words of JSON Schema that requests and replies are described in."""
 
-from predictor.options.kinds import Boolean, Choice, Integer, Kind, Number, Several, Strings
+from predictor.options.kinds import Boolean, Choice, Integer, Keywords, Kind, Number, Several, Strings
 from predictor.server.encoding import Json
 
 STRING: Json = {"type": "string"}
@@ -47,6 +47,8 @@ def schema_of(kind: Kind) -> Json:
             return INTEGER | {"minimum": least, "maximum": most}
         case Number(least, most):
             return NUMBER | {"minimum": least, "maximum": most}
+        case Keywords():
+            return {"type": "object"}
         case Choice(names):
             return exactly(*names)
         case Several(item, most):

@@ -44,7 +44,7 @@ class Draft:
     """Where each guess came from, for traces."""
     distributions: tuple[Distribution, ...] | None
     """What each token was drawn from, if at random: objects with `probability(token)` and `probabilities()`.
-    Only `rejection` reads them."""
+    `rejection` and `block` read them."""
 
     def __init__(
         self,
@@ -90,6 +90,14 @@ class Draft:
             if self.tokens[child] == token and self.parents[child] == node:
                 return child
         return None
+
+    def children(self, node: int) -> dict[int, int]:
+        """The tokens that are guessed after `node`, best first, each with its node."""
+        found: dict[int, int] = {}
+        for child in range(node + 1, len(self.tokens)):
+            if self.parents[child] == node:
+                found.setdefault(self.tokens[child], child)
+        return found
 
     @cached_property
     def paths(self) -> list[tuple[int, ...]]:

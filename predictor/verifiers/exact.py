@@ -6,7 +6,7 @@ from predictor.arguments import GenerationSettings
 from predictor.runtime.row import Row
 from predictor.state.draft import Draft
 from predictor.state.request import Request
-from predictor.verifiers.base import Verdict, Verifier, VerifierEntry, follow
+from predictor.verifiers.base import Explanation, Verdict, Verifier, VerifierEntry, explained_path, follow
 
 
 class Exact(Verifier):
@@ -19,6 +19,11 @@ class Exact(Verifier):
 
     def matches_plain(self, settings: GenerationSettings) -> bool:
         return True
+
+    def explain_verdict(
+        self, draft: Draft, rows: Sequence[Row], request: Request, verdict: Verdict
+    ) -> Explanation:
+        return explained_path(draft, verdict, "drawn", "not drawn")
 
 
 ENTRY = VerifierEntry(lambda _: Exact())

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from predictor.arguments import GenerationSettings
 from predictor.runtime.row import Row
-from predictor.state.draft import Distribution, Draft
+from predictor.state.draft import Draft
 from predictor.state.request import Request
-from predictor.verifiers.base import Verdict, Verifier, VerifierEntry
+from predictor.verifiers.base import Explanation, Verdict, Verifier, VerifierEntry, explained_path
 
 ACCEPT_STREAM, REMAINDER_STREAM = 1, 2
 
@@ -17,31 +15,27 @@ class Rejection(Verifier):
     """p is the row's final distribution. q is what the token was drawn from: all on it, for a copy."""
 
     lossy = False
-    top_count = 1
+    top_count = 8  # which mostly hold all that top_p leaves
     takes_random_drafts = True
 
     def verify(self, draft: Draft, rows: Sequence[Row], request: Request) -> Verdict:
         for node, token in enumerate(draft.tokens):
-            row, proposal = rows[node], draft.distributions[node] if draft.distributions else None
-            q = proposal.probability(token) if proposal else 1.0
+            row, q = rows[node], draft.distributions[node].probability(token) if draft.distributions else 1.0
             if row.uniform(ACCEPT_STREAM) * q >= row.probability(token):
-                bonus = row.drawn if request.settings.greedy else self._draw_remainder(row, token, proposal)
-                return Verdict(range(node), bonus)
+                tokens, left = row.residual((draft.distributions or draft.tokens)[node])
+                # Nothing is left only if p and q differ by rounding alone.
+                return Verdict(
+                    range(node), row.draw(tokens, left, REMAINDER_STREAM) if len(tokens) else row.drawn
+                )
         return Verdict(range(len(draft)), rows[len(draft)].drawn)
-
-    @staticmethod
-    def _draw_remainder(row: Row, rejected: int, proposal: Distribution | None) -> int:
-        remainder = row.probabilities()
-        if proposal:
-            q = proposal.probabilities()[: len(remainder)]  # the vocabularies may be padded differently
-            remainder[: len(q)] -= q
-        remainder[rejected] = 0
-        tokens = np.flatnonzero(remainder > 0)
-        # Nothing remains only if p and q differ by rounding alone.
-        return row.draw(tokens, remainder[tokens], REMAINDER_STREAM) if len(tokens) else row.drawn
 
     def matches_plain(self, settings: GenerationSettings) -> bool:
         return settings.greedy
+
+    def explain_verdict(
+        self, draft: Draft, rows: Sequence[Row], request: Request, verdict: Verdict
+    ) -> Explanation:
+        return explained_path(draft, verdict, "u < p / q", "u >= p / q")
 
 
 ENTRY = VerifierEntry(lambda _: Rejection())

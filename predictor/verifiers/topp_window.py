@@ -6,7 +6,14 @@ from predictor.arguments import LONGEST_DRAFT, GenerationSettings
 from predictor.runtime.row import Row
 from predictor.state.draft import Draft
 from predictor.state.request import Request
-from predictor.verifiers.base import Verdict, Verifier, VerifierEntry
+from predictor.verifiers.base import (
+    Explanation,
+    Verdict,
+    Verifier,
+    VerifierEntry,
+    explained_path,
+    window_caveat,
+)
 
 
 class TopPWindow(Verifier):
@@ -36,12 +43,17 @@ class TopPWindow(Verifier):
             and all(tokens[i] == rows[i].top_tokens[0] for i in range(1, self.window + 1))
         )
 
+    def explain_verdict(
+        self, draft: Draft, rows: Sequence[Row], request: Request, verdict: Verdict
+    ) -> Explanation:
+        def chance(node: int, token: int) -> float:
+            candidates = self._candidates(rows[node + 1]) if node + 1 == len(verdict.path) else {token: 1}
+            return candidates[token] / sum(candidates.values())
 
-def _caveat(settings: GenerationSettings, longest_draft: int) -> str:
-    window = _create(settings).window
-    if longest_draft > window:
-        return ""
-    return f"the window can't fire: it needs speculate_max_draft_token_num > {window}"
+        def reason(node: int) -> str:
+            return "candidate" if draft.tokens[node] in self._candidates(rows[node]) else "window"
+
+        return explained_path(draft, verdict, reason, "not a candidate", chance)
 
 
 def _create(settings: GenerationSettings) -> TopPWindow:
@@ -60,6 +72,6 @@ def _fill_in(settings: GenerationSettings, usual_length: int) -> dict[str, int]:
 ENTRY = VerifierEntry(
     _create,
     options=("speculate_verify_window", "speculate_max_candidate_len"),
-    caveat=_caveat,
+    caveat=lambda settings, longest: window_caveat(_create(settings).window, longest),
     fill_in=_fill_in,
 )

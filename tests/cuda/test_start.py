@@ -59,19 +59,22 @@ def another_draw(out):
 @pytest.mark.parametrize(
     ("op", "spoil", "symptom"),
     [
-        ("linear", scaled, r"float16 logits are \d\.\d% off the CPU's"),
-        ("layers", lambda out: out * np.nan, "float16 logits are nan% off"),
-        ("linear", one_bit_off_in_a_small_pass, "float16 logits change with the row count"),
-        ("linear", faulting, r"CUDA error\(700\)"),
+        ("run", scaled, r"float16 logits are \d\.\d% off the CPU's"),
+        ("run", lambda out: out * np.nan, "float16 logits are nan% off"),
+        ("run", one_bit_off_in_a_small_pass, "float16 logits change with the row count"),
+        ("run", faulting, r"CUDA error\(700\)"),
         ("sample", another_draw, "samples other tokens"),
     ],
 )
 def test_a_gpu_that_computes_wrongly_is_not_used(gpu_paddle, monkeypatch, caplog, op, spoil, symptom):
     right = getattr(CudaOps, op)
     monkeypatch.setattr(start_check, "CASES", start_check.CASES[:1])
-    monkeypatch.setattr(
-        CudaOps, op, lambda ops, *given, **named: ops.tensor(spoil(right(ops, *given, **named).numpy()))
-    )
+
+    def wrong(ops, *given):
+        out = right(ops, *given)
+        return [ops.tensor(spoil(out[0].numpy()))] if op == "run" else ops.tensor(spoil(out.numpy()))
+
+    monkeypatch.setattr(CudaOps, op, wrong)
     with pytest.raises(
         PredictorError, match=f"^emulated failed the check at start: .*{symptom}.*device cpu$"
     ):

@@ -41,6 +41,7 @@ def distance(predictor, reference, prompts=PROMPTS[1:3], reduce=np.max):
     """Between our log-probabilities of the answers that we draw, and the reference model's."""
     gaps = []
     for prompt, result in zip(prompts, predictor.generate(prompts, **SAMPLED), strict=True):
+        assert result.error is None
         logits = reference_logits(reference, prompt.encode(), result.token_ids)
         gaps += list(np.subtract(result.logprobs, reference_logprobs(logits, result.token_ids)))
     return reduce(np.abs(gaps))

@@ -8,20 +8,21 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from predictor.evaluation.internals import engine_of
-from predictor.model_loader.families import all_families
+from predictor.model_loader.families import all_families, record
 from predictor.model_loader.loading import open_checkpoint
-from predictor.models import qwen3
+from predictor.models import llama, qwen3
 from predictor.state.batch import Feed
 from predictor.text.loading import load_tokenizer
 from tests.checkpoints.faults import refused
 from tests.gguf_model import llama_cpp_logits, needs_llama_cpp, write_gguf
 from tests.internals import poison_cache
 from tests.models.adapters import change_settings, load_with_peft, save_adapter
-from tests.models.saved import SAMPLED, distance, save_with_transformers
+from tests.models.saved import SAMPLED, SIZES, distance, save_with_transformers
 from tests.reference import load_reference
 from tests.scripted import PROMPTS, TreeOracle, answers, load, total
 from tests.text.older_tokenizers import write_merges
 
+EXAMPLE = Path(__file__).parents[2] / "docs/examples/olmo2.py"
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ORIGINAL = {"original_max_position_embeddings": 32}
 SLIDING = {"use_sliding_window": True, "sliding_window": 9}
@@ -133,7 +134,7 @@ def test_the_example_in_the_manual_reads_gguf_files(olmo2):
 
 @pytest.fixture
 def olmo2(tmp_path, add_family):
-    add_family("olmo2", (Path(__file__).parents[2] / "docs/examples/olmo2.py").read_text(encoding="utf-8"))
+    add_family("olmo2", EXAMPLE.read_text(encoding="utf-8"))
     return save_with_transformers(tmp_path / "olmo2", "olmo2")
 
 
@@ -201,3 +202,37 @@ def add_tensors(folder, shapes):
     tensors = load_file(folder / "model.safetensors")
     tensors |= {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "message"),
+    [
+        ("        g.tap(x)\n", "", "call `tap` once after each layer"),
+        ("g.logits(", "g.linear(", "end with `logits`"),
+        ("config.rope)", "config.rope, window=None)", "`window` must be a whole number"),
+        ('["v_proj"].matrix(keys)', '["v_proj"]', "a matrix is made by `matrix`"),
+        ("g.tap(x)", 'g.tap(g.add(x, w["b"].vector(3)))', "a vector of 3 values"),
+        ("g.join(q, k, v)", "g.join(q)", "`qkv` is not 4 queries"),
+    ],
+)
+def test_a_mistake_in_a_familys_file_shows_as_it_is_recorded(add_family, good, bad, message):
+    add_family("olmo2", EXAMPLE.read_text(encoding="utf-8").replace(good, bad))
+    with pytest.raises(ValueError, match=message):
+        record(SIZES | {"model_type": "olmo2"})
+
+
+def test_a_layer_without_rope_and_a_module_in_two_matrices_agree_with_transformers(tmp_path, add_family):
+    source = (
+        Path(llama.__file__).read_text(encoding="utf-8").replace("LlamaForCausalLM", "SmolLM3ForCausalLM")
+    )
+    source = source.replace('model_type="llama"', 'model_type="smollm3"').replace(
+        "    return g.attention(project_qkv(g, config, layer, x), config.num_heads, config.rope)",
+        '    g.linear(x, layer["self_attn.q_proj"].matrix(64))\n'
+        '    rope = config.rope if config.get("no_rope_layers")[layer.layer] else config.no_rope\n'
+        "    return g.attention(project_qkv(g, config, layer, x), config.num_heads, rope)",
+    )
+    add_family("with_nope", source)
+    folder = save_with_transformers(
+        tmp_path / "model", "smollm3", no_rope_layers=[1, 0, 1], pad_token_id=None
+    )
+    assert distance(load(folder), load_reference(folder)) < 1e-4

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from benchmarks.cuda.check_sampling import check_entropy
 from predictor.ops.loading import load_ops
 from predictor.ops.noise import derive, noise_key, uniforms
 from tests.ops.operands import NEUTRAL, assert_same_bits, normal, sample
@@ -153,3 +154,8 @@ def test_bad_settings_raise(change):
 def test_bad_indices_raise(change):
     with pytest.raises((ValueError, OSError), match="out of range"):
         sample(load_ops(1), [[0, 1]], [NEUTRAL], **change)
+
+
+def test_entropy(ops, twin):
+    check_entropy(ops)
+    check_entropy(twin)

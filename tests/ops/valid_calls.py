@@ -226,6 +226,7 @@ def row_settings(random, pool_size):
         frequency_penalty=random.choice([0, -2, 1e300]),
         key_low=random.getrandbits(32),
         key_high=2**32 - 1,
+        wants_entropy=random.random() < 0.5 and spans["asked_count"] < pool_size,
         first_bias=pool_size - spans["biased_count"],
         **spans,
     )

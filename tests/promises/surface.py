@@ -45,7 +45,7 @@ def members(name, cls):
 
 
 def python_lines():
-    constructed_by_users = {"Draft", "Predictor", "Terms", "Verdict"}
+    constructed_by_users = {"Draft", "Explanation", "Predictor", "Terms", "Verdict"}
     for name in predictor.__all__:
         value = getattr(predictor, name)
         yield name + (signature(value) if inspect.isfunction(value) or name in constructed_by_users else "")

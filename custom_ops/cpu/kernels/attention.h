@@ -26,11 +26,12 @@ PREDICTOR_INLINE void Rotate(const float* from, const float* rotation, int head_
 }
 
 // Returns `head` if there is no norm, and otherwise its normed copy in `to`.
-PREDICTOR_INLINE const float* Normed(const float* head, RmsNorm norm, int head_dim, float* to) {
-  if (!norm.weight) return head;
-  const float factor = NormFactor(head, head_dim, norm.epsilon);
+PREDICTOR_INLINE const float* Normed(const float* head, const float* norm, int head_dim, float epsilon,
+                                     float* to) {
+  if (!norm) return head;
+  const float factor = NormFactor(head, head_dim, epsilon);
   for (int i = 0; i < head_dim; i += kLanes) {
-    StoreUpTo(to + i, LoadUpTo(head + i, head_dim - i) * factor * LoadUpTo(norm.weight + i, head_dim - i),
+    StoreUpTo(to + i, LoadUpTo(head + i, head_dim - i) * factor * LoadUpTo(norm + i, head_dim - i),
               head_dim - i);
   }
   return to;
@@ -151,9 +152,10 @@ class AttentionPass {
       const Row& row = job_.plan.rows[index];
       const float* qkv = job_.qkv + index * (job_.heads + 2 * kv_heads_) * head_dim;
       const float* rotation = job_.rotation + index * head_dim;
-      auto rotate = [&](int which, RmsNorm norm, float factor, float* to) {
+      auto rotate = [&](int which, const float* norm, float factor, float* to) {
         float normed[kLargestHead];
-        Rotate(Normed(qkv + which * head_dim, norm, head_dim, normed), rotation, head_dim, factor, to);
+        Rotate(Normed(qkv + which * head_dim, norm, head_dim, job_.variant.epsilon, normed), rotation,
+               head_dim, factor, to);
       };
       for (int g = 0; g < group_; ++g) {
         float* query = queries_ + QueryOffset(tile, head, r * group_ + g);

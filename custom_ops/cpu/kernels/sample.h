@@ -15,6 +15,7 @@ class RowSampler {
   void Summarise(Entry* out) {
     std::fill(out, out + job_.Width(), Entry{-1, 0, -kInfinity});
     if (!ReadLogits()) return;
+    const double raw_entropy = settings_.wants_entropy ? RawEntropy() : 0;
     const int count = settings_.temperature > 0 ? std::max(job_.top_count, kUsualNucleus) : job_.top_count;
     const std::vector<Ranked> raw_top = Top(count);
     const std::vector<Ranked> top = Penalise() ? Top(count) : raw_top;
@@ -24,6 +25,7 @@ class RowSampler {
       Filter(top);
       Draw();
     }
+    if (settings_.wants_entropy) out[job_.Width() - 1] = {-1, Entropy(top[0].logit), raw_entropy};
     *out++ = Describe(drawn_);
     for (const std::vector<Ranked>* list : {&top, &raw_top}) {
       const int known = std::min<int>(job_.top_count, list->size());
@@ -46,6 +48,27 @@ class RowSampler {
   Entry Describe(int token) const {
     const double probability = settings_.temperature > 0 ? weights_[token] / total_ : token == drawn_;
     return {static_cast<double>(token), probability, raw_[token] - log_normaliser_};
+  }
+
+  // Before the penalties.
+  double RawEntropy() const {
+    const float normaliser = static_cast<float>(log_normaliser_);
+    return Sum([&](int i) {
+      const Floats logprobs = Load<Floats>(logits_ + i) - normaliser, chances = Exp(logprobs);
+      return chances > 0.0f ? -chances * logprobs : Floats{};
+    });
+  }
+
+  // After Filter, which gave the largest logit a weight of 1.
+  double Entropy(float largest) const {
+    if (settings_.temperature == 0) return 0;
+    const float sharpness =
+        Sharpness(settings_.late_temperature ? settings_.late_temperature : settings_.temperature);
+    const double depths = Sum([&](int i) {
+      const Floats weights = Load<Floats>(weights_ + i);
+      return weights > 0.0f ? weights * ((largest - Load<Floats>(logits_ + i)) * sharpness) : Floats{};
+    });
+    return std::log(total_) + depths / total_;
   }
 
   // Copies the row and finds its log-sum-exp. False if that is not a number.

@@ -24,6 +24,8 @@ from predictor.state.batch import FlatBatch
 class _Limits(NamedTuple):
     vocab_size: int
     context_length: int
+    hidden_size: int
+    num_layers: int
 
 
 class WrappedModel:
@@ -58,7 +60,9 @@ class WrappedModel:
         paddle.base.core.set_num_threads(ops.threads)
         with quiet_paddlenlp():
             self._network = network = load_network(checkpoint, family, ops.free_memory())
-        self.config = _Limits(network.config.vocab_size, context_length(vars(network.config)))
+        own = vars(network.config)
+        sizes = (own.get("hidden_size") or own["n_embd"], own.get("num_hidden_layers") or own["n_layer"])
+        self.config = _Limits(network.config.vocab_size, context_length(own), *sizes)
         self.bytes_per_pass = sum(4 * math.prod(tensor.shape) for tensor in network.parameters())
         # With this in place of its output layer the network returns hidden states, and only the rows
         # that are scored pay for logits.
