@@ -18,6 +18,10 @@ TEXTS = [
     "Our team worked [togther] for six months on this [projcet]. The results were [definately] better than "
     "we had [expceted], and we are [greatful] for your help.",
 ]
+PROMPTS = [
+    f"Fix the typos in this text. Reply with the corrected text only.\n\n{re.sub('[][]', '', text)}"
+    for text in TEXTS
+]
 SEEDS = 8
 SIDES = {
     "no speculation": {"speculate_method": "none"},
@@ -30,14 +34,10 @@ SIDES = {
 
 
 def main():
-    prompts = [
-        f"Fix the typos in this text. Reply with the corrected text only.\n\n{re.sub('[][]', '', text)}"
-        for text in TEXTS
-    ]
     typos, models = [re.findall(r"\[(\w+)]", text) for text in TEXTS] * SEEDS, SharedModels()
     for name, options in SIDES.items():
         answers = models.fresh(PredictorArgument(**options, seed=0, max_length=64, batch_size=8)).predict(
-            prompts * SEEDS
+            PROMPTS * SEEDS
         )
         left = [
             typo

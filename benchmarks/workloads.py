@@ -33,12 +33,17 @@ EDITS = [
 TOPICS = ("the sea", "a market", "winter", "a machine", "music", "a journey", "bread", "the moon")
 
 
-def from_file(path: str, count: int | None) -> list[Any]:
-    """Prompts from src/task lines or Spec-Bench's question.jsonl. Tasks take turns, so a few cover them."""
+def by_task(path: str) -> dict[str, list[Any]]:
+    """Prompts from src/task lines or Spec-Bench's question.jsonl."""
     tasks = defaultdict(list)
     for example in _spec_bench_questions(path) or read_data_file(path):
         tasks[str(example.record.get("task"))].append(example.prompt)
-    turns = itertools.chain.from_iterable(itertools.zip_longest(*tasks.values()))
+    return tasks
+
+
+def from_file(path: str, count: int | None) -> list[Any]:
+    """Tasks take turns, so a few prompts cover them."""
+    turns = itertools.chain.from_iterable(itertools.zip_longest(*by_task(path).values()))
     return [prompt for prompt in turns if prompt is not None][:count]
 
 

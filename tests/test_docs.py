@@ -176,7 +176,7 @@ def verify_example(example, folder):
         return verdict
 
     verifier.verify = record
-    load(model, Once(draft), verifier, **settings).predict([">"])
+    load(model, Once(draft), verifier, **settings | {"speculate_verify_options": None}).predict([">"])
     return seen
 
 

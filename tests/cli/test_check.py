@@ -24,9 +24,9 @@ class LeansToTheTop(Top1):
 
 
 class ForgetsTheRemainder(Rejection):
-    @staticmethod
-    def _draw_remainder(row, rejected, proposal):
-        return row.drawn
+    def verify(self, draft, rows, request):
+        path, _ = super().verify(draft, rows, request)
+        return Verdict(path, rows[len(path)].drawn)
 
 
 class TrustsAfterOneHit(Verifier):

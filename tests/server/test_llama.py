@@ -155,3 +155,16 @@ def test_a_prediction_is_credited_by_its_tokens():
     # 2 follows 1 in the prediction, and 3 follows 2. 4 was copied from it, but 7 from another reference.
     assert Prediction([[1, 2, 3, 4]]).count(step, last_token=1) == (1, 2)
     assert Prediction([[1, 2, 3, 4]]).count(step, last_token=8) == (0, 2)
+
+
+def test_a_request_gives_its_verifier_options(server):
+    def drafted_share(options):
+        body = {"prompt": PROMPT, "n_predict": 60, "seed": 1, "ignore_eos": True, "cache_salt": str(options)}
+        timings = server.json("/completion", body | {"speculate_verify_strategy": "tilt"} | options)[
+            "timings"
+        ]
+        return timings["draft_n_accepted"] / timings["predicted_n"]
+
+    assert drafted_share({"speculate_verify_options": {"strength": 20}}) > drafted_share({}) + 0.1
+    reply = server.fetch("/completion", {"prompt": "a", "speculate_verify_options": {"x": 1}})
+    assert (reply.status, json.loads(reply.data)["error"]["param"]) == (400, "speculate_verify_options")

@@ -1,0 +1,5 @@
+speculate_method: draft_model
+draft_model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+draft_model_quant_type: weight_only_int4
+speculate_draft_policy: fixed
+speculate_max_draft_token_num: 4

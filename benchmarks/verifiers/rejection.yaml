@@ -1,4 +1,0 @@
-speculate_method: inference_with_reference
-speculate_max_ngram_size: 2
-speculate_max_draft_token_num: 5
-speculate_verify_strategy: rejection

@@ -1,6 +1,0 @@
-speculate_method: inference_with_reference
-speculate_max_ngram_size: 2
-speculate_max_draft_token_num: 5
-speculate_verify_strategy: topp_window
-speculate_verify_window: 2
-speculate_max_candidate_len: 2
