@@ -10,7 +10,7 @@ from predictor.engine import strategy_report
 from predictor.engine.entries import introduce
 from predictor.engine.loop import Engine
 from predictor.engine.scheduler import Scheduler
-from predictor.engine.strategies import Strategies
+from predictor.engine.strategies import DraftModels, Strategies
 from predictor.engine.trace import Tracer
 from predictor.files.reading import read_text
 from predictor.files.writing import refuse_shared_files
@@ -29,11 +29,16 @@ from predictor.text.references import ReferenceEncoder, reference_texts
 
 class LoadedModel:
     def __init__(
-        self, arguments: PredictorArgument, model: Model | None = None, ops: Ops | None = None
+        self,
+        arguments: PredictorArgument,
+        model: Model | None = None,
+        ops: Ops | None = None,
+        drafts: DraftModels | None = None,
     ) -> None:
         """`model` is weights that are already loaded, as `arguments` would load them, and brings its ops.
 
-        Otherwise `ops` stands in for those that `device` and `num_threads` would choose.
+        Otherwise `ops` stands in for those that `device` and `num_threads` would choose. `drafts` holds the
+        draft models that are loaded for those weights, and gains any that is loaded here.
         """
         files = reference_files(arguments)
         refuse_shared_files(written_files(arguments), files)
@@ -51,7 +56,7 @@ class LoadedModel:
         vocabulary, context = model.config.vocab_size, model.config.context_length
         self.wanted_context = min(arguments.total_max_length or context, context)
         runner, *_ = runners = runners_on_one_cache(
-            [model, *self.strategies.draft_models(model, self.tokenizer)],
+            [model, *self.strategies.draft_models(model, self.tokenizer, {} if drafts is None else drafts)],
             self.wanted_context,
             arguments.batch_size,
             arguments.block_size,

@@ -28,6 +28,8 @@ from predictor.runtime.runner import ModelRunner
 from predictor.text.tokenizer import Tokenizer
 from predictor.verifiers.base import Verifier, VerifierEntry
 
+DraftModels = dict[tuple[str, str], Model]  # of one target, by path and quant_type
+
 
 class Strategies:
     """Made before the model loads, so that a mistake in a plug-in's name or options shows at once."""
@@ -49,11 +51,15 @@ class Strategies:
         self._policy = self.policy_entry.create(arguments)
         self.verifier = self.verifier_entry.create(arguments)
 
-    def draft_models(self, target: Model, tokenizer: Tokenizer) -> list[Model]:
-        """Loads those that need a part of the cache."""
+    def draft_models(self, target: Model, tokenizer: Tokenizer, loaded: DraftModels) -> list[Model]:
+        """Those that need a part of the cache. One that `loaded` lacks is loaded, and added to it."""
         name = self.arguments.draft_model_name_or_path
-        is_needed = name and not is_head(name) and self.method not in ("none", "draft_head")
-        return [load_draft_model(self.arguments, target, tokenizer)] if is_needed else []
+        if not name or is_head(name) or self.method in ("none", "draft_head"):
+            return []
+        key = (name, self.arguments.draft_model_quant_type)
+        if key not in loaded:
+            loaded[key] = load_draft_model(self.arguments, target, tokenizer)
+        return [loaded[key]]
 
     def speculation(
         self,
