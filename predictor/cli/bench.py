@@ -1,4 +1,4 @@
-"""`predictor bench`: speed against plain decoding, and with `--compare`, quality too."""
+"""`predictor bench`: speed against plain decoding, and what that speed costs in quality."""
 
 from __future__ import annotations
 
@@ -7,23 +7,28 @@ import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from predictor.arguments import ModelArgument, PredictorArgument, reference_files
+from predictor.cli.best_config import config_output, config_text
 from predictor.cli.console import progress_bar, say, show, unwind_on_sigterm
 from predictor.cli.flags import Given, parse_flags
 from predictor.cli.output_file import OutputFile
 from predictor.data_file import Example, read_data_file
 from predictor.errors import PredictorError
 from predictor.evaluation.sides import Side, plan_sides
+from predictor.evaluation.sweeps import Config, expand, parse_sweeps
 from predictor.evaluation.tables import render
 from predictor.files.writing import numbered
 from predictor.installation import extra_command
 from predictor.options.built_in import built_in_entry
 from predictor.options.config_file import read_config
 from predictor.options.declaration import CheckedOptions, Group, options_of
-from predictor.options.kinds import Location, Strings
+from predictor.options.kinds import Location, Number, Strings, Text
 from predictor.options.layering import layered
+
+if TYPE_CHECKING:
+    from predictor.evaluation.accuracy import Metric
 
 ABOUT = "Measures speculative against plain decoding on the prompts in --data_file."
 FORMAT, VERSION = "predictor-bench", 1
@@ -42,6 +47,20 @@ class BenchArgument(CheckedOptions):
     compare: tuple[str, ...] = BENCH.option(
         (), NAMES, "YAML configs, compared on speed and quality. Flags override every one of them."
     )
+    sweep: tuple[str, ...] = BENCH.option(
+        (), NAMES, "NAME=V1,V2: a side for each value of a flag or a verifier's option. Several make a grid."
+    )
+    metric: str | None = BENCH.option(
+        None,
+        Text(),
+        "Scores each answer against its line's tgt: exact, contains, number, rouge_l or file.py:function.",
+    )
+    accuracy_margin: float = BENCH.option(
+        0.05, Number(0, 1), "A lossy side is recommended only if a greater loss of accuracy is ruled out."
+    )
+    best_config: str | None = BENCH.option(
+        None, Location("a path"), "Write the recommended setting to this YAML file, for --config."
+    )
     output_file: str = BENCH.option(
         "bench.json", Location("a path"), "Where the JSON goes. The plot goes beside it, as a .png."
     )
@@ -53,55 +72,79 @@ def run(words: Sequence[str]) -> int:
     own, data_file = given.build(BenchArgument), given.build(ModelArgument).data_file
     if data_file is None:
         raise PredictorError("bench needs prompts; give --data_file")
-    configs = _compared_configs(given, own) if own.compare else _method_configs(given, own)
-    for name in PREDICT_ONLY:
-        if any(values.get(name) for values in configs.values()):
-            raise PredictorError(f"bench does not take {name}; leave it out")
-    if any(values.get("draft_memory") not in (None, "none") for values in configs.values()):
-        raise PredictorError(
-            "bench does not take a draft_memory file, as each side starts empty; leave it out"
-        )
-    sides = plan_sides(configs, noise_floor=bool(own.compare))
-    references = [path for side in sides for path in reference_files(side.arguments).values()]
-    inputs = {"data_file": data_file, **numbered("input", [*own.compare, *given.config_paths, *references])}
+    with_quality = bool(own.compare or own.sweep or own.metric is not None or own.best_config)
+    sides = plan_sides(_configs(given, own), noise_floor=bool(own.compare or own.sweep or own.metric))
+    metric = None if own.metric is None else _load_metric(own.metric)
+    read = [*own.compare, *given.config_paths, *(path for side in sides for path in _files_read(side))]
+    read += [metric.path] if metric and metric.path else []
+    inputs = {"data_file": data_file, **numbered("input", read)}
     output = OutputFile(own.output_file, inputs, resume=False)
     plot = None if output.is_stream else OutputFile(_plot_path(own.output_file), inputs, resume=False)
+    others = {**inputs, "output_file": output.path, "the plot": plot.path if plot else None}
+    best = config_output(own.best_config, others) if own.best_config else None
     examples = read_data_file(data_file)
+    if metric:
+        metric.check_targets(examples)
 
-    result, interruption = _measure(sides, examples, with_quality=bool(own.compare))
+    result, interruption = _measure(sides, examples, with_quality, metric, own.accuracy_margin)
     _report(result, output, plot)
+    if best:
+        _write_best(next(side for side in sides if side.name == result["recommendation"]["side"]), best)
     if interruption:
         raise interruption
-    if failed := len(result["failures"]):
-        raise PredictorError(f'{failed} of {len(examples)} prompts failed; see "failures" in {output.path}')
+    for key, what in (("failures", "failed"), ("metric_failures", "could not be scored")):
+        if failed := len(result[key]):
+            raise PredictorError(f'{failed} of {len(examples)} prompts {what}; see "{key}" in {output.path}')
     return 0
 
 
 def _one_flag_a_value(words: Sequence[str]) -> list[str]:
-    """Rewrites `--compare A B` as `--compare A --compare B`, and `--methods` alike."""
+    """Rewrites `--compare A B` as `--compare A --compare B`, and `--methods` and `--sweep` alike."""
     rewritten: list[str] = []
     flag = ""
     for word in words:
         if word.startswith("-"):
             flag = word.partition("=")[0]
-        elif flag in ("--compare", "--methods") and rewritten[-1] != flag:
+        elif flag in ("--compare", "--methods", "--sweep") and rewritten[-1] != flag:
             rewritten.append(flag)
         rewritten.append(word)
     return rewritten
 
 
-def _method_configs(given: Given, own: BenchArgument) -> dict[str, dict[str, Any]]:
-    if own.methods and "speculate_method" in given.flags:
-        raise PredictorError("both --methods and --speculate_method are given; leave one out")
-    methods = own.methods or (given.build(PredictorArgument).speculate_method or "auto",)
-    configs = {method: given.values | {"speculate_method": method} for method in methods}
-    if given.values.get("draft_model_name_or_path"):
-        entries = {method: built_in_entry("drafters", method) for method in methods}
-        others = [method for method, entry in entries.items() if not (entry and entry.takes_draft_model)]
-        if len(others) < len(entries):  # else loading refuses the flag
-            for method in others:
-                configs[method] |= {"draft_model_name_or_path": None, "draft_model_quant_type": ""}
-    return configs
+def _configs(given: Given, own: BenchArgument) -> list[Config]:
+    sweeps = parse_sweeps(own.sweep, given.flags)
+    sweeps_method = any(sweep.name == "speculate_method" for sweep in sweeps)
+    if own.methods and (sweeps_method or "speculate_method" in given.flags) and not own.compare:
+        other = "--sweep speculate_method" if sweeps_method else "--speculate_method"
+        raise PredictorError(f"both --methods and {other} are given; leave one out")
+    if own.compare:
+        configs = [Config(path, values) for path, values in _compared_configs(given, own).items()]
+    elif sweeps_method:
+        configs = [Config("", given.values)]
+    else:
+        methods = dict.fromkeys(own.methods or [given.build(PredictorArgument).speculate_method or "auto"])
+        configs = [Config(method, given.values | {"speculate_method": method}) for method in methods]
+    configs = expand(configs, sweeps)
+    for name in PREDICT_ONLY:
+        if any(config.values.get(name) for config in configs):
+            raise PredictorError(f"bench does not take {name}; leave it out")
+    if any(config.values.get("draft_memory") not in (None, "none") for config in configs):
+        raise PredictorError(
+            "bench does not take a draft_memory file, as each side starts empty; leave it out"
+        )
+    return _without_unused_draft_model(configs) if own.methods or sweeps_method else configs
+
+
+def _without_unused_draft_model(configs: list[Config]) -> list[Config]:
+    entries = [built_in_entry("drafters", config.values["speculate_method"]) for config in configs]
+    takes = [bool(entry and entry.takes_draft_model) for entry in entries]
+    if not any(takes):  # loading then refuses the flag
+        return configs
+    unset = {"draft_model_name_or_path": None, "draft_model_quant_type": ""}
+    return [
+        config if is_taken else config._replace(values={**config.values, **unset})
+        for config, is_taken in zip(configs, takes, strict=True)
+    ]
 
 
 def _compared_configs(given: Given, own: BenchArgument) -> dict[str, dict[str, Any]]:
@@ -120,29 +163,44 @@ def _compared_configs(given: Given, own: BenchArgument) -> dict[str, dict[str, A
     return configs
 
 
+def _load_metric(name: str) -> Metric:
+    from predictor.evaluation.accuracy import Metric  # not before now: this loads numpy
+
+    return Metric(name)
+
+
+def _files_read(side: Side) -> list[str]:
+    arguments = side.arguments
+    plugins = (
+        arguments.speculate_method,
+        arguments.speculate_verify_strategy,
+        arguments.speculate_draft_policy,
+    )
+    sources = [os.path.expanduser(choice.rpartition(":")[0]) for choice in plugins if choice]
+    named = arguments.model_name_or_path, arguments.lora_path, arguments.chat_template
+    return [*reference_files(arguments).values(), *filter(os.path.isfile, filter(None, [*sources, *named]))]
+
+
 def _plot_path(output_file: str) -> str:
     stem, suffix = os.path.splitext(output_file)
     return (stem if suffix == ".json" else output_file) + ".png"
 
 
 def _measure(
-    sides: Sequence[Side], examples: Sequence[Example], with_quality: bool
+    sides: Sequence[Side],
+    examples: Sequence[Example],
+    with_quality: bool,
+    metric: Metric | None,
+    margin: float,
 ) -> tuple[dict[str, Any], BaseException | None]:
     """The result, and what cut it short, if anything did once there were answers to keep."""
     from predictor.evaluation.figures import summarise  # not before now: these load numpy and Paddle
+    from predictor.evaluation.recommendation import recommend
     from predictor.evaluation.trial import Trial
 
-    trial = Trial(sides, examples, with_quality)
+    trial = Trial(sides, examples, with_quality, metric)
     unwind_on_sigterm()  # importing Paddle replaces the handler
-    described = [
-        {
-            "name": side.name,
-            "baseline": side.baseline,
-            "description": trial.predictors[side.name].describe(),
-            "arguments": {name: getattr(side.arguments, name) for name in options_of(PredictorArgument)},
-        }
-        for side in sides
-    ]
+    described = trial.described()
     for side in described:
         say(f"{side['name']}: {side['description']}")
     machine, interruption = None, None
@@ -166,8 +224,10 @@ def _measure(
         "machine": machine,
         "answers": trial.answers,
         "failures": trial.failures,
+        "metric": metric.name if metric else None,
+        "metric_failures": trial.metric_failures,
     }
-    return result, interruption
+    return result | {"recommendation": recommend(result, margin)}, interruption
 
 
 def _report(result: Mapping[str, Any], output: OutputFile, plot: OutputFile | None) -> None:
@@ -181,6 +241,12 @@ def _report(result: Mapping[str, Any], output: OutputFile, plot: OutputFile | No
         show(render(result))
         say(f"Wrote {output.path}")
         _write_plot(result, plot)
+
+
+def _write_best(side: Side, output: OutputFile) -> None:
+    with output.opened(None, []):
+        output.write(config_text(side.arguments).encode("utf-8"))
+    say(f"Wrote {output.path}, with the setting of {side.name}")
 
 
 def _write_plot(result: Mapping[str, Any], output: OutputFile) -> None:

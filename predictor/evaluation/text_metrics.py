@@ -3,15 +3,44 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from decimal import Decimal
 
 import numpy as np
 
 LOOP_TOKENS, LOOP_REPEATS = 32, 3
+REPEATED_RUN = 4
 
 # Thai, Lao, kana, Han and Hangul are compared by character, since spaces don't mark their words.
 _BY_CHARACTER = re.compile(
     "([\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U0003ffff])"
 )
+# After a letter, a digit or a bracket, a dash is a hyphen or a subtraction, and a point ends a sentence.
+_NUMBER = re.compile(
+    r"(?:(?<![A-Za-z\d)\]-])([-\u2212])[$€£¥]?)?"
+    r"(\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.)])\.\d+)"
+)
+
+
+def last_number(text: str) -> Decimal | None:
+    """Commas may separate thousands, and a point starts the decimals."""
+    found = _NUMBER.findall(text)
+    if not found:
+        return None
+    sign, digits = found[-1]
+    return Decimal("-" * bool(sign) + digits.replace(",", ""))
+
+
+def contains(answer: str, target: str) -> bool:
+    """Ignores case and spacing. The target may not be part of a longer Latin word or run of digits."""
+    answer, target = (" ".join(text.casefold().split()) for text in (answer, target))
+    inside = "(?<=[a-z0-9])[a-z0-9]"
+    return re.search(f"(?!{inside}){re.escape(target)}(?!{inside})", answer) is not None
+
+
+def repeats(tokens: Sequence[int]) -> tuple[int, int]:
+    """How many runs of REPEATED_RUN tokens came earlier in the answer too, and how many runs there are."""
+    runs = [tuple(tokens[start : start + REPEATED_RUN]) for start in range(len(tokens) - REPEATED_RUN + 1)]
+    return len(runs) - len(set(runs)), len(runs)
 
 
 def is_loop(tokens: Sequence[int]) -> bool:

@@ -160,14 +160,14 @@ def test_a_prompt_that_fails_is_left_out_for_all(bench):
 
 @pytest.mark.parametrize(("scored", "lines"), [(2, []), (4, [1] * 3)])
 def test_an_interrupted_run_keeps_the_prompts_that_all_sides_answered(bench, monkeypatch, scored, lines):
-    calls, score = itertools.count(), trial.score_answer
+    calls, score = itertools.count(), trial.is_loop
 
     def interrupting(*arguments):
         if next(calls) == scored:
             raise KeyboardInterrupt
         return score(*arguments)
 
-    monkeypatch.setattr(trial, "score_answer", interrupting)
+    monkeypatch.setattr(trial, "is_loop", interrupting)
     Path("empty.yaml").write_text("")
     outcome = bench("--compare", "empty.yaml")
     assert outcome.code == 130
