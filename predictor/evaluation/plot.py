@@ -111,7 +111,7 @@ def _trade_off(
         for point in points:
             x, y = overall[point.side]
             if None not in (x["low"], y["low"]):
-                faint = {"color": colour, "alpha": 0.18, "linewidth": 1, "zorder": 1}
+                faint: dict[str, Any] = {"color": colour, "alpha": 0.18, "linewidth": 1, "zorder": 1}
                 axes.plot([x["low"], x["high"]], [y["value"]] * 2, **faint)
                 axes.plot([x["value"]] * 2, [y["low"], y["high"]], **faint)
         labels += [Label(point.value, spots[point.side], colour, False) for point in points]
@@ -137,12 +137,12 @@ def _trade_off(
 def _square_root_scale(axes: Axes, most: float) -> None:
     """It spreads the settings near 0, among which the choice is made."""
     axes.set_xscale("function", functions=(lambda x: np.sign(x) * np.abs(x) ** 0.5, lambda x: x * np.abs(x)))
-    ticks = [
-        0,
-        *(tick for tick in (0.001, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 1) if tick > most / 100),
-    ]
+    ticks = [0.0]
+    for tick in (0.001, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 1):
+        if tick**0.5 - ticks[-1] ** 0.5 > most**0.5 / 11:  # room for its label
+            ticks.append(tick)
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
-    axes.set_xlim(-most / 70, most * 1.15)
+    axes.set_xlim(-most / 40, most * 1.15)
 
 
 def _legend(axes: Axes, curves: Sequence[Curve], styles: Styles) -> None:
