@@ -1,5 +1,7 @@
 """A record of each step, as JSON Lines for programs and as text for people."""
 
+from __future__ import annotations
+
 import codecs
 import itertools
 import json
@@ -12,17 +14,27 @@ import time
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from tqdm import tqdm
 
 from predictor.drafters.base import Step
 from predictor.engine.job import Job
 from predictor.engine.timing import Timing
+from predictor.engine.trace_strategy import strategy_in_words, strategy_of
 from predictor.errors import PredictorError
+from predictor.runtime.row import TOKEN, Query, Rows
 from predictor.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from predictor.engine.strategies import Strategies
+
 VERSION = 1
+WORST_RANK = 100  # a worse one would take the whole row
+# In characters, of which JSON may spell one with 12. With these a line stays within the reader's limit.
+LONGEST_PROMPT = 32768
+LONGEST_REASON = 100
+VERBOSE_PROMPT = 400
 Record = dict[str, Any]
 
 
@@ -30,10 +42,43 @@ def _rounded(values: Sequence[float] | None) -> list[float | None] | None:
     return None if values is None else [round(value, 4) if math.isfinite(value) else None for value in values]
 
 
+def _significant(value: float) -> float | None:
+    return float(f"{value:.4g}") if math.isfinite(value) else None
+
+
+def _rank(rows: Rows, index: int, token: int) -> int | None:
+    """Among the raw logits, from 1. Longer lists in the step's own rows would show to its drafter."""
+    best = rows[index].raw_top_tokens
+    if token not in best:
+        entries = rows.look_up(index, Query(top_count=WORST_RANK))  # the draw, the top, the raw top
+        best = entries[1 + len(entries) // 2 :, TOKEN].tolist()
+    return best.index(token) + 1 if token in best[:WORST_RANK] else None
+
+
+def _judgements(job: Job, step: Step) -> Record:
+    """What the target and the verifier made of each node."""
+    rows, reasons = step.rows, job.account.reasons if job.account else {}
+    nodes = [(parent + 1, token) for parent, token in zip(step.draft.parents, step.draft.tokens, strict=True)]
+    return {
+        "target_probs": [_significant(math.exp(rows[row].raw_logprob(token))) for row, token in nodes],
+        "target_ranks": [_rank(rows, row, token) for row, token in nodes],
+        "plain_probs": [_significant(rows[row].probability(token)) for row, token in nodes],
+        "reasons": [reasons.get(node, "")[:LONGEST_REASON] or None for node in range(len(nodes))],
+    }
+
+
+def _without_middle(text: str, longest: int) -> str:
+    half = longest // 2
+    return text if len(text) <= longest else f"{text[:half]}[... left out ...]{text[-half:]}"
+
+
 class Tracer:
     """An engine's listener. docs/traces.md describes a record's fields."""
 
-    def __init__(self, tokenizer: Tokenizer, path: str | None, is_verbose: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, path: str | None, is_verbose: bool, strategies: Strategies | None = None
+    ) -> None:
+        self._strategies = strategies
         self._tokenizer = tokenizer
         self._names = tokenizer.vocabulary()
         self._is_verbose = is_verbose
@@ -61,7 +106,7 @@ class Tracer:
 
     def record(self, job: Job, step: Step, timing: Timing) -> Record:
         draft, has_bonus = step.draft, len(step.tokens) > len(step.path)
-        if job not in self._serials:
+        if is_first := job not in self._serials:
             self._serials[job] = next(self._next_serial)
         return {
             "version": VERSION,
@@ -85,6 +130,20 @@ class Tracer:
             "time_s": round(time.perf_counter() - self._started, 6),
             "step_s": round(timing.seconds, 6),
             "drafting_s": round(timing.drafting_seconds, 6),
+            **_judgements(job, step),
+            **(self._opening(job) if is_first else {}),
+        }
+
+    def _opening(self, job: Job) -> Record:
+        """What only an answer's first step holds."""
+        tokens, parts = job.request.tokens[: job.request.prompt_length], []
+        for special, run in itertools.groupby(tokens, self._tokenizer.special_text):
+            own = list(run)
+            parts.append(special * len(own) if special else self._tokenizer.decode(own))
+        return {
+            "prompt": _without_middle("".join(parts), LONGEST_PROMPT),
+            "prompt_tokens": len(tokens),
+            "strategy": self._strategies and strategy_of(job, self._strategies),
         }
 
     def _spelling(self, token: int) -> str:
@@ -113,19 +172,46 @@ def _open_trace(path: str) -> BinaryIO:
         raise PredictorError(f"cannot write the trace {path}: {error.strerror}; check the path") from error
 
 
+def percent(chance: float) -> str:
+    return "<0.1%" if 0 < chance < 0.001 else f"{chance:.1%}"
+
+
+def target_in_words(record: Record, node: int) -> str:
+    """Nothing for a trace that lacks the figures."""
+    if not (record.get("target_probs") and record.get("target_ranks")):
+        return ""
+    chance, rank = record["target_probs"][node], record["target_ranks"][node]
+    return f"p {'?' if chance is None else percent(chance)}, rank {rank or f'>{WORST_RANK}'}"
+
+
+def _inert(text: str) -> str:
+    return repr(text)[1:-1]
+
+
+def _opening_for_people(record: Record) -> str:
+    if "prompt" not in record:
+        return ""
+    strategy = f"; {_inert(strategy_in_words(record['strategy']))}" if record["strategy"] else ""
+    return f"{strategy}; prompt: {_without_middle(record['prompt'], VERBOSE_PROMPT)!r}"
+
+
 def for_people(record: Record) -> str:
     """One line. Accepted nodes are in brackets, and text is quoted, so it can't act on a terminal."""
     nodes = []
     for node, text in enumerate(record["draft_text"]):
-        notes = [repr(record["sources"][node])[1:-1]] if record["sources"] else []
+        notes = [_inert(record["sources"][node])] if record["sources"] else []
         if record["margins"] and record["margins"][node] is not None:
             notes.append(f"margin {record['margins'][node]:.1f}")
         if record["parents"][node] != node - 1:
             notes.append(f"after node {record['parents'][node]}")
+        notes.append(target_in_words(record, node))
+        if reason := record["reasons"][node]:
+            notes.append(_inert(reason))
         shown = f"[{text!r}]" if node in record["path"] else repr(text)
-        nodes.append(f"{shown} ({', '.join(notes)})" if notes else shown)
+        nodes.append(f"{shown} ({', '.join(notes)})")
     return (
         f"request {record['request']} step {record['step']} at {record['position']}, "
         f"{record['step_s'] * 1000:.1f} ms: accepted {record['accepted']} of {len(nodes)}, "
         f"closed with {record['closing_text']!r}{'; draft: ' if nodes else ''}{' '.join(nodes)}"
+        f"{_opening_for_people(record)}"
     )

@@ -10,6 +10,7 @@ STYLE = """
 body { max-width: 76rem; margin: auto; padding: 1rem 1.5rem; background: var(--panel); color: var(--ink);
   font: 15px/1.45 system-ui, sans-serif; }
 h1 { font-size: 1.4rem; margin: .3rem 0; overflow-wrap: anywhere; }
+h2 { font-size: 1.05rem; margin: 1.2rem 0 0; overflow-wrap: anywhere; }
 p { margin: .4rem 0; }
 small, .note { color: var(--faint); }
 details { margin: .8rem 0; padding: .7rem 1rem; background: var(--paper); border: 1px solid var(--line);
@@ -17,9 +18,10 @@ details { margin: .8rem 0; padding: .7rem 1rem; background: var(--paper); border
 summary, [data-step] { cursor: pointer; }
 .panes { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(24rem, 100%), 1fr)); gap: 1rem;
   margin: .7rem 0; }
-.text { position: relative; max-height: 22rem; overflow: auto; padding: .6rem; white-space: pre-wrap;
+.text, .prompt { position: relative; max-height: 22rem; overflow: auto; padding: .6rem; white-space: pre-wrap;
   overflow-wrap: anywhere; font: 13px/1.55 ui-monospace, monospace; border: 1px solid var(--line);
   border-radius: 6px; }
+.prompt { max-height: 9rem; background: var(--panel); }
 mark { background: var(--good-fill); color: inherit; }
 .text .now { outline: 2px solid var(--own); border-radius: 2px; }
 .text .now ~ span { opacity: .7; }
@@ -31,16 +33,17 @@ nav { display: flex; gap: .6rem; } nav input { flex: 1; min-width: 0; }
 button { font: inherit; padding: .15rem .8rem; }
 .tree { display: grid; grid-auto-columns: max-content; gap: 6px 16px; overflow: auto; max-height: 30rem;
   padding: .3rem 0 .6rem; }
-.node { position: relative; padding: .15rem .45rem; height: 3.7rem; border: 1px solid var(--line);
+.node { position: relative; padding: .15rem .45rem; min-height: 3.7rem; border: 1px solid var(--line);
   border-radius: 6px; line-height: 1.25; }
 .node code { white-space: pre; font: 600 13px ui-monospace, monospace; }
 .node small { display: block; font-size: 11px; }
+.node .target, .node .reason { color: var(--ink); } .node .reason { font-weight: 600; }
 .node.kept { background: var(--good-fill); border-color: var(--good); }
 .node.own { background: var(--own-fill); border-color: var(--own); }
-.node + .node::before, .fork + .node::before { content: ""; position: absolute; right: 100%; top: 50%;
-  width: 17px; border-top: 1px solid var(--faint); }
+.node + .node::before, .fork + .node::before { content: ""; position: absolute; right: 100%;
+  top: 1.85rem; width: 17px; border-top: 1px solid var(--faint); }
 .fork + .node::before { width: 9px; }
-.fork { margin: 1.85rem 0 1.85rem -8px; width: 0; border-left: 1px solid var(--faint); }
+.fork { margin: 1.85rem 0 calc(-1.85rem - 8px) -8px; width: 0; border-left: 1px solid var(--faint); }
 """
 
 SCRIPT = """

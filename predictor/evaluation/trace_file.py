@@ -17,7 +17,7 @@ from predictor.engine.trace import VERSION, Record
 from predictor.errors import PredictorError
 
 MOST_MIB = 256
-LONGEST_LINE = 1 << 20  # characters; a step with the longest draft has some 25,000
+LONGEST_LINE = 1 << 20  # characters; a step with the longest draft has some 40,000
 OPENING = '{"version": '
 
 Test = Callable[[Any], bool]
@@ -57,6 +57,36 @@ FIELDS: dict[str, Test] = {
     "closing_token": _optional(_is_count),
     "finish_reason": _optional(_is_text),
 }
+
+
+def _is_chance(value: Any) -> bool:
+    return _is_number(value) and 0 <= value < 1.001
+
+
+def _is_strategy(value: Any) -> bool:
+    tests: dict[str, Test] = {
+        "drafter": _is_text,
+        **dict.fromkeys(("policy", "verifier"), _optional(_is_text)),
+        "verifier_options": lambda options: (
+            isinstance(options, dict) and not any(isinstance(one, list | dict) for one in options.values())
+        ),
+    }
+    return isinstance(value, dict) and all(key in value and test(value[key]) for key, test in tests.items())
+
+
+# Older traces lack these, and only an answer's first step has the last three.
+OPTIONAL_FIELDS: dict[str, Test] = {
+    **dict.fromkeys(("target_probs", "plain_probs"), _list_of(_optional(_is_chance))),
+    "target_ranks": _list_of(_optional(_is_count)),
+    "reasons": _list_of(_optional(_is_text)),
+    "prompt": _is_text,
+    "prompt_tokens": _is_count,
+    "strategy": _is_strategy,
+}
+BY_NODE = (
+    *("parents", "sources", "confidences", "margins"),
+    *("target_probs", "target_ranks", "plain_probs", "reasons"),
+)
 
 
 class _Store:
@@ -182,9 +212,12 @@ def _faulty_field(record: Record) -> str | None:
     for name, test in FIELDS.items():
         if name not in record or not test(record[name]):
             return name
+    for name, test in OPTIONAL_FIELDS.items():
+        if record.get(name) is not None and not test(record[name]):
+            return name
     nodes = len(record["draft_text"])
-    for name in ("parents", "sources", "confidences", "margins"):
-        if record[name] is not None and len(record[name]) != nodes:
+    for name in BY_NODE:
+        if record.get(name) is not None and len(record[name]) != nodes:
             return name
     if not all(-1 <= parent < node for node, parent in enumerate(record["parents"])):
         return "parents"

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from itertools import chain
 
-from predictor.engine.trace import Record
+from predictor.engine.trace import Record, percent, target_in_words
+from predictor.engine.trace_strategy import strategy_in_words
 from predictor.evaluation.trace_assets import SCRIPT, STYLE
 from predictor.evaluation.trace_file import Steps
 
@@ -33,17 +34,37 @@ def render_page(title: str, answers: Sequence[Steps]) -> Iterator[str]:
         f"<title>{_text(title)}</title><style>{STYLE}</style><h1>{_text(title)}</h1>"
         f"<p>{_count(len(answers), 'request')} in {_count(len(runs), 'run')}: {totals}.</p>"
         '<p class="note"><mark>Green text</mark> was drafted and accepted. The model wrote the rest, one '
-        "token a step. Click the text or a bar to see its step; the arrow keys go on from there.</p>"
+        "token a step. Click the text or a bar to see its step; the arrow keys go on from there. "
+        "A draft token's p and rank are the target's, before any sampling setting.</p>"
     )
     for number, own in enumerate(runs.values(), 1):
         name = f"Run {number}, request" if len(runs) > 1 else "Request"
+        strategies = dict.fromkeys(map(_strategy, own))
+        is_mixed = len(strategies) > 1
+        if heading := f"{len(strategies)} strategies" if is_mixed else _strategy(own[0]):
+            yield f"<h2>{f'Run {number}: ' * (len(runs) > 1)}{heading}</h2>"
+        elif len(runs) > 1:
+            yield f"<h2>Run {number}</h2>"
         for steps in own:
-            yield from _answer(f"{name} {steps[0]['request']}", steps, is_open=steps is answers[0])
+            strategy = f": {_strategy(steps)}" if is_mixed and _strategy(steps) else ""
+            yield from _answer(f"{name} {steps[0]['request']}{strategy}", steps, is_open=steps is answers[0])
     yield f"<script>{SCRIPT}</script></html>\n"
 
 
 def _text(text: str) -> str:
     return escape(_UNSEEN.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n")))
+
+
+def _strategy(steps: Steps) -> str:
+    strategy = steps[0].get("strategy")
+    return _text(strategy_in_words(strategy)) if strategy else ""
+
+
+def _prompt(first: Record) -> str:
+    if first.get("prompt") is None:
+        return ""
+    size = f", {_count(first['prompt_tokens'], 'token')}" if first.get("prompt_tokens") else ""
+    return f'<p><small>Prompt{size}</small></p><div class="prompt">{_text(first["prompt"])}</div>'
 
 
 def _count(count: int, noun: str) -> str:
@@ -69,7 +90,7 @@ def _answer(name: str, steps: Steps, is_open: bool) -> Iterator[str]:
     yield (
         f"<details{' open' * is_open}><summary><b>{name}</b> "
         f'<span class="note">{_totals(steps)}; {f"ended by {_text(reason)}" if reason else "unfinished"}'
-        '</span></summary><div class="panes"><div class="text">'
+        f'</span></summary>{_prompt(steps[0])}<div class="panes"><div class="text">'
     )
     for index, step in enumerate(steps):
         yield (
@@ -150,7 +171,7 @@ def _tree(step: Record) -> str:
         node, column = waiting.pop()
         rows[node] = row
         if node >= 0 and (top := rows[parents[node]]) < row:
-            cells.append(f'<i class="fork" style="grid-area:{top}/{column}/{row + 1}"></i>')
+            cells.append(f'<i class="fork" style="grid-area:{top}/{column}/{row}"></i>')
         kind, content = cards[node]
         cells.append(f'<div class="node{kind}" style="grid-area:{row}/{column}">{content}</div>')
         waiting += [(child, column + 1) for child in reversed(children[node])]
@@ -164,8 +185,16 @@ def _card(step: Record, node: int) -> str:
     )
     figures = [] if confidence is None else [f"{confidence:.0%}"]
     figures += [] if margin is None else [f"margin {margin:.1f}"]
-    notes = filter(None, [_text(source or ""), ", ".join(figures)])
-    return _token(step["draft_text"][node]) + "".join(f"<small>{note}</small>" for note in notes)
+    plain, reason = (step[key][node] if step.get(key) else None for key in ("plain_probs", "reasons"))
+    lines = [
+        ("", source or ""),
+        ("", ", ".join(figures)),
+        (' class="target"', target_in_words(step, node)),
+        ("", "" if plain is None else f"plain decoding {percent(plain)}"),
+        (' class="reason"', reason or ""),
+    ]
+    notes = "".join(f"<small{kind}>{_text(line)}</small>" for kind, line in lines if line)
+    return _token(step["draft_text"][node]) + notes
 
 
 def _token(text: str) -> str:

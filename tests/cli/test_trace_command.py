@@ -78,7 +78,7 @@ def test_a_page_holds_each_request_of_each_run(answer_file, draw):
     for _ in range(2):
         assert answer_file("--trace", "t.jsonl", "--batch_size", 3).code == 0
     assert draw().code == 0
-    names = [text for text in Page().texts if text.startswith("Run ")]
+    names = [text for text in Page().texts if re.match(r"Run \d, ", text)]
     assert names == [f"Run {run}, request {request}" for run in (1, 2) for request in range(4)]
 
 
@@ -180,3 +180,32 @@ def test_the_command_needs_a_trace_and_spares_it(draw):
     Path("t.jsonl").write_text("some notes")
     assert "not a step of a trace" in draw().err
     assert "overwrite the input" in draw("--output_file", "t.jsonl").err
+
+
+def strategy(verifier, **options):
+    return {"drafter": "auto", "policy": "cost", "verifier": verifier, "verifier_options": options}
+
+
+def test_the_page_explains_in_inert_text(draw):
+    tag = "<img src=x>"
+    explained = STEP | {
+        **{"target_probs": [0.5, 1e-9, None], "target_ranks": [1, None, 2], "plain_probs": [1, 0, 0]},
+        **{"reasons": [tag, None, None], "prompt": tag + "?", "strategy": strategy("tilt", strength=tag)},
+    }
+    other = explained | {"run": "b"}
+    write_records([explained, other, other | {"answer": 1, "strategy": strategy("exact")}], "t.jsonl")
+    assert draw().code == 0
+    page = Page()
+    assert "img" not in dict(page.tags)
+    assert {
+        *(tag, tag + "?", "p 50.0%, rank 1", "p <0.1%, rank >100", "plain decoding 0.0%"),
+        f"Run 1: auto, sized by cost, verified by tilt (strength {tag})",
+        *("Run 2: 2 strategies", "Run 2, request 0: auto, sized by cost, verified by exact"),
+    } <= set(page.texts)
+
+
+@pytest.mark.parametrize("name", trace_file.OPTIONAL_FIELDS)
+@pytest.mark.parametrize("value", [[], [[]] * 3, {"drafter": 1}, -1])
+def test_a_damaged_optional_field_is_named(draw, name, value):
+    write_records([STEP | {name: value}], "t.jsonl")
+    assert f'line 1: "{name}" is missing or damaged' in draw().err
