@@ -15,6 +15,7 @@ from predictor.files.writing import Paths, numbered
 from predictor.options.built_in import built_in_names
 from predictor.options.config_file import read_config
 from predictor.options.declaration import CheckedOptions, Group, given_names, options_of, refuse_unknown
+from predictor.options.fastdeploy import with_speculative_config
 from predictor.options.kinds import (
     Boolean,
     ByteSize,
@@ -38,6 +39,7 @@ from predictor.options.paddlenlp_flags import (
     PaddleNLPFlags,
     PaddleNLPModelFlags,
 )
+from predictor.options.verifier_aliases import VERIFIER_ALIASES, is_alias, meaning_of, without_alias
 
 MAX_TOKENS = 2**31 - 1  # positions and token ids are int32 in the ops
 LONGEST_DRAFT = 256
@@ -169,7 +171,8 @@ class GenerationSettings(CheckedOptions):
         None,
         ChoiceOrPlugin(built_in_names("verifiers")),
         "The verifier, which decides how much of a draft stands. Unless given it is exact, which keeps the "
-        "text. A request may name a built-in one, or in Python give a Verifier.",
+        "text. A request may name a built-in one, or in Python give a Verifier. FastDeploy's names topp, "
+        "greedy and target_match work too.",
     )
     speculate_verify_options: dict[str, Any] = SPECULATION.option(
         {},
@@ -227,7 +230,8 @@ class GenerationSettings(CheckedOptions):
 # As one request may set them: no request may name code to load.
 REQUEST_OPTIONS = dict(options_of(GenerationSettings))
 REQUEST_OPTIONS["speculate_verify_strategy"] = replace(
-    REQUEST_OPTIONS["speculate_verify_strategy"], kind=Choice(built_in_names("verifiers"))
+    REQUEST_OPTIONS["speculate_verify_strategy"],
+    kind=Choice((*built_in_names("verifiers"), *VERIFIER_ALIASES)),
 )
 
 
@@ -337,6 +341,12 @@ class _OwnOptions(GenerationSettings):
         Keywords(),
         "Keyword arguments for the constructor of a plug-in that speculate_draft_policy names.",
     )
+    speculative_config: dict[str, Any] | str | None = SPECULATION.option(
+        None,
+        Keywords(),
+        "FastDeploy's settings, with its defaults. They are turned into the options above, and fill in "
+        "those that are not given.",
+    )
 
     mask_token_id: int | None = BLOCKS.option(
         None,
@@ -406,6 +416,10 @@ class PredictorArgument(PaddleNLPFlags, _OwnOptions):
             config = read_config(self.config, options_of(PredictorArgument, ModelArgument))
             for name, value in _beneath(config, self).items():
                 setattr(self, name, value)
+        if self.speculative_config is not None:
+            for name, value in with_speculative_config(_given_values(self)).items():
+                setattr(self, name, value)
+            self.speculative_config = None  # arguments that mean the same are then equal
         super().__post_init__()
 
 
@@ -424,9 +438,13 @@ def written_files(arguments: PredictorArgument) -> Paths:
     return {"trace": arguments.trace, "draft_memory": memory}
 
 
+def _given_values(arguments: PredictorArgument) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in given_names(arguments)}
+
+
 def _beneath(weaker: Mapping[str, Any], arguments: PredictorArgument) -> dict[str, Any]:
     """What a weaker source of options adds to those that were given."""
-    given = {name: getattr(arguments, name) for name in given_names(arguments)}
+    given = _given_values(arguments)
     return {
         name: value
         for name, value in layered(weaker, given).items()
@@ -435,9 +453,14 @@ def _beneath(weaker: Mapping[str, Any], arguments: PredictorArgument) -> dict[st
 
 
 def with_model_defaults(arguments: PredictorArgument, own: Mapping[str, Any]) -> PredictorArgument:
-    """A copy in which the model's `own` settings replace our defaults. They still don't count as given."""
+    """A copy in which the model's `own` settings replace our defaults. They still don't count as given.
+
+    Its verifier goes by our name, which is the only one that the engine knows.
+    """
     filled = copy.copy(arguments)
     vars(filled).update(_beneath(own, arguments))
+    if is_alias(filled.speculate_verify_strategy):
+        vars(filled).update(meaning_of(filled.speculate_verify_strategy, filled.speculate_verify_options))
     return filled
 
 
@@ -454,6 +477,7 @@ def request_settings(shared: PredictorArgument, overrides: Mapping[str, object])
         for name, value in overrides.items()
         if value is not None
     }
+    own = without_alias(own)
     settings = layered(values, own)
     if settings["speculate_verify_strategy"] == shared.speculate_verify_strategy:
         given = own.get("speculate_verify_options", {})

@@ -16,6 +16,7 @@ from predictor.errors import PredictorError
 from predictor.options.config_file import read_config
 from predictor.options.declaration import CheckedOptions, Option, did_you_mean, options_of
 from predictor.options.escapes import as_meant
+from predictor.options.fastdeploy import with_speculative_config
 from predictor.options.foreign_names import SHORT_FLAGS
 from predictor.options.kinds import Keywords, Several, Strings, TokenBiases
 from predictor.options.layering import layered
@@ -39,7 +40,7 @@ class Given:
 
     @property
     def values(self) -> dict[str, Any]:
-        return layered(self.config, self.flags)
+        return with_speculative_config(layered(self.config, self.flags))
 
     def build(self, cls: type[Arguments], **defaults: object) -> Arguments:
         """The arguments from flags, then the config, then `defaults`, then the class's own defaults."""

@@ -19,7 +19,7 @@ _THEIRS = {
     "quant_type": "quantization quantize load_in_8bit load_in_4bit",
     "lora_path": "lora lora_modules adapter adapter_path",
     "chat_template": "chat_template_file",
-    "speculate_method": "speculative_config speculative_method spec_type",
+    "speculate_method": "speculative_method spec_type",
     "draft_model_name_or_path": "model_draft draft_model speculative_model assistant_model",
     "speculate_max_draft_token_num": (
         "num_speculative_tokens num_assistant_tokens num_draft_tokens prompt_lookup_num_tokens "

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from predictor.options.built_in import built_in_names
+from predictor.options.verifier_aliases import is_alias
 
 # Each with the value at which it asks for no sampling.
 SAMPLING_SETTINGS = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0}
@@ -22,9 +23,7 @@ def layered(weaker: Mapping[str, Any], stronger: Mapping[str, Any]) -> dict[str,
     if "max_length" in stronger and "min_length" in weaker:
         values["min_length"] = min(weaker["min_length"], stronger["max_length"])
     verifier = stronger.get("speculate_verify_strategy")
-    if verifier in built_in_names("verifiers") and weaker.get("speculate_verify_strategy") not in (
-        None,
-        verifier,
-    ):
+    is_ours = verifier in built_in_names("verifiers") or is_alias(verifier)
+    if is_ours and weaker.get("speculate_verify_strategy") not in (None, verifier):
         values.pop("speculate_verify_options", None)  # they are the other verifier's
     return values | dict(stronger)

@@ -16,6 +16,7 @@ from predictor.arguments import (
 )
 from predictor.errors import PredictorError
 from predictor.options.kinds import Boolean, Integer, TokenBiases
+from predictor.options.verifier_aliases import without_alias
 from predictor.server import route_fields as declared
 from predictor.server.errors import ApiError, bad_field
 from predictor.server.field_names import (
@@ -137,11 +138,15 @@ class Fields:
         shared = with_model_defaults(arguments, left)
         if "min_length" in own:
             _require_room_for_least(own["min_length"], own.get("max_length", shared.max_length), spelt)
+        try:
+            own = without_alias(own)
+        except PredictorError as error:
+            raise ApiError(400, str(error), "speculate_verify_strategy") from None
         settings = request_settings(shared, own)
         texts.require_known("logit_bias", settings.logit_bias)
         texts.require_known("stop_token_ids", settings.stop_token_ids)
         try:
-            check_verify_options(settings, arguments)
+            check_verify_options(settings, shared)
         except PredictorError as error:
             raise ApiError(400, str(error), "speculate_verify_options") from None
         if refusal := texts.refusals.get(settings.decode_strategy):

@@ -248,6 +248,16 @@ def test_requests_with_their_own_speculation_share_a_batch(server, solo):
     assert len({reply.choices[0].text for reply in replies}) > 1  # the lossy strategies took effect
 
 
+def test_fastdeploy_names_are_our_verifiers(server):
+    def answer(strategy, **options):
+        extra = {"speculate_verify_strategy": strategy, "speculate_verify_options": options}
+        reply = complete(server, "abcabcabc", seed=3, max_tokens=60, logit_bias=LETTERS, extra_body=extra)
+        return reply.choices[0].text
+
+    assert answer("TopP") == answer("topp_window")
+    assert answer("greedy") == answer("relaxed", relaxed_topk=1) != answer("exact") == answer("target_match")
+
+
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 REFUSED = [
     ("tools", {"tools": [{"type": "function", "function": {"name": "f"}}]}),
@@ -296,6 +306,11 @@ REFUSED = [
     ("speculative.p_min", {"speculative": {"p_min": 2}}),
     ("speculative.type", {"speculative.type": "ngram"}),
     ("speculate_verify_strategy", {"speculate_verify_strategy": "tests.scripted:Once"}),
+    (
+        "speculate_verify_strategy",
+        {"speculate_verify_strategy": "greedy", "speculate_verify_options": {"relaxed_topk": 2}},
+    ),
+    ("speculative_config", {"speculative_config": {"method": "ngram"}}),
     ("speculate_method", {"speculate_method": "tests.scripted:Once"}),
     ("lora_path", {"lora_path": "adapter"}),
     ("chat_template", {"chat_template": "{{ 1 }}"}),
