@@ -85,7 +85,10 @@ class LoadedModel:
         self.limits = ModelLimits(runner.context, vocabulary, mend)
         self.reference_encoder = ReferenceEncoder(self.tokenizer, vocabulary)
         if arguments.trace or arguments.verbose:
-            self.engine.listeners.append(Tracer(self.tokenizer, arguments.trace, arguments.verbose))
+            speculation.explains = True
+            self.engine.listeners.append(
+                Tracer(self.tokenizer, arguments.trace, arguments.verbose, self.strategies)
+            )
 
     def describe(self) -> str:
         runner = self.engine.runner

@@ -39,7 +39,7 @@ class Front:
 
     def __init__(self, folder, own=None, **flags):
         self.arguments = with_model_defaults(PredictorArgument(model_name_or_path=folder, **flags), own or {})
-        self.model = Ready("base", "", 512, 261, 1, False, None, self.arguments)
+        self.model = Ready("base", "", 512, 261, 1, False, {}, self.arguments)
         self.texts = Texts(self.model)
 
     def read(self, kind, **body):
