@@ -22,7 +22,6 @@ from predictor.evaluation.internals import engine_of
 from predictor.options.built_in import built_in_entry
 from predictor.options.declaration import options_of
 from predictor.options.paddlenlp_flags import LACKING, NO_EFFECT
-from predictor.verifiers.rejection import ACCEPT_STREAM
 from tests.heads import hidden_states, write_constant_head
 from tests.promises.surface import options_of_command
 from tests.scripted import Once, load, write_markov_model
@@ -172,7 +171,7 @@ def verify_example(example, folder):
         verdict = verify(draft, rows, request)
         seen.update(accepted=len(verdict.path), bonus=names[verdict.token])
         seen["drawn"] = [names[row.drawn] for row in rows]
-        seen["uniforms"] = [round(row.uniform(ACCEPT_STREAM), 2) for row in rows[: len(verdict.path) + 1]]
+        seen["uniforms"] = [round(row.uniform(), 2) for row in rows[: len(verdict.path) + 1]]
         return verdict
 
     verifier.verify = record

@@ -7,6 +7,7 @@ from predictor import PredictorArgument
 from predictor.cli.flags import parse_flags
 from predictor.errors import PredictorError
 from predictor.evaluation.sides import plan_sides
+from predictor.evaluation.sweeps import Config
 from predictor.options.fastdeploy import KEYS
 from predictor.options.verifier_aliases import VERIFIER_ALIASES, is_installed
 from tests.scripted import PROMPTS, answers, load
@@ -99,7 +100,7 @@ def test_every_key_is_documented():
 
 
 def test_benchmarked_configs_share_their_plain_side():
-    configs = {method: {"speculative_config": {"method": method}} for method in ("ngram", "suffix")}
+    configs = [Config(method, {"speculative_config": {"method": method}}) for method in ("ngram", "suffix")]
     assert [side.name for side in plan_sides(configs, noise_floor=False)] == ["plain", "ngram", "suffix"]
 
 

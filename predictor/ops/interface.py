@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -105,10 +106,14 @@ class Ops(ABC):
         return self.run(Program.of(Embed(table.inputs, table, 0)), Call([tokens]))[0]
 
     def take_rows(self, x: Tensor, rows: Sequence[int]) -> Tensor:
-        width = x.shape[1]
-        return self.run(Program.of(Input(width, 0), Take(width, Value(0, width), 0)), Call([rows], [x]))[0]
+        return self.run(_taking(x.shape[1]), Call([rows], [x]))[0]
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """`x @ matrix.T`"""
         product = Linear(matrix.outputs, Value(0, matrix.inputs), matrix)
         return self.run(Program.of(Input(matrix.inputs, 0), product), Call(inputs=[x]))[0]
+
+
+@cache
+def _taking(width: int) -> Program:
+    return Program.of(Input(width, 0), Take(width, Value(0, width), 0))

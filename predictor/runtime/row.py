@@ -16,6 +16,7 @@ from predictor.state.draft import Distribution
 
 TOKEN, PROBABILITY, RAW_LOGPROB = range(3)
 WIDE_TOP = 128  # tokens that nearly always hold all that top_p leaves, at a fraction of a whole row's cost
+MAX_PROPOSALS = MAX_SINGLE_LOOK_UPS = 16  # about what a whole row costs
 
 
 class Query(NamedTuple):
@@ -25,6 +26,7 @@ class Query(NamedTuple):
     top_count: int = 1
     wants_entropy: bool = False
     is_unfiltered: bool = False
+    key: tuple[int, int] | None = None  # of another draw
 
 
 def step_key(seed: int, first_position: int, position: int, stream: int) -> tuple[int, int]:
@@ -62,6 +64,7 @@ class Row:
         self._first_position = first_position  # of the step
         self._look_up = look_up
         self._is_adjusted = is_adjusted  # by a penalty, a bias or a ban
+        self._single_look_ups = 0
         self.position = position
 
     @property
@@ -92,7 +95,7 @@ class Row:
     def probability(self, token: int) -> float:
         """The chance that plain decoding draws this token.
 
-        It is free for the draw, the top tokens and the tokens drafted here. Others fetch the whole row.
+        It is free for the draw, the top tokens and the tokens drafted here. Others ask the sampler again.
         """
         return self._entry(token)[PROBABILITY]
 
@@ -112,10 +115,9 @@ class Row:
     @property
     def entropy(self) -> float:
         """Of `probability`, in nats: 0 under greedy decoding. It does not fetch the row."""
-        chances = self.top_probs
-        if chances[-1] > 0 and chances[0] < 1:
+        if not self._is_all_listed:
             return self._entropies[0]
-        return max(-sum(chance * math.log(chance) for chance in chances if chance > 0), 0.0)
+        return max(-sum(chance * math.log(chance) for chance in self.top_probs if chance > 0), 0.0)
 
     @property
     def raw_entropy(self) -> float:
@@ -130,20 +132,34 @@ class Row:
         tokens, chances = self._support
         return tokens.copy(), chances.copy()
 
-    def residual(
-        self, drafted: int | Distribution, weight: float = 1.0
-    ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-        """The tokens for which `weight * p - q` is above 0, and those differences, for `draw`.
+    def draw_residual(self, drafted: int | Distribution, weight: float = 1.0, stream: int = 1) -> int | None:
+        """A token drawn in proportion to `max(0, weight * p - q)`, or None in proportion to `1 - weight`.
 
-        p is `probability`. q is one of `Draft.distributions`, or else all on this token.
+        p is `probability`. q is one of `Draft.distributions`, or else all on this token. It is None too if
+        nothing is left. The noise is keyed as in `uniform`, but apart from it.
         """
+        is_copy, theirs = isinstance(drafted, Integral), cast(Distribution, drafted)
+        low, high = self._step_key(stream)
+        key = partial(noise_key, high << 32 | low)
+        if is_copy and weight < 1:  # what is left is known, so None needs no proposal
+            passing = weight * self.probability(cast(int, drafted))
+            if uniforms(key(0, 3), 0)[0] * (1 - passing) < 1 - weight:
+                return None
+            weight = 1
+        # A proposal from p ends in each outcome in those proportions, and costs far less than a whole row.
+        for turn in range(0 if self._is_all_listed else MAX_PROPOSALS):
+            coin = uniforms(key(turn, 1), 0)[0]
+            if coin >= weight:
+                return None
+            entry = self._look_up(Query(key=key(turn)))[0]
+            token = int(entry[TOKEN])
+            if coin * entry[PROBABILITY] > (token == drafted if is_copy else theirs.probability(token)):
+                return token
         tokens, chances = self._support
-        if isinstance(drafted, Integral):
-            theirs = np.array(tokens == drafted, np.float64)
-        else:
-            theirs = _chances_of(cast(Distribution, drafted), tokens)
-        left = weight * chances - theirs
-        return tokens[left > 0], left[left > 0]
+        left = weight * chances - (tokens == drafted if is_copy else _chances_of(theirs, tokens))
+        ends = np.cumsum(np.maximum(left, 0))
+        place = ends.searchsorted(uniforms(key(0, 2), 0)[0] * (ends[-1] + 1 - weight), "right")
+        return int(tokens[place]) if place < len(tokens) else None
 
     def probabilities(self) -> NDArray[np.float64]:
         """The whole row of `probability`, by token id."""
@@ -173,6 +189,11 @@ class Row:
     def _step_key(self, stream: int) -> tuple[int, int]:
         return step_key(self._seed, self._first_position, self.position, stream)
 
+    @property
+    def _is_all_listed(self) -> bool:
+        """Whether the top tokens are all that can be drawn."""
+        return self._listed[self._top_count][PROBABILITY] == 0 or self._listed[1][PROBABILITY] >= 1
+
     @cached_property
     def _listed(self) -> list[list[float]]:
         return self._entries.tolist()  # type: ignore[no-any-return]
@@ -188,7 +209,7 @@ class Row:
     @cached_property
     def _support(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
         entries = self._entries[1 : 1 + self._top_count]
-        if entries[-1, PROBABILITY] > 0 and entries[0, PROBABILITY] < 1:
+        if not self._is_all_listed:
             wide = self._look_up(Query(top_count=WIDE_TOP))
             entries = wide[1 : 1 + len(wide) // 2]
             entries = self._whole if entries[-1, PROBABILITY] > 0 else entries
@@ -203,6 +224,9 @@ class Row:
         for entry in self._listed:
             if entry[TOKEN] == token:
                 return entry
+        self._single_look_ups += 1
+        if self._single_look_ups <= MAX_SINGLE_LOOK_UPS and "_whole" not in vars(self):
+            return self._look_up(Query((token,)))[-1].tolist()  # type: ignore[no-any-return]
         return self._whole[token].tolist()  # type: ignore[no-any-return]
 
 

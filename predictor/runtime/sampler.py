@@ -145,6 +145,8 @@ class Sampler:
         )
         if query.is_unfiltered:
             line = line._replace(temperature=1, top_k=0, top_p=1, min_p=0, late_temperature=0)
+        if query.key:
+            line = line._replace(key_low=query.key[0], key_high=query.key[1])
         tokens: Any = np.concatenate([table.tokens, asked])
         alone = self._ops.take_rows(logits, [first + row])
         top_count = min(query.top_count, self._vocabulary)

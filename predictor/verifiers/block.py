@@ -8,8 +8,6 @@ from predictor.state.draft import Draft
 from predictor.state.request import Request
 from predictor.verifiers.base import Explanation, Verdict, Verifier, VerifierEntry, explained_path
 
-ACCEPT_STREAM, REMAINDER_STREAM = 1, 2
-
 
 class BlockVerification(Verifier):
     """A token that `rejection` would refuse may stand, if the ones after it are likelier than the drafter
@@ -25,15 +23,14 @@ class BlockVerification(Verifier):
         for node, token in enumerate(draft.tokens):
             q = draft.distributions[node].probability(token) if draft.distributions else 1.0
             weights.append(min(1.0, weights[-1] * rows[node].probability(token) / q) if weights[-1] else 0.0)
-        if weights[-1] and rows[-1].uniform(ACCEPT_STREAM) < weights[-1]:
+        if weights[-1] and rows[-1].uniform() < weights[-1]:
             return Verdict(range(len(draft)), rows[-1].drawn)
         # The longest prefix that passes stands. With a weight of 1, as the empty one has, it always does.
         for count in reversed(range(len(draft))):
             if weight := weights[count]:
-                row = rows[count]
-                tokens, left = row.residual((draft.distributions or draft.tokens)[count], weight)
-                if len(tokens) and row.uniform(ACCEPT_STREAM) * (left.sum() + 1 - weight) < left.sum():
-                    return Verdict(range(count), row.draw(tokens, left, REMAINDER_STREAM))
+                other = rows[count].draw_residual((draft.distributions or draft.tokens)[count], weight)
+                if other is not None:
+                    return Verdict(range(count), other)
         return Verdict((), rows[0].drawn)  # p and q differ by rounding alone
 
     def matches_plain(self, settings: GenerationSettings) -> bool:

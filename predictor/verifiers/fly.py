@@ -17,7 +17,6 @@ from predictor.verifiers.base import (
     window_caveat,
 )
 
-MATCH_STREAM, BONUS_STREAM = 1, 2  # it looks beyond where it cuts, so it needs noise that is new in each step
 USUAL_DRAFT = 15
 
 
@@ -43,7 +42,8 @@ class Fly(Verifier):
         row = rows[count]
         if count == len(draft) or row.drawn != draft.tokens[count]:
             return Verdict(range(count), row.drawn)
-        return Verdict(range(count), row.draw(*row.residual(row.drawn), BONUS_STREAM))
+        other = row.draw_residual(row.drawn)
+        return Verdict(range(count), row.drawn if other is None else other)
 
     def _may_stand(self, node: int, draft: Draft, rows: Sequence[Row]) -> bool:
         entropy = -sum(p * math.log(p) for p in rows[node].raw_top_probs[:3] if p > 0)
@@ -88,8 +88,9 @@ def _match_chance(token: int, row: Row) -> float:
 
 
 def _matches(token: int, row: Row) -> bool:
+    """Not by `drawn`: the rule looks beyond where it cuts, so it needs noise that is new in each step."""
     chance = _match_chance(token, row)
-    return chance == 1 or (chance > 0 and row.uniform(MATCH_STREAM) < chance)
+    return chance == 1 or (chance > 0 and row.uniform() < chance)
 
 
 def _fill_in(settings: GenerationSettings, usual_length: int) -> dict[str, int]:

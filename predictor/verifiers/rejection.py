@@ -8,8 +8,6 @@ from predictor.state.draft import Draft
 from predictor.state.request import Request
 from predictor.verifiers.base import Explanation, Verdict, Verifier, VerifierEntry, explained_path
 
-ACCEPT_STREAM, REMAINDER_STREAM = 1, 2
-
 
 class Rejection(Verifier):
     """p is the row's final distribution. q is what the token was drawn from: all on it, for a copy."""
@@ -21,12 +19,10 @@ class Rejection(Verifier):
     def verify(self, draft: Draft, rows: Sequence[Row], request: Request) -> Verdict:
         for node, token in enumerate(draft.tokens):
             row, q = rows[node], draft.distributions[node].probability(token) if draft.distributions else 1.0
-            if row.uniform(ACCEPT_STREAM) * q >= row.probability(token):
-                tokens, left = row.residual((draft.distributions or draft.tokens)[node])
+            if row.uniform() * q >= row.probability(token):
+                other = row.draw_residual((draft.distributions or draft.tokens)[node])
                 # Nothing is left only if p and q differ by rounding alone.
-                return Verdict(
-                    range(node), row.draw(tokens, left, REMAINDER_STREAM) if len(tokens) else row.drawn
-                )
+                return Verdict(range(node), row.drawn if other is None else other)
         return Verdict(range(len(draft)), rows[len(draft)].drawn)
 
     def matches_plain(self, settings: GenerationSettings) -> bool:

@@ -203,7 +203,12 @@ def edges(schema):
 
 
 ODD_VALUES = [None, True, False, -3, -2, -1, 0, 1, 2, 0.5, "", "a", [], [1], ["a"], [[1]], {}, {"a": 1}]
-OF_THE_MODEL = ("but ids run from 0", "is empty, so there is nothing", "tokens alone; raise src_length")
+OF_THE_MODEL = (
+    "takes no speculate_verify_options",
+    "but ids run from 0",
+    "is empty, so there is nothing",
+    "tokens alone; raise src_length",
+)
 PARTS = [{"type": "text", "text": "a"}]
 STRUCTURES = {
     "prompt": [["a", 1], ["a", [1, "b"]], [[]], [[1], 1], [-1]],

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from predictor import Draft, Drafter
+from predictor import Draft, Drafter, Verdict, Verifier
 from predictor.evaluation.internals import engine_of
 from predictor.options.built_in import built_in_names
 from tests.scripted import PROMPTS, Once, TreeOracle, answers, load, load_drafting, total, write_markov_model
@@ -222,3 +222,28 @@ def test_with_a_sampling_draft_model_block_accepts_more_than_rejection(model, dr
         return np.mean(counts)
 
     assert accepted("block") > accepted("rejection") + 0.1
+
+
+@pytest.mark.parametrize("proposals", [0, 1, 16])
+@pytest.mark.parametrize(("drafted", "weight"), [("a", 1), ("b", 0.5), (None, 0.95), (None, 0.8)])
+def test_the_residual_is_drawn_alike_by_proposals_and_from_the_whole_row(
+    model, monkeypatch, proposals, drafted, weight
+):
+    class Keeping(Verifier):
+        sees_empty_drafts, rows = True, []
+
+        def verify(self, draft, rows, request):
+            self.rows.append(rows[0])
+            return Verdict((), rows[0].drawn)
+
+    monkeypatch.setattr("predictor.runtime.row.MAX_PROPOSALS", proposals)
+    load(model, Once(), Keeping(), **SAMPLING, max_length=2).predict(["a", "c"])
+    p, q = (next(r for r in Keeping.rows if r.top_probs[0] == pytest.approx(top)) for top in (0.5, 0.35))
+    theirs = {drafted: 1} if drafted else MODEL["c"]
+    weights = {ord(token): max(weight * own - theirs.get(token, 0), 0) for token, own in MODEL["a"].items()}
+    chances = enumeration.normalised(weights | {None: 1 - weight})
+    seen = Counter(p.draw_residual(ord(drafted) if drafted else q, weight, stream) for stream in range(1500))
+    assert seen.keys() == chances.keys()
+    assert (
+        stats.chisquare([seen[end] for end in chances], [1500 * c for c in chances.values()]).pvalue > 0.001
+    )
