@@ -10,6 +10,10 @@
 #include "common/weight_layout.h"
 #include "cpu/team.h"
 
+#if defined(__x86_64__) && __has_include(<avxvnniintrin.h>)  // GCC 11, Clang 12
+#define PREDICTOR_HAS_AVX_VNNI
+#endif
+
 namespace predictor::cpu {
 
 // out = finish(RMSNorm(x) @ weight^T + addend) + bias

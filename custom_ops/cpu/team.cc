@@ -39,6 +39,8 @@ class Signal {
         if (ready()) return;
 #if defined(__x86_64__)
         __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        asm volatile("yield");
 #endif
       }
       waited = std::chrono::duration_cast<microseconds>(std::chrono::steady_clock::now() - start);

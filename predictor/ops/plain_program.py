@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from predictor.ops import program as code
 from predictor.ops.framework import paddle, share
-from predictor.ops.operands import GATE_RUN, Matrix, Tensor
-from predictor.ops.plain_rounding import round_activations, round_to_half
+from predictor.ops.operands import FORMAT_BITS, GATE_RUN, Matrix, Tensor
+from predictor.ops.plain_rounding import round_activations, round_activations_in_sets, round_to_half
 
 
 def _tensor(array: NDArray[Any]) -> Tensor:
@@ -70,11 +70,15 @@ class Interpreter:
 
     def product(self, x: Tensor, own: code.Linear) -> Tensor:
         def multiply(x: Tensor, matrix: Matrix) -> Tensor:
-            rounded = round_activations(x) if matrix.format.startswith("int") else x
+            rounded = self.rounded(x, FORMAT_BITS[matrix.format]) if matrix.format.startswith("int") else x
             return paddle.matmul(rounded, matrix.data, transpose_y=True)
 
         out = multiply(x, own.matrix)
         return out + multiply(multiply(x, own.adapter.down), own.adapter.up) if own.adapter else out
+
+    def rounded(self, x: Tensor, bits: int) -> Tensor:
+        """What integer weights of `bits` are multiplied by."""
+        return round_activations(x)
 
     def norm(self, own: code.Norm, x: Tensor) -> Tensor:
         by_run = own.norm._replace(weight=own.norm.weight.reshape([-1, own.size]))
@@ -123,6 +127,11 @@ class Interpreter:
             attended = paddle.matmul(paddle.nn.functional.softmax(scores), values)
             outputs.append(attended.transpose([2, 0, 1, 3]).reshape([len(members), -1]))
         return paddle.concat(outputs)
+
+
+class Avx2Interpreter(Interpreter):
+    def rounded(self, x: Tensor, bits: int) -> Tensor:
+        return round_activations_in_sets(x, bits)
 
 
 def _values_of(instruction: code.Instruction) -> list[code.Value]:

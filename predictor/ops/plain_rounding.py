@@ -53,3 +53,16 @@ def round_activations(x: Tensor) -> Tensor:
     groups = _groups(x)
     scale = groups.abs().max(-1, keepdim=True) / 127
     return ((groups * _reciprocal(scale)).round() * scale).flatten(1)[:, : x.shape[1]]
+
+
+def round_activations_in_sets(x: Tensor, bits: int) -> Tensor:
+    """As the avx2 kernels do, for weights of `bits`: custom_ops/cpu/kernels/dots_narrow.h."""
+    run = 4 if bits == 8 else 8
+    sets = _groups(x).reshape([-1, GROUP // 4 // run, run, 2, 2])  # a set lies along axes 2 and 4
+    most = sets.abs().max([2, 4], keepdim=True)
+    if bits == 8:
+        most = most.maximum(sets.sum(4, keepdim=True).abs().max(2, keepdim=True))
+    steps = (sets.abs().sum([2, 4], keepdim=True) / (32767 // 2 ** (bits - 1) - run)).maximum(most / 127)
+    unit = steps.max([1, 3], keepdim=True) / 255.9
+    scale = (steps * _reciprocal(unit) + 0.501).round() * unit
+    return ((sets * _reciprocal(scale)).round() * scale).reshape([x.shape[0], -1])[:, : x.shape[1]]

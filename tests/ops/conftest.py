@@ -1,6 +1,7 @@
 import pytest
 
 from predictor.ops.loading import instruction_sets, load_ops
+from predictor.ops.plain_program import Avx2Interpreter
 
 
 def pytest_generate_tests(metafunc):
@@ -15,5 +16,8 @@ def ops(kernels):
 
 
 @pytest.fixture
-def twin():
-    return load_ops(1, "plain")
+def twin(request):
+    plain = load_ops(1, "plain")
+    if "kernels" in request.fixturenames and request.getfixturevalue("kernels") == "avx2":
+        plain.interpreter = Avx2Interpreter
+    return plain

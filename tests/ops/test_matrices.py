@@ -98,6 +98,20 @@ def test_linear_agrees_with_the_twin(ops, twin, format):
                 np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.parametrize(("format", "half"), [("int8", 128), ("int6", 32), ("int4", 8)])
+def test_no_sum_overflows_at_the_extreme_codes(ops, format, half):
+    """Every pattern of the lowest and the highest code, against activations that are all alike or sparse."""
+    rng = np.random.default_rng(7)
+    levels = np.where(rng.random((96, 32)) < np.linspace(0, 1, 96)[:, None], half - 1, -half)
+    levels[:, -1] = -half  # so that the scale is 1
+    matrix = packed(ops, levels.astype(np.float32), format)
+    np.testing.assert_array_equal(unpacked(ops, matrix), levels)
+    x = np.concatenate([np.sign(levels), -np.sign(levels), np.ones((96, 32))]).astype(np.float32)
+    x = np.concatenate([x * (rng.random(x.shape) < share) for share in (1, 0.5, 0.2)])
+    error = np.abs(linear(ops, x, matrix) - x @ levels.T)
+    assert (error <= 0.02 * half * np.abs(x).sum(1, keepdims=True)).all()
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_row_of_linear_is_the_same_bits_in_any_pass(ops, kernels, format):
     for outputs, inputs in [(75, fitted(70, format)), (224, fitted(1100, format))]:

@@ -2,12 +2,15 @@
 constexpr int kLanes = 16;
 constexpr int kAccumulators = 24;
 constexpr int kFloatTileRows = 12, kIntegerTileRows = 6;
+constexpr int kWideIntegerSums = 16;
 constexpr int kMostCompactTiles = 4;
 constexpr int kPrefetchBytes = 8192;
 
 #include "cpu/kernels/vectors.h"
 
 PREDICTOR_INLINE Floats MulAdd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+PREDICTOR_INLINE Floats AddProduct(Floats sum, Floats a, Floats b) { return MulAdd(a, b, sum); }
 
 template <typename V>
 PREDICTOR_INLINE V InOrder(V sums) {
@@ -37,17 +40,9 @@ PREDICTOR_INLINE Words LookUp(Words table, Words indices) {
   return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
 }
 
-template <int kBits>
-PREDICTOR_INLINE Ints DotBegin(int32_t bias) {
-  return Splat<Ints>(bias);
-}
+#define PREDICTOR_DOTS "cpu/kernels/dots_wide.h"
+constexpr bool kHasUnsignedDot = true;
 
-template <int kBits>
 PREDICTOR_INLINE Ints Dot(Ints sums, Words codes, Words x) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(x)));
-}
-
-template <int kBits>
-PREDICTOR_INLINE Ints DotEnd(Ints sums, int32_t /*bias*/) {
-  return sums;
 }

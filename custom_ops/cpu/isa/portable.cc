@@ -11,7 +11,9 @@ constexpr int kAccumulators = 8;
 // The most rows in a tile of the matrix product. An integer tile has a group's integer sums beside the float
 // ones.
 constexpr int kFloatTileRows = 4, kIntegerTileRows = 2;
-// More tiles than this share one expanded copy of a compact panel.
+// The most sums of an integer tile that is wider than two vectors.
+constexpr int kWideIntegerSums = 4;
+// If a compact panel has more tiles than this, the first keeps it expanded for the others.
 constexpr int kMostCompactTiles = 4;
 // How far ahead a single sweep asks for weights.
 constexpr int kPrefetchBytes = 8192;
@@ -22,6 +24,9 @@ constexpr bool kHasBf16Dot = false;
 
 // a * b + c. Whether it rounds once or twice is fixed for an instruction set.
 PREDICTOR_INLINE Floats MulAdd(Floats a, Floats b, Floats c) { return a * b + c; }
+
+// The same, in the inner loop of a tile.
+PREDICTOR_INLINE Floats AddProduct(Floats sum, Floats a, Floats b) { return MulAdd(a, b, sum); }
 
 // Has the compiler finish this sum here, in a register, where an instruction set needs that for speed.
 template <typename V>
@@ -74,14 +79,10 @@ PREDICTOR_INLINE Words LookUp(Words table, Words indices) {
   return Words(found);
 }
 
-// A group's integer dot product is DotEnd(Dot(...Dot(DotBegin(bias), codes, x)...), bias), where `bias`
-// takes out the codes' zero point. In each lane, Dot adds 4 unsigned codes times 4 signed activations.
-template <int kBits>
-PREDICTOR_INLINE Ints DotBegin(int32_t bias) {
-  return Splat<Ints>(bias);
-}
+// If not, Dot takes its codes as signed, and 8-bit ones are centred for it.
+constexpr bool kHasUnsignedDot = true;
 
-template <int kBits>
+// In each lane, adds 4 unsigned codes times 4 signed activations.
 PREDICTOR_INLINE Ints Dot(Ints sums, Words codes, Words x) {
   typedef int16_t Pairs __attribute__((vector_size(16)));
   const Words even = Words(Pairs(codes & 0x00ff00ff) * (Pairs(x << 8 & 0xff00ff00) >> 8));
@@ -89,11 +90,8 @@ PREDICTOR_INLINE Ints Dot(Ints sums, Words codes, Words x) {
   return sums + (Ints(even << 16) >> 16) + (Ints(even) >> 16) + (Ints(odd << 16) >> 16) + (Ints(odd) >> 16);
 }
 
-template <int kBits>
-PREDICTOR_INLINE Ints DotEnd(Ints sums, int32_t /*bias*/) {
-  return sums;
-}
-
+// The header that builds a group's dot products from those.
+#define PREDICTOR_DOTS "cpu/kernels/dots_wide.h"
 #include "cpu/kernels/all.h"
 
 }  // namespace

@@ -1,16 +1,14 @@
 // One row's 32 activations, in the form that a weight format multiplies by.
-constexpr int kGroupVectors = kGroup / kLanes;
-
 struct FloatInputs {
   float values[kGroup];
 
-  PREDICTOR_INLINE void Fill(const Floats* x, int /*weight_bits*/) { std::memcpy(values, x, sizeof(values)); }
+  PREDICTOR_INLINE void Fill(const Floats* x) { std::memcpy(values, x, sizeof(values)); }
 };
 
 struct Bf16Inputs {
   uint16_t values[kGroup];
 
-  PREDICTOR_INLINE void Fill(const Floats* x, int /*weight_bits*/) {
+  PREDICTOR_INLINE void Fill(const Floats* x) {
     PREDICTOR_UNROLL
     for (int v = 0; v < kGroupVectors; ++v) {
       Store(values + v * kLanes, __builtin_convertvector(RoundToBf16(x[v]) >> 16, Shorts));
@@ -18,37 +16,9 @@ struct Bf16Inputs {
   }
 };
 
-// A scale for each group, not each row: one outlier would otherwise flatten the rest of its row.
-struct Int8Inputs {
-  int8_t values[kGroup];
-  float scale;
-  int32_t bias;  // -(the weights' zero point) * sum(values)
-
-  PREDICTOR_INLINE void Fill(const Floats* x, int weight_bits) {
-    Floats magnitudes = Abs(x[0]), poison = x[0] * 0.0f;
-    PREDICTOR_UNROLL
-    for (int v = 1; v < kGroupVectors; ++v) {
-      magnitudes = Max(magnitudes, Abs(x[v]));
-      poison += x[v] * 0.0f;
-    }
-    const float largest = FoldMax(magnitudes);
-    const float inverse = largest > 1e-30f ? 127 / largest : 0;
-    Floats sum{};
-    PREDICTOR_UNROLL
-    for (int v = 0; v < kGroupVectors; ++v) {
-      Store(values + v * kLanes, Narrow(RoundToInts(x[v] * inverse)));
-      sum += Round(x[v] * inverse);
-    }
-    // Rounding would hide a NaN or an infinity, so the scale carries it on.
-    const bool is_finite = !Any(poison != poison);
-    scale = is_finite ? largest / 127 : std::numeric_limits<float>::quiet_NaN();
-    bias = is_finite ? -static_cast<int32_t>(FoldSum(sum)) * (1 << (weight_bits - 1)) : 0;
-  }
-};
-
 template <Format kFormat>
 using InputsFor = std::conditional_t<
-    IsInteger(kFormat), Int8Inputs,
+    IsInteger(kFormat), IntegerInputs<Bits(kFormat)>,
     std::conditional_t<kFormat == Format::kBfloat16 && kHasBf16Dot, Bf16Inputs, FloatInputs>>;
 
 // What an RMSNorm multiplies these values by, before its weights.
@@ -74,6 +44,6 @@ void PrepareRow(const LinearJob& job, int row, Inputs* prepared, int stride) {
       values[v] = LoadUpTo(x + i, job.inputs - i);
       if (job.norm.weight) values[v] = values[v] * factor * LoadUpTo(job.norm.weight + i, job.inputs - i);
     }
-    prepared[static_cast<size_t>(group) * stride].Fill(values, Bits(job.weight.format));
+    prepared[static_cast<size_t>(group) * stride].Fill(values);
   }
 }

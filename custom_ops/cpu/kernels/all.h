@@ -1,9 +1,12 @@
 // The one kernel source. Each file in cpu/isa includes it after its thin layer, inside its own namespace.
 #include "cpu/kernels/vector_math.h"
 
-#include "cpu/kernels/activations.h"
 #include "cpu/kernels/codes.h"
 #include "cpu/kernels/compact.h"
+
+#include PREDICTOR_DOTS
+
+#include "cpu/kernels/activations.h"
 
 #include "cpu/kernels/linear_tile.h"
 

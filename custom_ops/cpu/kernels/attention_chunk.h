@@ -65,7 +65,7 @@ void ScoreKeys(const Query* queries, const T* const* pages, int count, const Cac
         for (int q = 0; q < kQueries; ++q) {
           const Floats value = Splat<Floats>(queries[q].values[d + half]);
           PREDICTOR_UNROLL
-          for (int v = 0; v < kAttentionVectors; ++v) sums[q][v] = MulAdd(key[v], value, sums[q][v]);
+          for (int v = 0; v < kAttentionVectors; ++v) sums[q][v] = AddProduct(sums[q][v], key[v], value);
         }
       }
     }
@@ -99,7 +99,7 @@ void WeighValues(const Query* queries, const T* const* pages, const T* const* ne
       for (int q = 0; q < kQueries; ++q) {
         const Floats weight = Splat<Floats>(weights[q][token]);
         PREDICTOR_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[q][v] = MulAdd(value[v], weight, sums[q][v]);
+        for (int v = 0; v < kVectors; ++v) sums[q][v] = AddProduct(sums[q][v], value[v], weight);
       }
     }
   }

@@ -45,18 +45,16 @@ struct SpilledGroup {
 
 PREDICTOR_INLINE bool IsSpilled(const uint8_t* group) { return Load<uint16_t>(group) == 0xffff; }
 
+PREDICTOR_INLINE void StorePairs(uint8_t* plain, int unit, int step, int at, TwoWords pairs) {
+  Store(plain + (2 * unit + step) * kStepBytes + at, pairs.first);
+  Store(plain + (2 * unit + step) * kStepBytes + at + kLine, pairs.second);
+}
+
 template <typename Group>
-PREDICTOR_INLINE void WritePlain(const Group& group, uint8_t* plain) {
-  for (int unit = 0; unit < kUnits; ++unit) {
-    PREDICTOR_UNROLL
-    for (int step = 0; step < 2; ++step, plain += kStepBytes) {
-      PREDICTOR_UNROLL
-      for (int at = 0; at < kLine; at += sizeof(Words)) {
-        const TwoWords pairs = group.Pairs(unit, step, at);
-        Store(plain + at, pairs.first);
-        Store(plain + kLine + at, pairs.second);
-      }
-    }
+void WritePlain(const Group& group, uint8_t* plain) {
+  for (int step = 0; step < 2 * kUnits; ++step) {
+    for (int at = 0; at < kLine; at += sizeof(Words))
+      StorePairs(plain, step / 2, step % 2, at, group.Pairs(step / 2, step % 2, at));
   }
 }
 

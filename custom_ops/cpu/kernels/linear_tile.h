@@ -27,6 +27,13 @@ struct Prefetcher {
   }
 };
 
+// How many times a tile asks, for each step of weights that it reads a part of.
+constexpr int StepLines(int vectors) { return std::max(kStepBytes / 64 * vectors / kPanelVectors, 1); }
+
+constexpr int GroupLines(Format format, int vectors) {
+  return GroupBytes(format) / kStepBytes * StepLines(vectors) + IsInteger(format);
+}
+
 template <int kRows, int kVectors, typename Weights>
 PREDICTOR_INLINE void AddInput(Floats (&sums)[kRows][kVectors], const Weights& weights, const FloatInputs* x,
                                int input) {
@@ -34,7 +41,7 @@ PREDICTOR_INLINE void AddInput(Floats (&sums)[kRows][kVectors], const Weights& w
   for (int r = 0; r < kRows; ++r) {
     const Floats value = Splat<Floats>(x[r].values[input]);
     PREDICTOR_UNROLL
-    for (int v = 0; v < kVectors; ++v) sums[r][v] = InOrder(MulAdd(weights[v], value, sums[r][v]));
+    for (int v = 0; v < kVectors; ++v) sums[r][v] = AddProduct(sums[r][v], weights[v], value);
   }
 }
 
@@ -56,24 +63,27 @@ PREDICTOR_INLINE void AddPair(Floats (&sums)[kRows][kVectors], const Words* pair
                               int input) {
   PREDICTOR_UNROLL
   for (int r = 0; r < kRows; ++r) {
-    const Words pair = Splat<Words>(Load<uint32_t>(x[r].values + input));
+    const Words pair = SplatWord(x[r].values + input);
     PREDICTOR_UNROLL
     for (int v = 0; v < kVectors; ++v) sums[r][v] = DotPairs(sums[r][v], pairs[v], pair);
   }
 }
 
-template <int kRows, int kVectors, typename Group, typename Inputs>
+// With kKeeps, it also writes its part of the plain group to `kept`.
+template <bool kKeeps, int kRows, int kVectors, typename Group, typename Inputs>
 PREDICTOR_INLINE void AddBf16Group(Floats (&sums)[kRows][kVectors], const Group& group, int first_output,
-                                   const Inputs* x, Prefetcher& ahead) {
+                                   const Inputs* x, Prefetcher& ahead, uint8_t* kept) {
 #pragma GCC unroll 1
   for (int unit = 0; unit < kUnits; ++unit) {
     PREDICTOR_UNROLL
     for (int step = 0; step < 2; ++step) {
-      ahead.Lines(kStepBytes / 64);
+      ahead.Lines(StepLines(kVectors));
       Words pairs[kVectors];
       PREDICTOR_UNROLL
       for (int v = 0; v < kVectors; v += 2) {
-        const TwoWords both = group.Pairs(unit, step, OutputOf<Format::kBfloat16>(first_output, v) * 4);
+        const int at = OutputOf<Format::kBfloat16>(first_output, v) * 4;
+        const TwoWords both = group.Pairs(unit, step, at);
+        if constexpr (kKeeps) StorePairs(kept, unit, step, at, both);
         pairs[v] = both.first;
         pairs[v + 1] = both.second;
       }
@@ -87,62 +97,56 @@ PREDICTOR_INLINE void AddGroup(Floats (&sums)[kRows][kVectors], const uint8_t* g
                                const FloatInputs* x, Prefetcher& ahead) {
   constexpr int kBytes = Bits(kFormat) / 8;
   const uint8_t* line = group + first_output * kBytes;
-#pragma GCC unroll 2
-  for (int input = 0; input < kGroup; ++input, line += kPanel * kBytes) {
-    ahead.Lines(kPanel * kBytes / 64);
-    Floats weights[kVectors];
+#pragma GCC unroll 1
+  for (int pair = 0; pair < kGroup; pair += 2) {
+    ahead.Lines(kBytes / 2 * StepLines(kVectors));
     PREDICTOR_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const uint8_t* from = line + v * kLanes * kBytes;
-      weights[v] = kFormat == Format::kFloat16 ? LoadHalves(from) : Load<Floats>(from);
+    for (int half = 0; half < 2; ++half, line += kPanel * kBytes) {
+      Floats weights[kVectors];
+      PREDICTOR_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const uint8_t* from = line + v * kLanes * kBytes;
+        weights[v] = kFormat == Format::kFloat16 ? LoadHalves(from) : Load<Floats>(from);
+      }
+      AddInput(sums, weights, x, pair + half);
     }
-    AddInput(sums, weights, x, input);
   }
 }
 
 // Adds one of the groups of an integer span.
 template <Format kFormat, int kRows, int kVectors>
 PREDICTOR_INLINE void AddCodes(Floats (&sums)[kRows][kVectors], const uint8_t* span, int group,
-                               int first_output, const Int8Inputs* x, Prefetcher& ahead) {
+                               int first_output, const InputsFor<kFormat>* x, Prefetcher& ahead) {
   constexpr int kBits = Bits(kFormat);
   const uint8_t* steps = span + kScaleBytes + group * kStepBytes + first_output * 4;
-  Ints dots[kRows][kVectors];
-  PREDICTOR_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    PREDICTOR_UNROLL
-    for (int v = 0; v < kVectors; ++v) dots[r][v] = DotBegin<kBits>(x[r].bias);
-  }
-  PREDICTOR_UNROLL
-  for (int quad = 0; quad < kQuads; ++quad) {
-    if (quad < kBits) ahead.Lines(kStepBytes / 64);
-    Words codes[kVectors];
+  const auto load = [&](int quad, Words* codes) __attribute__((always_inline)) {
+    if (quad < kBits) ahead.Lines(StepLines(kVectors));
     PREDICTOR_UNROLL
     for (int v = 0; v < kVectors; ++v) codes[v] = LoadQuad<kBits>(steps + v * sizeof(Words), quad);
-    PREDICTOR_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const Words four = Splat<Words>(Load<uint32_t>(x[r].values + 4 * quad));
-      PREDICTOR_UNROLL
-      for (int v = 0; v < kVectors; ++v) dots[r][v] = InOrder(Dot<kBits>(dots[r][v], codes[v], four));
-    }
-  }
-  if (group == 0) ahead.Lines(kScaleBytes / 64);
+  };
+  Ints dots[kRows][kVectors];
+  GroupDots(x, load, dots);
+  ahead.Lines(1);  // for the scales
   PREDICTOR_UNROLL
   for (int v = 0; v < kVectors; ++v) {
     const Floats scales = LoadHalves(span + (first_output + v * kLanes) * 2);
     PREDICTOR_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      sums[r][v] = MulAdd(ToFloats(DotEnd<kBits>(dots[r][v], x[r].bias)), scales * x[r].scale, sums[r][v]);
+      sums[r][v] = MulAdd(ToFloats(dots[r][v]), scales * x[r].scale, sums[r][v]);
     }
   }
 }
 
+enum class Reading { kPlain, kCompact, kCompactAndKeep };
+
 // x is [groups][kRows], and out is [kRows][kPanel]. `spill` is the panel's, if it is compact.
-template <Format kFormat, bool kIsCompact, int kRows, int kVectors>
-__attribute__((noinline)) void MultiplyTile(const uint8_t* group, const uint8_t* spill, int groups,
-                                            int first_output, const InputsFor<kFormat>* x,
+template <Format kFormat, Reading kReading, int kRows, int kVectors>
+__attribute__((noinline)) void MultiplyTile(const uint8_t* group, const uint8_t* spill, uint8_t* kept,
+                                            int groups, int first_output, const InputsFor<kFormat>* x,
                                             Prefetcher& prefetcher, float* out) {
   if constexpr (kVectors == kPanelVectors) first_output = 0;  // known, so that offsets fold
   constexpr int kSpan = Span(kFormat);
+  constexpr bool kIsCompact = kReading != Reading::kPlain, kKeeps = kReading == Reading::kCompactAndKeep;
   Floats sums[kRows][kVectors] = {};
   Prefetcher ahead = prefetcher;
   for (const auto* end = x + static_cast<size_t>(groups) * kRows; x != end; x += kSpan * kRows) {
@@ -153,13 +157,14 @@ __attribute__((noinline)) void MultiplyTile(const uint8_t* group, const uint8_t*
         Prefetcher{reinterpret_cast<uintptr_t>(spill) + kLead * kSpillBytes, 64}.Lines(kSpillBytes / 64 + 1);
       }
       if (__builtin_expect(IsSpilled(group), 0)) {
-        AddBf16Group(sums, SpilledGroup{group, spill}, first_output, x, ahead);
+        AddBf16Group<kKeeps>(sums, SpilledGroup{group, spill}, first_output, x, ahead, kept);
       } else {
-        AddBf16Group(sums, CompactGroup(group), first_output, x, ahead);
+        AddBf16Group<kKeeps>(sums, CompactGroup(group), first_output, x, ahead, kept);
       }
       spill += kSpillBytes;
+      if constexpr (kKeeps) kept += kPlainBytes;
     } else if constexpr (kFormat == Format::kBfloat16) {
-      AddBf16Group(sums, PlainGroup{group}, first_output, x, ahead);
+      AddBf16Group<false>(sums, PlainGroup{group}, first_output, x, ahead, nullptr);
     } else if constexpr (IsInteger(kFormat)) {
 #pragma GCC unroll 1
       for (int part = 0; part < kSpan; ++part) {

@@ -35,16 +35,21 @@ PREDICTOR_INLINE Floats SwapLanes(Floats a, std::index_sequence<kLane...>) {
 #endif
 }
 
+template <int kDistance>
+PREDICTOR_INLINE Floats SwapLanes(Floats a) {
+  return SwapLanes<kDistance>(a, std::make_index_sequence<kLanes>());
+}
+
 template <int kDistance = kLanes / 2>
 PREDICTOR_INLINE float FoldSum(Floats a) {
-  a += SwapLanes<kDistance>(a, std::make_index_sequence<kLanes>());
+  a += SwapLanes<kDistance>(a);
   if constexpr (kDistance > 1) return FoldSum<kDistance / 2>(a);
   return a[0];
 }
 
 template <int kDistance = kLanes / 2>
 PREDICTOR_INLINE float FoldMax(Floats a) {
-  a = Max(a, SwapLanes<kDistance>(a, std::make_index_sequence<kLanes>()));
+  a = Max(a, SwapLanes<kDistance>(a));
   if constexpr (kDistance > 1) return FoldMax<kDistance / 2>(a);
   return a[0];
 }

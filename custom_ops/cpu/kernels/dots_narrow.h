@@ -1,0 +1,92 @@
+// Integer dot products where an instruction gives the sum of 2 products in a 16-bit lane, as in AVX2.
+//
+// Widening each of those would double the multiplications. So a run of quads is summed in 16 bits, and the
+// activations are rounded so that the sum fits. A "set" is the inputs of one such sum: the first two, or the
+// last two, of each quad of the run. The instruction that widens the sum multiplies it by the set's own scale
+// at no cost, so an outlier coarsens only its set.
+template <int kBits>
+struct IntegerInputs {
+  static constexpr int kRun = kBits == 8 ? 4 : 8, kRuns = kQuads / kRun;
+  static constexpr int kZeroPoint = 1 << (kBits - 1);
+
+  int8_t values[kGroup];
+  // A sum starts at -kZeroPoint * sum(values), and may wrap around on its way: its end fits.
+  uint16_t starts[kRuns][2];
+  uint16_t multipliers[kRuns][2];  // of `scale`, from 1 to 256
+  float scale;
+
+  PREDICTOR_INLINE void Fill(const Floats* x) {
+    static_assert(kLanes == 8, "a vector is two quads");
+    constexpr int kRunVectors = kRun / 2;
+    constexpr float kMostTotal = 32767 / kZeroPoint - kRun;  // rounding may add a half to each
+    Floats steps[kRuns], poison{};                           // the finest that each lane's set allows
+    PREDICTOR_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      Floats total{}, most{};
+      PREDICTOR_UNROLL
+      for (int v = run * kRunVectors; v < (run + 1) * kRunVectors; ++v) {
+        total += Abs(x[v]);
+        most = Max(most, Abs(x[v]));
+        // The instruction's own sum saturates, so two 8-bit codes may meet no more than 128 together.
+        if constexpr (kBits == 8) most = Max(most, Abs(x[v] + SwapLanes<1>(x[v])));
+      }
+      most = Max(most, SwapLanes<1>(most));
+      steps[run] = Max(SumOfSet(total) * (1 / kMostTotal), Max(most, SwapLanes<4>(most)) * (1.0f / 127));
+      poison += (total + steps[run]) * 0.0f;
+    }
+    const float unit = FoldMax(Max(steps[0], steps[kRuns - 1])) * (1 / 255.9f);
+    const float inverse = unit > 1e-35f ? 1 / unit : 0;
+    PREDICTOR_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      const Floats multiplier = Round(steps[run] * inverse + 0.501f), factor = inverse / multiplier;
+      Floats sum{};
+      PREDICTOR_UNROLL
+      for (int v = run * kRunVectors; v < (run + 1) * kRunVectors; ++v) {
+        Store(values + v * kLanes, Narrow(RoundToInts(x[v] * factor)));
+        sum += Round(x[v] * factor);
+      }
+      const Words start = Words(RoundToInts(SumOfSet(sum))) * static_cast<uint32_t>(-kZeroPoint);
+      for (int set = 0; set < 2; ++set) {
+        starts[run][set] = static_cast<uint16_t>(start[2 * set]);
+        multipliers[run][set] = static_cast<uint16_t>(RoundToInts(multiplier)[2 * set]);
+      }
+    }
+    // Rounding would hide a NaN or an infinity, so the scale carries it on.
+    scale = Any(poison != poison) ? std::numeric_limits<float>::quiet_NaN() : unit;
+  }
+
+  static PREDICTOR_INLINE Floats SumOfSet(Floats a) {
+    a += SwapLanes<1>(a);
+    return a + SwapLanes<4>(a);
+  }
+};
+
+template <int kBits, int kRows, int kVectors, typename Codes>
+PREDICTOR_INLINE void GroupDots(const IntegerInputs<kBits>* x, const Codes& load,
+                                Ints (&dots)[kRows][kVectors]) {
+  constexpr int kRun = IntegerInputs<kBits>::kRun;
+  Halves sums[kRows][kVectors] = {};
+  PREDICTOR_UNROLL
+  for (int quad = 0; quad < kQuads; ++quad) {
+    const int run = quad / kRun;
+    Words codes[kVectors];
+    load(quad, codes);
+    PREDICTOR_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      PREDICTOR_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const Halves before = quad % kRun ? sums[r][v] : Halves(SplatWord(x[r].starts[run]));
+        sums[r][v] = InOrder(before + MultiplyBytes(codes[v], SplatWord(x[r].values + 4 * quad)));
+      }
+    }
+    if (quad % kRun < kRun - 1) continue;
+    PREDICTOR_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      PREDICTOR_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const Ints wide = MultiplyHalves(sums[r][v], Halves(SplatWord(x[r].multipliers[run])));
+        dots[r][v] = run ? dots[r][v] + wide : wide;
+      }
+    }
+  }
+}
