@@ -42,8 +42,7 @@ def paddle_flags() -> tuple[list[str], list[str]]:
     """For compiling, and for linking."""
     paddle, _ = find_paddle()
     headers = ["-isystem", str(paddle / "include"), "-isystem", str(paddle / "include" / "third_party")]
-    names = ["libphi_core.so", "libcommon.so"]
-    return ["-DPADDLE_NO_PYTHON", *headers], [f"-L{paddle / 'libs'}", *(f"-l:{name}" for name in names)]
+    return ["-DPADDLE_NO_PYTHON", *headers], [f"-L{paddle / 'libs'}", "-lphi_core", "-lcommon"]
 
 
 def nvcc_commands() -> Commands:

@@ -14,4 +14,4 @@ arguments = parser.parse_args()
 project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 extras = [line for extra in arguments.extras for line in project["optional-dependencies"][extra]]
 for requirement in project["dependencies"] + extras:
-    print(re.sub(r">=([^,]+).*", r"==\1.*", requirement) if arguments.lowest else requirement)
+    print(re.sub(r">=([^,;]+)[^;]*", r"==\1.*", requirement) if arguments.lowest else requirement)

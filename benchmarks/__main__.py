@@ -32,7 +32,7 @@ MEASUREMENTS: dict[str, Callable[[Arena], None]] = {
     "start_up": footprint.measure_start_up,
     "memory": footprint.measure_memory,
 }
-PEERS = ["llama_cpp", "openvino", "transformers", "ctranslate2"]
+PEERS = ["llama_cpp", "ik_llama_cpp", "openvino", "vllm", "transformers", "ctranslate2"]
 FORMATS = ["bf16", "int8", "int4"]
 
 

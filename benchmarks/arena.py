@@ -18,6 +18,7 @@ from predictor.model_loader.families import record
 from predictor.model_loader.loading import open_checkpoint
 
 OURS, LLAMA_CPP = "ours", "llama_cpp"
+GGML_PEERS = (LLAMA_CPP, "ik_llama_cpp")
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 NGRAM = {
     "speculate_method": "inference_with_reference",

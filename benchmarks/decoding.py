@@ -3,7 +3,7 @@
 from typing import Any
 
 from benchmarks import targets, workloads
-from benchmarks.arena import LLAMA_CPP, OURS, Arena, Prompt, Side
+from benchmarks.arena import GGML_PEERS, LLAMA_CPP, OURS, Arena, Prompt, Side
 from benchmarks.targets import Target
 from benchmarks.worker import NotRunError
 from predictor.evaluation.text_metrics import is_loop
@@ -27,8 +27,8 @@ def _prompts(arena: Arena, workload: str) -> list[Prompt]:
 
 
 def _tuned(arena: Arena, peer: str) -> dict[str, Any]:
-    """For llama.cpp, whether flash attention is faster, by a short race on other text."""
-    if peer == LLAMA_CPP and peer not in arena.tuned:
+    """For llama.cpp and its fork, whether flash attention is faster, by a short race on other text."""
+    if peer in GGML_PEERS and peer not in arena.tuned:
         sides = [
             Side(peer, f"tuning, flash attention {on}", {"flash_attention": on, "context": 512})
             for on in (True, False)
@@ -116,7 +116,7 @@ def _report_method(arena: Arena, workload: str, side: Side, plain: Side, fastest
     target = targets.over_own_plain(key, arena.options.temperature, arena.options.batch_size)
     report.figure(f"{side.label} over our plain", side.speed / plain.speed, target=target)
     if fastest is not None:
-        target = Target(targets.OVER_FASTEST_PEER[key]) if key in targets.OVER_FASTEST_PEER else None
+        target = targets.over_fastest_peer(key, arena.worker(OURS).about["kernels"])
         ratio = side.speed / fastest.speed
         report.figure(f"{side.label} over the fastest peer", ratio, target=target, note=fastest.name)
     equal = _equal_answers(side, plain)

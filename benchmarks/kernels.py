@@ -6,7 +6,7 @@ import json
 import statistics
 
 from benchmarks import targets, workloads
-from benchmarks.arena import LLAMA_CPP, OURS, Arena, Side
+from benchmarks.arena import GGML_PEERS, LLAMA_CPP, OURS, Arena, Side
 from benchmarks.targets import Target
 from benchmarks.worker import NotRunError
 from predictor.evaluation.sides import in_turn
@@ -16,24 +16,27 @@ WINDOW = 512
 TOKENS_A_TURN = 16
 
 
-def _llama_cpp_sides(arena: Arena, context: int, ubatches: tuple[int, ...] = (512,)) -> list[Side]:
+def _llama_cpp_sides(
+    arena: Arena, context: int, ubatches: tuple[int, ...] = (512,), peers: tuple[str, ...] = (LLAMA_CPP,)
+) -> list[Side]:
     return [
         Side(
-            LLAMA_CPP,
+            peer,
             f"flash attention {flash}, ubatch {ubatch}",
             {"flash_attention": flash == "on", "ubatch": ubatch, "context": context},
         )
         for flash in arena.options.flash_attention
         for ubatch in ubatches
-        if LLAMA_CPP in arena.options.peers
+        for peer in peers
+        if peer in arena.options.peers
     ]
 
 
 def measure_prefill(arena: Arena) -> None:
     length = arena.options.prefill_tokens
     rounds = [[arena.bare_prompt(length)]]
-    sides = [Side(OURS, "", BARE), *_llama_cpp_sides(arena, length + 1, (512, 128))]
-    sides += [Side(peer, "", {}) for peer in arena.options.peers if peer != LLAMA_CPP]
+    sides = [Side(OURS, "", BARE), *_llama_cpp_sides(arena, length + 1, (512, 128), GGML_PEERS)]
+    sides += [Side(peer, "", {}) for peer in arena.options.peers if peer not in GGML_PEERS]
     arena.race(arena.start(sides), rounds, 1, ignore_eos=True)  # warms up, and picks each engine's settings
     best = {side.engine: side for side in sorted(sides, key=lambda side: -side.total("first_s"))}
     sides = [side for side in sides if side is best[side.engine]]
@@ -44,6 +47,8 @@ def measure_prefill(arena: Arena) -> None:
         arena.report.figure(f"{side.name}, tokens/s", speed, ".0f", note=about * (side.engine != OURS))
     for side, speed in zip(sides[1:], speeds[1:], strict=True):
         target = Target(targets.PREFILL[arena.target_format]) if side.engine == LLAMA_CPP else None
+        if (side.engine, arena.format) == ("ctranslate2", "int8"):
+            target = targets.INT8_PREFILL_OVER_CTRANSLATE2
         arena.report.figure(f"{length} tokens, over {side.engine}", speeds[0] / speed, target=target)
 
 
@@ -105,7 +110,7 @@ def measure_batch(arena: Arena) -> None:
         arena.race([eight], [prompts], max_tokens, ignore_eos=True)
     for side in (one, eight):
         arena.report.figure(f"batch of {side.label}, tokens/s", side.speed, ".1f")
-    target = targets.BATCH_OF_EIGHT if arena.format == "bf16" else None
+    target = targets.BATCH_OF_EIGHT if arena.format in ("bf16", "int8") else None
     arena.report.figure("eight over one", eight.speed / one.speed, target=target)
 
 

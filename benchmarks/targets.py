@@ -18,7 +18,8 @@ ROW_COSTS = {4: {"bf16": 1.1, "int8": 1.25, "int4": 1.7}, 8: {"bf16": 1.7, "int8
 PREFILL = {"bf16": 1.4, "int8": 2.0, "int4": 2.0, "Q1_0": 1.0}
 BATCH_OF_EIGHT = Target(4)
 DIVERGENCE = Target(1.1, at_most=True)
-FIRST_TOKEN_SECONDS = Target(5, at_most=True)
+FIRST_TOKEN_SECONDS = Target(1, at_most=True)  # less the import of Paddle
+INT8_PREFILL_OVER_CTRANSLATE2 = Target(1.15)
 OVERHEAD_MB = Target(600, at_most=True)
 DRAFTING_SHARE = Target(0.03, at_most=True)
 REFERENCE = Target(1.7)
@@ -34,12 +35,16 @@ OVER_OWN_PLAIN = {
     ("1.7B", "bf16", "auto with a draft model", "edits"): 4,
     ("360M", "bf16", "ngram", "edits"): 3,
 }
-OVER_FASTEST_PEER = {
-    ("360M", "bf16", "auto", "spec_bench"): 2,
-    ("360M", "int8", "auto", "spec_bench"): 1.75,
-    ("360M", "bf16", "auto", "edits"): 1.5,
-    ("360M", "int8", "auto", "edits"): 1.5,
+OVER_FASTEST_PEER = {  # without AVX-512, and with it
+    ("360M", "bf16", "auto", "spec_bench"): (2.2, 3),
+    ("360M", "int8", "auto", "spec_bench"): (2.2, 3),
+    ("360M", "bf16", "auto", "edits"): (1.5, 1.5),
+    ("360M", "int8", "auto", "edits"): (1.5, 1.5),
 }
+
+
+def over_fastest_peer(key: tuple[str, str, str, str], kernels: str) -> Target | None:
+    return Target(OVER_FASTEST_PEER[key]["avx512" in kernels]) if key in OVER_FASTEST_PEER else None
 
 
 def plain_over_llama_cpp(model: str, format: str) -> Target:
@@ -55,5 +60,5 @@ def over_own_plain(key: tuple[str, str, str, str], temperature: float, batch_siz
     if batch_size > 1:
         return None
     if temperature:
-        return Target(1.25) if (temperature, *key[1:]) == (0.7, "bf16", "auto", "spec_bench") else None
+        return Target(1.35) if (temperature, *key[2:]) == (0.7, "auto", "spec_bench") else None
     return Target(OVER_OWN_PLAIN[key]) if key in OVER_OWN_PLAIN else None

@@ -68,9 +68,11 @@ def _own_headers() -> str:
 
 def cxx_commands(compile_flags: Sequence[str] = (), link_flags: Sequence[str] = ()) -> Commands:
     compiler, own = shlex.split(os.environ.get("CXX", "c++")), shlex.split(os.environ.get("CXXFLAGS", ""))
+    # Python's symbols come from the process that loads the library, which Apple's linker must be told.
+    lookup = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
     return Commands(
         (compiler, [*COMPILE_FLAGS, *compile_flags, _own_headers(), *own]),
-        (compiler, ["-pthread", *link_flags, *own]),
+        (compiler, ["-pthread", *lookup, *link_flags, *own]),
     )
 
 

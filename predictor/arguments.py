@@ -256,6 +256,12 @@ class _OwnOptions(GenerationSettings):
     quant_type: str = MODEL.option(
         "", QUANT_TYPES, "Quantize the weights while loading them.", refused=REFUSED_QUANT_TYPES
     )
+    cachekv_int8_type: str | None = MODEL.option(
+        None,
+        Choice(("dynamic",)),
+        "With dynamic, keys and values are cached in 8 bits, each with a scale of its own.",
+        refused={"static": "use dynamic, which needs no calibration"},
+    )
     lora_path: str | None = MODEL.option(
         None,
         Location("a folder, a file or a hub name"),

@@ -6,7 +6,6 @@ environment.
 
 import importlib.metadata
 import json
-import re
 import shlex
 import sys
 from typing import Any
@@ -26,15 +25,17 @@ def _installed() -> importlib.metadata.Distribution | None:
 
 
 def _requirements(extra: str, declared: list[str]) -> list[str]:
+    from packaging.requirements import Requirement
+
     found: list[str] = []
     for line in declared:
-        requirement, _, marker = (part.strip() for part in line.partition(";"))
-        if not re.search(rf"""extra == ["']{extra}["']""", marker):
+        requirement = Requirement(line)
+        if not (requirement.marker and requirement.marker.evaluate({"extra": extra})):
             continue
-        if own := re.fullmatch(rf"{_PROJECT}\[(.+)\]", requirement):
-            found += [each for name in own[1].split(",") for each in _requirements(name.strip(), declared)]
+        if requirement.name == _PROJECT:
+            found += [each for name in sorted(requirement.extras) for each in _requirements(name, declared)]
         else:
-            found.append(requirement)
+            found.append(line.partition(";")[0].strip())
     return found
 
 

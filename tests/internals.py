@@ -12,7 +12,7 @@ from predictor.evaluation.internals import engine_of
 def fill_with_nan(storage):
     for tensor in storage.data if isinstance(storage.data, list) else [storage.data]:
         ctypes.memset(tensor.data_ptr(), 0xFF, tensor.numpy().nbytes)
-        assert np.isnan(tensor.numpy()).all()
+        assert np.isnan(tensor.numpy().view(np.float16)).all()
 
 
 def poison_cache(predictor):

@@ -114,7 +114,7 @@ def test_a_choice_that_we_lack_is_refused_by_name(name, value):
     assert refusal(**{name: value}).startswith(f"{name} {value} is not supported; ")
 
 
-@pytest.mark.parametrize("name", ["prefix_path", "export_precache", "cachekv_int8_type", "model_prefix"])
+@pytest.mark.parametrize("name", ["prefix_path", "export_precache", "model_prefix"])
 def test_a_feature_that_we_lack_is_refused_by_name(name):
     assert refusal(**{name: "1"}).startswith(f"{name} is not supported; ")
 

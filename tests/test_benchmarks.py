@@ -110,7 +110,7 @@ def test_the_cost_of_rows_is_measured_time_over_measured_time():
 
 @pytest.mark.parametrize(
     ("kind", "temperature", "batch_size", "bound"),
-    [("auto", 0, 1, 1.5), ("auto", 0.7, 1, 1.25), ("auto", 0, 8, 0.97), ("auto", 1, 1, None)],
+    [("auto", 0, 1, 1.5), ("auto", 0.7, 1, 1.35), ("auto", 0, 8, 0.97), ("auto", 1, 1, None)],
 )
 def test_targets_apply_only_to_their_own_settings(kind, temperature, batch_size, bound):
     target = targets.over_own_plain(("360M", "bf16", kind, "spec_bench"), temperature, batch_size)

@@ -114,9 +114,10 @@ def test_a_translation_is_in_step_with_its_original(page):
     name = page.relative_to(ROOT / "docs/zh").as_posix()
     original, text = ROOT / "docs" / name, page.read_text(encoding="utf-8")
     assert outline(page) == outline(original) != []
-    assert f"```{{example}} ../../{name}\n```" in text
-    assert f"[English](../../{name})" in text
-    assert f"[中文](../zh/{name})" in original.read_text(encoding="utf-8")
+    english, up = original.read_text(encoding="utf-8"), "../" * name.count("/")
+    assert (f"```{{example}} {up}../{name}\n```" in text) == ("```{example}" in english)
+    assert f"[English]({up}../{name})" in text
+    assert f"[中文]({up}zh/{name})" in english
 
 
 MIGRATING = (ROOT / "docs/migrating.md").read_text(encoding="utf-8")

@@ -11,26 +11,24 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-24.04
+    container: python:3.11-bookworm # .ci/arm takes Arm's Python from the system's own Debian
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
         with:
           fetch-depth: 0 # for the coverage of changed lines
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2 # for llama.cpp
         with:
           init-shell: none
       - name: Install nvcc
         run: |
           curl -fsSL -o "$RUNNER_TEMP/keyring.deb" \
-            https://developer.download.nvidia.com/compute/cuda/repos/ubuntu2404/x86_64/cuda-keyring_1.1-1_all.deb
-          sudo dpkg -i "$RUNNER_TEMP/keyring.deb"
-          sudo apt-get update
-          sudo apt-get install -y --no-install-recommends cuda-compiler-13-0 cuda-libraries-dev-13-0
+            https://developer.download.nvidia.com/compute/cuda/repos/debian12/x86_64/cuda-keyring_1.1-1_all.deb
+          dpkg -i "$RUNNER_TEMP/keyring.deb"
+          apt-get update
+          apt-get install -y --no-install-recommends cuda-compiler-13-0 cuda-libraries-dev-13-0
           echo /usr/local/cuda-13.0/bin >> "$GITHUB_PATH"
-      - run: .ci/run
+      - run: git config --global --add safe.directory "$PWD" && .ci/run
         env:
           # PyTorch's CPU build, which spares the disk several gigabytes.
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

@@ -17,7 +17,15 @@ from predictor.ops.operands import CacheShape, LowRank, Plan
 from predictor.state.batch import Feed, flatten
 from predictor.state.draft import Draft
 
-TOLERANCES = {"float16": 4e-3, "float32": 2e-5}
+TOLERANCES = {"float16": 4e-3, "float32": 2e-5, "int8": 0.02}
+
+
+def _as_stored(heads, dtype):
+    if dtype != "int8":
+        return heads.astype(dtype)
+    heads = heads.astype(np.float16).astype(np.float32)
+    scale = (np.abs(heads).max(-1, keepdims=True) / 127).astype(np.float16).astype(np.float32)
+    return np.rint(heads * (1 / scale)).clip(-127, 127) * scale
 
 
 class Attention:
@@ -53,7 +61,7 @@ class Attention:
         for index, norm in enumerate(norms):
             low, high = np.split(rotated[index] if norm is None else rms_norm(rotated[index], norm), 2, -1)
             rotated[index] = np.concatenate([low * cos - high * sin, high * cos + low * sin], -1)
-        self._stored[rows[:, 0], rows[:, 2]] = np.stack([rotated[1], values], 1).astype(dtype)
+        self._stored[rows[:, 0], rows[:, 2]] = _as_stored(np.stack([rotated[1], values], 1), dtype)
         out = []
         for queries, (sequence, _, _, prefix, start, count) in zip(rotated[0], rows, strict=True):
             seen = np.concatenate([np.arange(prefix), extras[start : start + count]])[-window:]
@@ -101,6 +109,9 @@ def check_attention_of_every_shape(ops):
         ("float16", 71, 1, 8, 64, 0),
         ("float16", 2, 1, 256, 32, 0),
         ("float16", 1, 1, 300, 64, 100),
+        ("int8", 8, 2, 128, 64, 0),
+        ("int8", 6, 3, 24, 16, 37),
+        ("int8", 1, 1, 300, 64, 0),
         ("float32", 4, 2, 40, 32, 0),
         ("float32", 1, 1, 146, 16, 65),
     ):

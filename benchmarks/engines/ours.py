@@ -44,14 +44,15 @@ class Engine:
         self._bare = self._fresh({"chat_template": "none"})
         self._bare.generate(["Hm?"], max_length=4)
         self._runner = engine_of(self._bare).runner
-        self.about = {"description": self._bare.describe(), **self._sizes()}
+        self.about = {"description": self._bare.describe(), "kernels": self._runner.ops.name, **self._sizes()}
 
     def _fresh(self, options: dict[str, Any]) -> Predictor:
         values: dict[str, Any] = {"speculate_method": "none", **self._shared, **options}
         return self._models.fresh(PredictorArgument(**values))
 
     def _sizes(self) -> dict[str, float]:
-        parts, ops = list(_arrays(self._runner.model.weights)), self._runner.ops
+        model = self._runner.model
+        parts, ops = list(_arrays([model.embedding, model.products])), model.ops
         count = size = 0
         for part in {id(part): part for part in parts}.values():
             is_matrix = isinstance(part, Matrix)

@@ -139,13 +139,14 @@ def measure(sides, rounds):
 def main(words=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--quant_type", default="")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=128, help="of each answer")
     parser.add_argument("--prefix", type=int, default=1000, help="tokens")
     options = parser.parse_args(words)
     # Without a memory, an answer that was given before is no easier to draft.
-    shared = {"num_threads": options.threads, "draft_memory": "none"}
+    shared = {"num_threads": options.threads, "draft_memory": "none", "quant_type": options.quant_type}
     flags = [word for name, value in shared.items() for word in (f"--{name}", value)]
     logging.disable(logging.INFO)  # importing Paddle would have the client log each request
     are_met = []

@@ -8,14 +8,17 @@
 
 namespace predictor::bindings {
 
-// [blocks, layers, KV heads, pages in a block, keys and values of a page, padded head size]
+// [blocks, layers, KV heads, pages in a block, keys and values of a page, Cache::Width]
 inline Cache AsCache(const Tensor& tensor) {
-  const bool is_half = TypeOf(tensor, "cache") == DataType::FLOAT16;
-  void* data = Data<float>(tensor, "cache", is_half ? DataType::FLOAT16 : DataType::FLOAT32,
+  const DataType type = TypeOf(tensor, "cache");
+  const Format format = type == DataType::UINT8     ? Format::kInt8
+                        : type == DataType::FLOAT16 ? Format::kFloat16
+                                                    : Format::kFloat32;
+  void* data = Data<float>(tensor, "cache", format == Format::kFloat32 ? DataType::FLOAT32 : type,
                            {kAnySize, kAnySize, kAnySize, kAnySize, 2 * kPageTokens, kAnySize});
-  const Cache cache{
-      data, is_half, Size(tensor, 0), Size(tensor, 1), Size(tensor, 2), Size(tensor, 3), Size(tensor, 5)};
-  Require(cache.padded_dim % 16 == 0 && cache.padded_dim <= kLargestHead, "cache", "has the wrong head size");
+  const int dims = Size(tensor, 5) - (format == Format::kInt8 ? kCacheScaleBytes : 0);
+  const Cache cache{data, format, Size(tensor, 0), Size(tensor, 1), Size(tensor, 2), Size(tensor, 3), dims};
+  Require(dims > 0 && dims % 16 == 0 && dims <= kLargestHead, "cache", "has the wrong head size");
   Require(static_cast<int64_t>(cache.blocks) * cache.block_pages <= kLongestAxis / kPageTokens, "cache",
           "has too many slots");
   return cache;

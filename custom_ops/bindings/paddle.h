@@ -2,6 +2,7 @@
 // Paddle.
 #pragma once
 
+#include "paddle/common/ddim.h"
 #include "paddle/common/enforce.h"
 #include "paddle/common/exception.h"
 #include "paddle/phi/api/ext/op_meta_info.h"

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <initializer_list>
 
 #include "common/cache_layout.h"
 #include "cpu/team.h"
@@ -20,6 +21,10 @@ void MoveInLayer(const Cache& cache, int layer, const Move* moves, int count) {
       for (int d = 0; d < dims; ++d) to[d * kPageTokens + to_token] = from[d * kPageTokens + from_token];
       std::memmove(to + cache.ValueOffset() + to_token * dims, from + cache.ValueOffset() + from_token * dims,
                    dims * sizeof(T));
+      if constexpr (sizeof(T) == 1) {
+        for (int half : {0, kPageTokens})
+          cache.Scales(to)[half + to_token] = cache.Scales(from)[half + from_token];
+      }
     }
   }
 }
@@ -27,8 +32,7 @@ void MoveInLayer(const Cache& cache, int layer, const Move* moves, int count) {
 // In order, so a move may overwrite a slot that an earlier one has read.
 inline void MoveSlots(const Cache& cache, const Move* moves, int count, Team& team) {
   team.ForEach(cache.layers, [&](int layer) {
-    if (cache.is_half) return MoveInLayer<uint16_t>(cache, layer, moves, count);
-    MoveInLayer<float>(cache, layer, moves, count);
+    cache.WithElement([&](auto element) { MoveInLayer<decltype(element)>(cache, layer, moves, count); });
   });
 }
 

@@ -1,5 +1,5 @@
-// Attention on the tensor cores, for a float16 cache. A block reads each key once for all its pairs of a row
-// and a query head.
+// Attention on the tensor cores, for a float16 or int8 cache. A block reads each key once for all its pairs
+// of a row and a query head.
 #include <type_traits>
 
 #include "cuda/attention.h"
@@ -22,14 +22,20 @@ ON_DEVICE int FreshThread() {
 // A stage is a tile's keys and then its values, in pieces of 16 bytes, swizzled against bank conflicts.
 // Registers hold the sums of 128 values at most, so a larger head is cut into slices, each a block of its
 // own.
-template <int kHead>
+//
+// From an int8 cache, a piece's place gets its 8 codes and their scale. The thread that fetched them widens
+// them there, so the rest of the kernel is the same.
+template <int kHead, bool kIsInt8>
 struct Stages {
+  using Element = std::conditional_t<kIsInt8, int8_t, uint16_t>;
+  static constexpr int kPieces = kHead / 8;
   static constexpr int kValues = kHead < 128 ? kHead : 128, kSlices = kHead / kValues;
   static constexpr int kCount = kHead > 256 ? 1 : 2;  // within a consumer card's 96 KiB
   static constexpr int kKeyBytes = kTileKeys * kHead * 2, kBytes = kKeyBytes + kTileKeys * kValues * 2;
 
   static ON_DEVICE int Of(unsigned start) { return start / kTileKeys % kCount; }
   static ON_DEVICE int Slice() { return blockIdx.z % kSlices; }
+  static ON_DEVICE bool HasValues(int piece) { return kSlices == 1 || piece / (kValues / 8) == Slice(); }
   static ON_DEVICE uint32_t Key(int stage, int key, int piece) {
     return Shared(DynamicShared()) + stage * kBytes + key * kHead * 2 + (piece ^ key % 8) * 16;
   }
@@ -46,17 +52,23 @@ struct Stages {
 
   // What lies past the item's end or the head's is zeros, and is not read.
   static ON_DEVICE void Fetch(const ItemJob& job, const Item& item, int start, int run) {
-    constexpr int kPieces = kHead / 8;
     const int stage = Of(start), keys_left = item.end - start;
     const int thread = FreshThread(), piece = thread % kPieces,
               dim = piece * 8 < job.cache.dims ? piece * 8 : 0;
-    const uint16_t* keys = job.cache.Key<uint16_t>(blockIdx.x, 0) + dim;
+    const Element* keys = job.cache.Key<Element>(blockIdx.x, 0) + dim;
     auto copy = [&](int key, int cache_slot) {
-      const uint16_t* from = keys + static_cast<size_t>(cache_slot) * job.cache.dims;
+      const Element* from = keys + static_cast<size_t>(cache_slot) * job.cache.dims;
       const int bytes = key < keys_left && dim == piece * 8 ? 16 : 0;
-      CopySixteen(Key(stage, key, piece), from, bytes);
-      if (kSlices == 1 || piece / (kValues / 8) == Slice())
-        CopySixteen(Value(stage, key, piece % (kValues / 8)), from + job.cache.value_offset, bytes);
+      auto copy_piece = [&](uint32_t to, size_t offset) {
+        if constexpr (kIsInt8) {
+          CopyFew<8>(to, from + offset, bytes / 2);
+          CopyFew<4>(to + 8, job.cache.KeyScale(blockIdx.x, cache_slot) + offset / 4, bytes / 4);
+        } else {
+          CopySixteen(to, from + offset, bytes);
+        }
+      };
+      copy_piece(Key(stage, key, piece), 0);
+      if (HasValues(piece)) copy_piece(Value(stage, key, piece % (kValues / 8)), job.cache.value_offset);
     };
     const int first_key = thread / kPieces;
     if (run >= 0) {
@@ -73,6 +85,28 @@ struct Stages {
         copy(key, __shfl_sync(kAllLanes, key < kLanes ? low : high, key % kLanes));
     }
   }
+
+  // 0x6400 is 1024 in float16, whose last bit is worth 1.
+  static ON_DEVICE void WidenPiece(uint32_t address) {
+    uint4& piece = *reinterpret_cast<uint4*>(DynamicShared() + (address - Shared(DynamicShared())));
+    const uint4 stored = piece;
+    auto pair = [&](uint32_t codes) {
+      const __half2 levels =
+          __hsub2_rn(AsPair<__half2>((codes & 0x00ff00ff) | 0x64006400), AsPair<__half2>(0x64806480));
+      return AsBits(__hmul2_rn(levels, AsPair<__half2>(stored.z)));
+    };
+    piece = {pair(stored.x), pair(stored.x >> 8), pair(stored.y), pair(stored.y >> 8)};
+  }
+
+  // Once this thread's copies of the tile have landed.
+  static ON_DEVICE void Widen(int start) {
+    const int thread = FreshThread(), piece = thread % kPieces;
+#pragma unroll 1
+    for (int key = thread / kPieces; key < kTileKeys; key += kThreads / kPieces) {
+      WidenPiece(Key(Of(start), key, piece));
+      if (HasValues(piece)) WidenPiece(Value(Of(start), key, piece % (kValues / 8)));
+    }
+  }
 };
 
 constexpr int kSplitBlocks = HasPath(true) ? 3 : 2;  // whose stages fit a multiprocessor
@@ -82,10 +116,12 @@ constexpr int kSplitBlocks = HasPath(true) ? 3 : 2;  // whose stages fit a multi
 constexpr int ParkedQueries(int head, bool is_whole) { return head == 128 && !is_whole ? 16 : 0; }
 
 // A lane has two pairs, `half` 0 and 1: the rows g and g + 8 of its warp's products.
-template <int kHead, bool kIsWhole>
-__global__ void __launch_bounds__(kThreads, kIsWhole || kHead > 128 ? 1 : kSplitBlocks)
+template <int kHead, bool kIsInt8, bool kIsWhole>
+__global__ void __launch_bounds__(kThreads, kIsWhole || kHead > 128   ? 1
+                                            : kIsInt8 && kHead == 128 ? 2
+                                                                      : kSplitBlocks)
     AttentionKernel(ItemJob job) {
-  using Own = Stages<kHead>;
+  using Own = Stages<kHead, kIsInt8>;
   constexpr int kValues = Own::kValues;
   LetNextKernelStart();
   // Where registers are short, the item is read again from the cache.
@@ -132,6 +168,7 @@ __global__ void __launch_bounds__(kThreads, kIsWhole || kHead > 128 ? 1 : kSplit
       Own::Fetch(job, item, next, Own::RunAt(job, item, next));
     CommitCopies();
     AwaitCopies<Own::kCount - 1>();
+    if constexpr (kIsInt8) Own::Widen(start);
     __syncthreads();  // every thread's copies have landed
     if (is_idle) continue;
 
@@ -274,15 +311,16 @@ __global__ void __launch_bounds__(kThreads, 5) MergeKernel(MergeJob job) {
   job.out.Store(row.row, blockIdx.y * job.head_dim + dim, {sum * (1 / merge.total)});
 }
 
-template <int kHead>
+template <int kHead, bool kIsInt8>
 void AttendAs(const ItemJob& job, int items, bool is_whole, Device& device) {
   if constexpr (kHead < kLargestHead) {
-    if (job.head_dim > kHead) return AttendAs<2 * kHead>(job, items, is_whole, device);
+    if (job.head_dim > kHead) return AttendAs<2 * kHead, kIsInt8>(job, items, is_whole, device);
   }
-  using Own = Stages<kHead>;
+  using Own = Stages<kHead, kIsInt8>;
   const dim3 grid(job.cache.kv_heads, items, CeilDiv(job.sharing, kItemPairs) * Own::kSlices);
-  device.Chain("attention", is_whole ? AttentionKernel<kHead, true> : AttentionKernel<kHead, false>, grid,
-               kThreads, job, Own::kCount * Own::kBytes + 4 * kThreads * ParkedQueries(kHead, is_whole));
+  device.Chain(
+      "attention", is_whole ? AttentionKernel<kHead, kIsInt8, true> : AttentionKernel<kHead, kIsInt8, false>,
+      grid, kThreads, job, Own::kCount * Own::kBytes + 4 * kThreads * ParkedQueries(kHead, is_whole));
 }
 
 }  // namespace
@@ -312,7 +350,9 @@ void Attend(const AttentionPass& pass, int layer, const Parts& qkv, const float*
     const Range<Item>& items = is_whole ? schedule.whole : schedule.split;
     for (int first = 0; first < items.count; first += kMostItems) {
       job.items = items.data + first;
-      const auto attend = pass.cache.is_half ? AttendAs<64> : AttendInFloat32;
+      const auto attend = pass.cache.format == Format::kInt8      ? AttendAs<64, true>
+                          : pass.cache.format == Format::kFloat16 ? AttendAs<64, false>
+                                                                  : AttendInFloat32;
       attend(job, std::min(items.count - first, kMostItems), is_whole, device);
     }
   }

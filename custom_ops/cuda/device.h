@@ -45,6 +45,7 @@ enum class Scratch {
   kAdapterParts,
   kRotations,
   kQueries,
+  kUnroundedKeys,
   kPartials,
   kScores,
   kResult,

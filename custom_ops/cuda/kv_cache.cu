@@ -26,7 +26,7 @@ struct RotateJob {
   Parts qkv;
   const float *bias, *rotations;
   AttentionVariant variant;
-  const Token* tokens;
+  const Token* tokens;  // without them, a row's cache slot is its own number
   LayerCache cache;
   void* queries;
   int heads, head_dim;
@@ -46,7 +46,8 @@ __global__ void __launch_bounds__(kThreads, kIsAligned ? 6 : 4) RotateKernel(Rot
   const bool is_real = is_head && first < pairs;
   const int width = is_query ? KernelHead(job.head_dim) : job.cache.dims;
   T* to = is_query ? static_cast<T*>(job.queries) + (static_cast<size_t>(row) * job.heads + head) * width
-                   : job.cache.Key<T>(kv_head - is_value * kv_heads, job.tokens[row].cache_slot) +
+                   : job.cache.Key<T>(kv_head - is_value * kv_heads,
+                                      job.tokens ? job.tokens[row].cache_slot : row) +
                          is_value * job.cache.value_offset;
   // Both halves of a head: a pair is x[0][i] and x[1][i].
   auto load = [&](float (&x)[2][4], const float* from, int pair) {
@@ -106,6 +107,40 @@ __global__ void __launch_bounds__(kThreads, kIsAligned ? 6 : 4) RotateKernel(Rot
   if (blockIdx.y == 0) job.cleared.ClearPadding(row);
 }
 
+struct RoundJob {
+  const Token* tokens;
+  LayerCache from, to;  // the pass's rows in float16, and the cache
+};
+
+// A warp rounds one key or value to int8. Grid: [rows][pairs of KV heads].
+__global__ void __launch_bounds__(kThreads) RoundKernel(RoundJob job) {
+  LetNextKernelStart();
+  const int row = blockIdx.x, lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes;
+  const int head = 2 * blockIdx.y + warp / 2, is_value = warp % 2, slot = job.tokens[row].cache_slot;
+  AwaitEarlierKernels();  // the rows are rotated
+  if (head >= job.to.kv_heads) return;
+  const uint16_t* from = job.from.Key<uint16_t>(head, row) + is_value * job.from.value_offset;
+  float largest = 0, poison = 0;  // rounding would hide a NaN, so the scale carries it on
+  for (int dim = lane; dim < job.to.dims; dim += kLanes) {
+    const float value = FromSixteenBits(true, from[dim]);
+    largest = fmaxf(largest, fabsf(value)), poison += value * 0;
+  }
+  const float unrounded = AcrossLanes<kLanes>(largest, Larger{}) / 127 + AcrossLanes<kLanes>(poison, Add{});
+  const uint32_t scales = ToPair(true, unrounded, unrounded);
+  const float scale = FromSixteenBits(true, scales), inverse = scale > 0 ? 1 / scale : 0;
+  if (lane == 0) job.to.KeyScale(head, slot)[is_value * job.to.value_offset / 4] = scales;
+  uint32_t* to = reinterpret_cast<uint32_t*>(job.to.Key<int8_t>(head, slot) + is_value * job.to.value_offset);
+  for (int word = lane; word < job.to.dims / 4; word += kLanes) {
+    uint32_t codes = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float level = Clamp(FromSixteenBits(true, from[4 * word + i]) * inverse, -127.0f, 127.0f);
+      codes |= static_cast<uint32_t>(__float2int_rn(level) + 128) << (i % 2 * 16 + i / 2 * 8);
+    }
+    to[word] = codes;
+  }
+}
+
 struct MovePass {
   LayerCache cache;  // the first layer's; the others' heads follow its own
   const Move* moves;
@@ -121,6 +156,10 @@ __global__ void __launch_bounds__(kThreads) MoveKernel(MovePass pass) {
     for (const Move* move = pass.moves; move != pass.moves + pass.count; ++move)
       pass.cache.Key<T>(blockIdx.x, move->to)[at] = pass.cache.Key<T>(blockIdx.x, move->from)[at];
   }
+  if (sizeof(T) > 1 || threadIdx.x) return;
+  uint32_t* scales = pass.cache.KeyScale(blockIdx.x, 0) + blockIdx.y * pass.cache.value_offset / 4;
+  for (const Move* move = pass.moves; move != pass.moves + pass.count; ++move)
+    scales[move->to] = scales[move->from];
 }
 
 template <typename T>
@@ -144,27 +183,39 @@ const void* Rotate(const AttentionPass& pass, int layer, const Parts& qkv, const
                    const AttentionVariant& variant, const Activations& cleared, Device& device) {
   const int rows = pass.plan.rows, head_dim = pass.head_dim;
   const size_t values = static_cast<size_t>(rows) * pass.heads * KernelHead(head_dim);
-  void* queries = device.Get<uint8_t>(Scratch::kQueries, values * (pass.cache.is_half ? 2 : 4));
+  const bool is_wide = pass.cache.format == Format::kFloat32, is_int8 = pass.cache.format == Format::kInt8;
+  void* queries = device.Get<uint8_t>(Scratch::kQueries, values * (is_wide ? 4 : 2));
   const float scale = M_LOG2E / std::sqrt(head_dim);
-  const RotateJob job{
-      qkv,     bias,       pass.rotations, variant, pass.plan.tokens, LayerOf(pass.cache, layer),
-      queries, pass.heads, head_dim,       scale,   cleared};
+  const LayerCache cache = LayerOf(pass.cache, layer);
+  RotateJob job{qkv,     bias,       pass.rotations, variant, pass.plan.tokens, cache,
+                queries, pass.heads, head_dim,       scale,   cleared};
+  if (is_int8) {  // a scale needs the whole head, which may span several blocks
+    job.tokens = nullptr;
+    job.cache.value_offset = static_cast<size_t>(rows) * cache.dims;
+    job.cache.data =
+        device.Get<uint16_t>(Scratch::kUnroundedKeys, 2 * job.cache.value_offset * cache.kv_heads);
+  }
   const bool is_aligned =
       head_dim % 8 == 0 && AreAligned(qkv.data, bias, variant.query_norm, variant.key_norm);
   const dim3 grid(rows, CeilDiv(pass.heads + 2 * pass.cache.kv_heads, kThreads / kHeadLanes),
                   CeilDiv(head_dim / 2, kRunPairs));
-  device.Chain(
-      "the cache write",
-      pass.cache.is_half ? RotateKernelFor<uint16_t>(is_aligned) : RotateKernelFor<float>(is_aligned), grid,
-      kThreads, job);
+  device.Chain("the cache write",
+               is_wide ? RotateKernelFor<float>(is_aligned) : RotateKernelFor<uint16_t>(is_aligned), grid,
+               kThreads, job);
+  if (is_int8) {
+    device.Chain("the cache's rounding", RoundKernel, dim3(rows, CeilDiv(cache.kv_heads, 2)), kThreads,
+                 RoundJob{pass.plan.tokens, job.cache, cache});
+  }
   return queries;
 }
 
 void MoveSlots(const MoveJob& job, Device& device) {
   const auto [moves] = device.Stage(HostSpan<Move>{job.moves, static_cast<size_t>(job.count)});
-  device.Launch("a move", job.cache.is_half ? MoveKernel<uint16_t> : MoveKernel<float>,
-                dim3(job.cache.layers * job.cache.kv_heads, 2), kThreads,
-                MovePass{LayerOf(job.cache, 0), moves, job.count});
+  const MovePass pass{LayerOf(job.cache, 0), moves, job.count};
+  job.cache.WithElement([&](auto element) {
+    device.Launch("a move", MoveKernel<decltype(element)>, dim3(job.cache.layers * job.cache.kv_heads, 2),
+                  kThreads, pass);
+  });
 }
 
 }  // namespace predictor::cuda

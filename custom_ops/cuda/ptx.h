@@ -52,6 +52,11 @@ ON_DEVICE float Exp2(float x) {
 ON_DEVICE void CopySixteen(uint32_t to, const void* from, int bytes = 16) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
+template <int kBytes>  // 4 or 8
+ON_DEVICE void CopyFew(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes), "r"(bytes)
+               : "memory");
+}
 ON_DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int kPending>
 ON_DEVICE void AwaitCopies() {

@@ -108,7 +108,10 @@ def _read_record(output_path: str) -> Record:
             fault = "is from another version of predictor"
         else:
             content = _from_version_1(content) if content["version"] == 1 else content
-            defaults = {name: _OPTIONS[name].default for name in (*SETTING_NAMES, "pre_tokenizer")}
+            defaults = {
+                name: _OPTIONS[name].default
+                for name in (*SETTING_NAMES, "pre_tokenizer", "cachekv_int8_type")
+            }
             if "model" in content["identity"]:
                 return Record(_as_json(defaults) | content["identity"], dict(content["sources"]))
             fault = "is damaged"

@@ -47,6 +47,7 @@ def answer_identity(pipeline: Pipeline) -> dict[str, Any]:
         "lora_scale": arguments.lora_scale if runner.model.adapter_fingerprint else None,
         "chat_template": pipeline.tokenizer.template_fingerprint(),
         "quant_type": arguments.quant_type,
+        "cachekv_int8_type": arguments.cachekv_int8_type,
         "dtype": None if arguments.quant_type else runner.model.dtype,
         # Free memory may limit the context too, but differs at each start.
         "total_max_length": runner.context if arguments.kv_cache_memory else pipeline.wanted_context,

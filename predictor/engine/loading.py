@@ -61,6 +61,7 @@ class LoadedModel:
             arguments.batch_size,
             arguments.block_size,
             arguments.kv_cache_memory,
+            in_int8=bool(arguments.cachekv_int8_type),
         )
         self.engine = Engine(
             runner,
@@ -93,8 +94,9 @@ class LoadedModel:
     def describe(self) -> str:
         runner = self.engine.runner
         limited = " (limited by kv_cache_memory)" if runner.context < self.wanted_context else ""
+        cache = ", 8-bit KV cache" if self.arguments.cachekv_int8_type else ""
         line = (
-            f"{self.checkpoint.name}: {runner.model.storage}, context {runner.context}{limited}, "
+            f"{self.checkpoint.name}: {runner.model.storage}{cache}, context {runner.context}{limited}, "
             f"{runner.ops.describe()}; "
         )
         if own := [f"{name} {getattr(self.arguments, name)}" for name in self._from_model]:

@@ -179,7 +179,7 @@ def _speed(axes: Axes, summary: Sequence[Mapping[str, Any]], sides: Sequence[str
         )
         for place, side in enumerate(shown):
             axes.annotate(
-                _short(side, 70), (0, place), (4, 0), textcoords="offset points", va="center", fontsize=8
+                _short(side, 58), (0, place), (4, 0), textcoords="offset points", va="center", fontsize=8
             )
         axes.set(title=f"The {MOST_BARS} fastest sides", xlabel="tokens a second", yticks=[])
         axes.invert_yaxis()

@@ -1,6 +1,7 @@
 """Streams a checkpoint's tensors into packed matrices, a few megabytes at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,12 +43,16 @@ class StoredMatrix(NamedTuple):
     def shape(self) -> MatrixShape:
         return MatrixShape(self.format, self.joined.outputs, self.joined.inputs)
 
-    def fill(self, matrix: Matrix, ops: Ops) -> None:
-        as_blocks = storage.keeps_blocks([part.kind for part in self.parts.values()], self.format)
-        pack, read = (ops.pack_blocks, self._read_blocks) if as_blocks else (ops.pack, self._read_floats)
-        step = round_up(max(SLAB_WEIGHTS // matrix.inputs, 1), PANEL)
-        for start in range(0, matrix.outputs, step):
-            pack(matrix, self.joined.rows(read, start, start + step), start)
+    @property
+    def as_blocks(self) -> bool:
+        return storage.keeps_blocks([part.kind for part in self.parts.values()], self.format)
+
+    def slabs(self) -> Iterator[tuple[NDArray[Any], int]]:
+        """Runs of its rows, each with the number of its first."""
+        read = self._read_blocks if self.as_blocks else self._read_floats
+        step = round_up(max(SLAB_WEIGHTS // self.joined.inputs, 1), PANEL)
+        for start in range(0, self.joined.outputs, step):
+            yield self.joined.rows(read, start, start + step), start
 
     def _read_floats(self, module: str, start: int, stop: int) -> NDArray[Any]:
         tensors, name = self.parts[module]
@@ -71,6 +76,15 @@ def check_memory(name: str, shapes: Sequence[MatrixShape], ops: Ops) -> None:
 
 def load_matrices(sources: Sequence[StoredMatrix], ops: Ops) -> list[Matrix]:
     matrices = ops.new_matrices([source.shape for source in sources])
-    for source, matrix in zip(sources, matrices, strict=True):
-        source.fill(matrix, ops)
+    slabs = (
+        (ops.pack_blocks if source.as_blocks else ops.pack, matrix, *slab)
+        for source, matrix in zip(sources, matrices, strict=True)
+        for slab in source.slabs()
+    )
+    with ThreadPoolExecutor(1) as reader:  # reads the next slab while this one is packed
+        reading = reader.submit(next, slabs, None)
+        while slab := reading.result():
+            reading = reader.submit(next, slabs, None)
+            pack, matrix, rows, start = slab
+            pack(matrix, rows, start)
     return matrices

@@ -119,7 +119,7 @@ class CudaOps(NativeOps):
         return matrix
 
     def new_cache(self, shape: CacheShape, blocks: int) -> Cache:
-        return Cache(self._empty((blocks, *self._block_shape(shape)), shape.dtype), shape)
+        return Cache(self._empty((blocks, *self._block_shape(shape)), self._element(shape)), shape)
 
     def read_memory(self, buffer: Tensor) -> int:
         if self._read_buffer[0] is not buffer:  # so that a repeated call measures the GPU's memory alone

@@ -25,7 +25,7 @@ from predictor.ops.operands import (
 )
 from predictor.ops.program import Call, Program
 
-PAGE_TOKENS = 16
+PAGE_TOKENS, CACHE_SCALE_BYTES = 16, 4
 COMPACT_BYTES, SPILL_BYTES = 1552, 512  # for each group of a compact bfloat16 matrix
 FLOAT_STORAGE = {"float32": np.float32, "bfloat16": np.uint16, "float16": np.float16}
 
@@ -102,14 +102,21 @@ class NativeOps(Ops):
     @staticmethod
     def _block_shape(shape: CacheShape) -> tuple[int, ...]:
         pages = shape.block_size // PAGE_TOKENS
-        return shape.layers, shape.kv_heads, pages, 2 * PAGE_TOKENS, round_up(shape.head_dim, 16)
+        width = round_up(shape.head_dim, 16) + CACHE_SCALE_BYTES * (shape.dtype == "int8")
+        return shape.layers, shape.kv_heads, pages, 2 * PAGE_TOKENS, width
+
+    @staticmethod
+    def _element(shape: CacheShape) -> str:
+        return "uint8" if shape.dtype == "int8" else shape.dtype
 
     def block_bytes(self, shape: CacheShape) -> int:
         return math.prod(self._block_shape(shape)) * FORMAT_BITS[shape.dtype] // 8
 
     def new_cache(self, shape: CacheShape, blocks: int) -> Cache:
         memory = reserve_memory(blocks * self.block_bytes(shape))
-        return Cache(self._share(memory.view(shape.dtype).reshape(blocks, *self._block_shape(shape))), shape)
+        return Cache(
+            self._share(memory.view(self._element(shape)).reshape(blocks, *self._block_shape(shape))), shape
+        )
 
     def run(self, program: Program, call: Call) -> Sequence[Tensor]:
         words, weights = program.code

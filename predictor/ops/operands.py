@@ -48,7 +48,7 @@ class CacheShape(NamedTuple):
     kv_heads: int
     head_dim: int
     block_size: int
-    dtype: str  # float16 or float32
+    dtype: str  # float32, float16, or int8 with a scale for each key and each value
 
 
 class Cache(NamedTuple):

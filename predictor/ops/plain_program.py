@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from predictor.ops import program as code
 from predictor.ops.framework import paddle, share
 from predictor.ops.operands import FORMAT_BITS, GATE_RUN, Matrix, Tensor
-from predictor.ops.plain_rounding import round_activations, round_activations_in_sets, round_to_half
+from predictor.ops.plain_rounding import round_activations, round_activations_in_sets, round_for_cache
 
 
 def _tensor(array: NDArray[Any]) -> Tensor:
@@ -106,9 +106,7 @@ class Interpreter:
         angles = _tensor(positions.astype(np.float32)).reshape([-1, 1, 1]) * own.frequencies
         queries = _rope(rms_norm(queries, own.query_norm), angles) / math.sqrt(head_dim)
         entries = paddle.concat([_rope(rms_norm(keys, own.key_norm), angles), values], axis=1)
-        stored_layer.scatter_(
-            locate(sequences, slots), round_to_half(entries) if dtype == "float16" else entries
-        )
+        stored_layer.scatter_(locate(sequences, slots), round_for_cache(entries, dtype))
 
         outputs = []
         for members in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(sequences)) + 1):

@@ -66,3 +66,11 @@ def round_activations_in_sets(x: Tensor, bits: int) -> Tensor:
     unit = steps.max([1, 3], keepdim=True) / 255.9
     scale = (steps * _reciprocal(unit) + 0.501).round() * unit
     return ((sets * _reciprocal(scale)).round() * scale).reshape([x.shape[0], -1])[:, : x.shape[1]]
+
+
+def round_for_cache(heads: Tensor, dtype: str) -> Tensor:
+    """[..., head_dim]"""
+    if dtype != "int8":
+        return round_to_half(heads) if dtype == "float16" else heads
+    scale = round_to_half(heads.abs().max(-1, keepdim=True) / 127)
+    return (heads * _reciprocal(scale)).clip(-127, 127).round() * scale

@@ -32,6 +32,7 @@ _THEIRS = {
     "batch_size": "max_num_seqs parallel n_parallel",
     "prefill_chunk_size": "max_num_batched_tokens ubatch_size n_ubatch n_batch",
     "kv_cache_memory": "gpu_memory_utilization kv_cache_memory_bytes",
+    "cachekv_int8_type": "kv_cache_dtype cache_type_k cache_type_v kv_bits",
     "num_threads": "threads n_threads num_thread",
     "data_file": "input_file",
     "output_details": "logprobs n_probs output_scores",

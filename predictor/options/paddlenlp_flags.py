@@ -51,9 +51,6 @@ class PaddleNLPFlags(CheckedOptions):
     )
     prefix_path: str | None = LACKING.unsupported(None, "Prefix-tuning weights.", "leave it out")
     export_precache: bool = LACKING.unsupported(False, "Use a prefix-tuning cache.", "leave it out")
-    cachekv_int8_type: str | None = LACKING.unsupported(
-        None, "Quantize the KV cache.", "leave it out, and bound the cache with kv_cache_memory"
-    )
     use_fake_parameter: bool = LACKING.unsupported(False, "Run on random weights.", "leave it out")
     return_full_hidden_states: bool = LACKING.unsupported(False, "Feed an MTP head.", "leave it out")
     weightonly_group_size: str = LACKING.unsupported(

@@ -55,13 +55,24 @@ def require_decoder(model: Model) -> Decoder:
 
 
 def runners_on_one_cache(
-    models: Sequence[Model], context: int, sequences: int, block_size: int, memory: int | None
+    models: Sequence[Model],
+    context: int,
+    sequences: int,
+    block_size: int,
+    memory: int | None,
+    in_int8: bool = False,
 ) -> list[ModelRunner]:
     """For the target and then any model that drafts for it.
 
     The cache may grow to `sequences` full contexts, within `memory` bytes or half of what is free.
     """
     ops, shapes = models[0].ops, [model.cache_shapes(block_size) for model in models]
+    if in_int8:
+        if not isinstance(models[0], Decoder):
+            raise PredictorError(
+                "cachekv_int8_type is not supported for a model that PaddleNLP runs; leave it out"
+            )
+        shapes = [[shape._replace(dtype="int8") for shape in own] for own in shapes]
     block_bytes = sum(ops.block_bytes(shape) for own in shapes for shape in own)
     memory = ops.free_memory() // 2 if memory is None else memory
     blocks = min(sequences * math.ceil(context / block_size), memory // block_bytes, MOST_SLOTS // block_size)

@@ -98,7 +98,7 @@ def test_varied_layers_over_a_tree(both):
     assert_allclose(*both(work), atol=5e-5, equal_nan=False)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "int8"])
 def test_attention_over_a_tree_and_after_a_move(both, dtype):
     tree = Draft([1, 2, 3, 4, 5], [-1, -1, 0, 1, 3])
 
@@ -116,7 +116,9 @@ def test_attention_over_a_tree_and_after_a_move(both, dtype):
         attend(Feed([0], 17, [3, 1]), Feed([0], 17, [0, 4], tree))
         return np.concatenate(outputs)
 
-    assert_allclose(*both(work), atol=2e-3 if dtype == "float16" else 1e-5, equal_nan=False)
+    assert_allclose(
+        *both(work), atol={"float32": 1e-5, "float16": 2e-3, "int8": 0.04}[dtype], equal_nan=False
+    )
 
 
 def test_sample(both):

@@ -27,8 +27,9 @@ WINDOWS = [1, 3, 50, 128, 130, 200]
 each_setting = pytest.mark.parametrize(
     ("layout", "dtype", "window"),
     [
-        *((layout, dtype, 0) for layout in LAYOUTS for dtype in ("float16", "float32")),
+        *((layout, dtype, 0) for layout in LAYOUTS for dtype in ("float16", "float32", "int8")),
         *zip(LAYOUTS, ["float16", "float32"] * 3, WINDOWS, strict=True),
+        (LAYOUTS[2], "int8", 50),
     ],
     ids=str,
 )
@@ -78,8 +79,12 @@ def test_attention_agrees_with_the_twin(ops, twin, layout, dtype, window):
         yield bench.run(bench.feed(range(140), 124 + len(tree.paths[-1])))
 
     benches = Bench(ops, layout, dtype, window), Bench(twin, layout, dtype, window)
+    tolerance = {"float32": 2e-5, "float16": 1e-3, "int8": 0.01}[
+        dtype
+    ]  # a key on an edge may round either way
     for ours, theirs in zip(*map(story, benches), strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-3 if dtype == "float16" else 2e-5, equal_nan=False)
+        assert np.abs(ours - theirs).mean() < 1e-4
+        np.testing.assert_allclose(ours, theirs, atol=tolerance, equal_nan=False)
 
 
 @each_setting

@@ -4,7 +4,7 @@ constexpr int kAccumulators = 12;
 // Measured on Zen 3. A sixth float row leaves too few of the 16 registers to unpack the weights.
 constexpr int kFloatTileRows = 5, kIntegerTileRows = 6;
 constexpr int kMostCompactTiles = 1;
-constexpr int kPrefetchBytes = 4096;
+constexpr int kPrefetchBytes = 1536;
 constexpr bool kHasBf16Dot = false;
 
 #include "cpu/kernels/vectors.h"
@@ -25,6 +25,10 @@ PREDICTOR_INLINE V InOrder(V sums) {
 }
 
 PREDICTOR_INLINE bool Any(Ints mask) { return _mm256_movemask_ps(Floats(mask)) != 0; }
+
+PREDICTOR_INLINE Ints LoadBytes(const int8_t* from) {
+  return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(Load<int64_t>(from))));
+}
 
 PREDICTOR_INLINE Floats LoadHalves(const void* from) { return _mm256_cvtph_ps(Load<__m128i>(from)); }
 

@@ -19,6 +19,10 @@ PREDICTOR_INLINE V InOrder(V sums) {
 
 PREDICTOR_INLINE bool Any(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)) != 0; }
 
+PREDICTOR_INLINE Ints LoadBytes(const int8_t* from) {
+  return Ints(_mm512_cvtepi8_epi32(Load<__m128i>(from)));
+}
+
 PREDICTOR_INLINE Floats LoadHalves(const void* from) { return _mm512_cvtph_ps(Load<__m256i>(from)); }
 
 PREDICTOR_INLINE void StoreHalves(void* to, Floats values) {

@@ -24,6 +24,10 @@ PREDICTOR_INLINE V InOrder(V sums) {
 
 PREDICTOR_INLINE bool Any(Ints mask) { return vmaxvq_u32(uint32x4_t(mask)) != 0; }
 
+PREDICTOR_INLINE Ints LoadBytes(const int8_t* from) {
+  return Ints(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(Load<uint32_t>(from))))));
+}
+
 PREDICTOR_INLINE Floats LoadHalves(const void* from) { return Floats(vcvt_f32_f16(Load<float16x4_t>(from))); }
 
 PREDICTOR_INLINE void StoreHalves(void* to, Floats values) { Store(to, vcvt_f16_f32(float32x4_t(values))); }

@@ -36,6 +36,10 @@ PREDICTOR_INLINE V InOrder(V sums) {
 
 PREDICTOR_INLINE bool Any(Ints mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
 
+PREDICTOR_INLINE Ints LoadBytes(const int8_t* from) {
+  return __builtin_convertvector(Load<Bytes>(from), Ints);
+}
+
 PREDICTOR_INLINE Floats LoadHalves(const void* from) {
   const Words bits = __builtin_convertvector(Load<Shorts>(from), Words);
   const Words magnitude = bits & 0x7fff;

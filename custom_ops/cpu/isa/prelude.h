@@ -43,6 +43,7 @@
 #endif
 
 #define PREDICTOR_INLINE inline __attribute__((always_inline))
+#define PREDICTOR_LAMBDA __attribute__((always_inline))
 // For loops over an array of accumulators, which stays in registers only if they are fully unrolled.
 #define PREDICTOR_UNROLL PREDICTOR_PRAGMA(GCC unroll 32)
 

@@ -42,6 +42,23 @@ PREDICTOR_INLINE void StoreCached(uint16_t* to, Floats values) {
   StoreHalves(to, Clamp(values, -kLargestHalf, kLargestHalf));
 }
 
+PREDICTOR_INLINE void StoreCached(int8_t* to, Floats levels) {
+  Store(to, Narrow(RoundToInts(Clamp(levels, -127, 127))));
+}
+
+// Of a key or a value in int8. Rounding would hide a NaN or an infinity, so the scale carries it on.
+PREDICTOR_INLINE float CacheScale(const float* head, int head_dim) {
+  Floats largest{}, poison{};
+  for (int d = 0; d < head_dim; d += kLanes) {
+    const Floats values = LoadUpTo(head + d, head_dim - d);
+    largest = Max(largest, Abs(values));
+    poison += values * 0.0f;
+  }
+  uint16_t halves[kLanes];
+  StoreCached(halves, Splat<Floats>(FoldMax(largest) / 127 + FoldSum(poison)));
+  return LoadHalves(halves)[0];
+}
+
 template <typename T>
 class AttentionPass {
  public:
@@ -166,13 +183,21 @@ class AttentionPass {
       const float* value = qkv + (job_.heads + kv_heads_ + head) * head_dim;
       T* page = job_.cache.Page<T>(job_.plan.Table(row), job_.layer, head, row.slot);
       const int token = row.slot % kPageTokens;
+      float inverses[2] = {1, 1};
+      if constexpr (sizeof(T) == 1) {
+        for (int half = 0; half < 2; ++half) {
+          const float own = job_.cache.Scales(page)[half * kPageTokens + token] =
+              CacheScale(half ? value : key, head_dim);
+          inverses[half] = own > 0 ? 1 / own : 0;
+        }
+      }
       for (int d = 0; d < dims; d += kLanes) {
         const int from = std::min(d, head_dim);
         T rounded[kLanes];
-        StoreCached(rounded, LoadUpTo(key + from, head_dim - from));
+        StoreCached(rounded, LoadUpTo(key + from, head_dim - from) * inverses[0]);
         for (int lane = 0; lane < kLanes; ++lane) page[(d + lane) * kPageTokens + token] = rounded[lane];
         StoreCached(page + job_.cache.ValueOffset() + token * dims + d,
-                    LoadUpTo(value + from, head_dim - from));
+                    LoadUpTo(value + from, head_dim - from) * inverses[1]);
       }
     }
   }
@@ -246,6 +271,5 @@ class AttentionPass {
 };
 
 void Attention(const AttentionJob& job, Team& team) {
-  if (job.cache.is_half) return AttentionPass<uint16_t>(job, team).Run();
-  AttentionPass<float>(job, team).Run();
+  job.cache.WithElement([&](auto element) { AttentionPass<decltype(element)>(job, team).Run(); });
 }

@@ -9,6 +9,32 @@ constexpr int kChunkPages = kChunk / kPageTokens;
 constexpr int kAttentionVectors = kAccumulators >= 24 ? 4 : 2;
 constexpr int kMostQueries = kAccumulators / kAttentionVectors;
 
+// Few queries take twice the vectors, if they would otherwise have too few sums to hide the latency of one.
+constexpr int AttentionVectors(int queries) {
+  return kAttentionVectors == 2 && 2 * queries <= kMostQueries ? 4 : kAttentionVectors;
+}
+
+// sums[q][v] += scalar(q) * vector(v), holding whichever side is shorter in registers.
+template <int kQueries, int kVectors, typename Scalar, typename Vector>
+PREDICTOR_INLINE void AddProducts(Floats (&sums)[kQueries][kVectors], const Scalar& scalar,
+                                  const Vector& vector) {
+  constexpr bool kHoldsScalars = kQueries < kVectors;
+  constexpr int kHeld = std::min(kQueries, kVectors), kOthers = std::max(kQueries, kVectors);
+  Floats held[kHeld];
+  PREDICTOR_UNROLL
+  for (int i = 0; i < kHeld; ++i) held[i] = kHoldsScalars ? Splat<Floats>(scalar(i)) : vector(i);
+  PREDICTOR_UNROLL
+  for (int j = 0; j < kOthers; ++j) {
+    const Floats other = kHoldsScalars ? vector(j) : Splat<Floats>(scalar(j));
+    PREDICTOR_UNROLL
+    for (int i = 0; i < kHeld; ++i) {
+      Floats& sum = kHoldsScalars ? sums[i][j] : sums[j][i];
+      sum = AddProduct(sum, held[i], other);
+    }
+  }
+}
+
+PREDICTOR_INLINE Floats LoadCached(const int8_t* from) { return ToFloats(LoadBytes(from)); }
 PREDICTOR_INLINE Floats LoadCached(const float* from) { return Load<Floats>(from); }
 PREDICTOR_INLINE Floats LoadCached(const uint16_t* from) { return LoadHalves(from); }
 
@@ -43,36 +69,36 @@ struct HeadCache {
 template <int kQueries, typename T>
 void ScoreKeys(const Query* queries, const T* const* pages, int count, const Cache& cache, int head_dim,
                float (*scores)[kChunk]) {
+  constexpr int kVectors = AttentionVectors(kQueries);
   const int value_offset = cache.ValueOffset();
-  for (int first = 0; first < count; first += kAttentionVectors * kLanes) {
-    const T* keys[kAttentionVectors];
+  for (int first = 0; first < count; first += kVectors * kLanes) {
+    const T* keys[kVectors];
     PREDICTOR_UNROLL
-    for (int v = 0; v < kAttentionVectors; ++v) {
+    for (int v = 0; v < kVectors; ++v) {
       keys[v] = pages[(first + v * kLanes) / kPageTokens] + (first + v * kLanes) % kPageTokens;
     }
-    Floats sums[kQueries][kAttentionVectors] = {};
+    Floats sums[kQueries][kVectors] = {};
     for (int d = 0; d < head_dim; d += 2) {
       PREDICTOR_UNROLL
-      for (int v = 0; v < kAttentionVectors; v += kPageTokens / kLanes) {
+      for (int v = 0; v < kVectors; v += kPageTokens / kLanes) {
         __builtin_prefetch(keys[v] + value_offset + d * kPageTokens);
       }
       PREDICTOR_UNROLL
       for (int half = 0; half < 2; ++half) {
-        Floats key[kAttentionVectors];
-        PREDICTOR_UNROLL
-        for (int v = 0; v < kAttentionVectors; ++v) key[v] = LoadCached(keys[v] + (d + half) * kPageTokens);
-        PREDICTOR_UNROLL
-        for (int q = 0; q < kQueries; ++q) {
-          const Floats value = Splat<Floats>(queries[q].values[d + half]);
-          PREDICTOR_UNROLL
-          for (int v = 0; v < kAttentionVectors; ++v) sums[q][v] = AddProduct(sums[q][v], key[v], value);
-        }
+        AddProducts(
+            sums, [&](int q) PREDICTOR_LAMBDA { return queries[q].values[d + half]; },
+            [&](int v) PREDICTOR_LAMBDA { return LoadCached(keys[v] + (d + half) * kPageTokens); });
       }
     }
     PREDICTOR_UNROLL
-    for (int q = 0; q < kQueries; ++q) {
+    for (int v = 0; v < kVectors; ++v) {
+      const int token = first + v * kLanes;
       PREDICTOR_UNROLL
-      for (int v = 0; v < kAttentionVectors; ++v) Store(scores[q] + first + v * kLanes, sums[q][v]);
+      for (int q = 0; q < kQueries; ++q) {
+        if constexpr (sizeof(T) == 1)
+          sums[q][v] *= Load<Floats>(cache.Scales(pages[token / kPageTokens]) + token % kPageTokens);
+        Store(scores[q] + token, sums[q][v]);
+      }
     }
   }
 }
@@ -88,19 +114,17 @@ void WeighValues(const Query* queries, const T* const* pages, const T* const* ne
     const T* values = pages[first / kPageTokens] + cache.ValueOffset() + dim;
     const T* ahead = next_pages[first / kPageTokens] + dim;
     const int end = std::min(count, first + kPageTokens);
+    if constexpr (sizeof(T) == 1)
+      Prefetcher{reinterpret_cast<uintptr_t>(cache.Scales(next_pages[first / kPageTokens])), 64}
+          .Lines<kIntoL1>(2);
     for (int token = first; token < end; ++token, values += stride, ahead += stride) {
-      Floats value[kVectors];
       PREDICTOR_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         if (v * kLanes * sizeof(T) % 64 == 0) __builtin_prefetch(ahead + v * kLanes);
-        value[v] = LoadCached(values + v * kLanes);
       }
-      PREDICTOR_UNROLL
-      for (int q = 0; q < kQueries; ++q) {
-        const Floats weight = Splat<Floats>(weights[q][token]);
-        PREDICTOR_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[q][v] = AddProduct(sums[q][v], value[v], weight);
-      }
+      AddProducts(
+          sums, [&](int q) PREDICTOR_LAMBDA { return weights[q][token]; },
+          [&](int v) PREDICTOR_LAMBDA { return LoadCached(values + v * kLanes); });
     }
   }
   PREDICTOR_UNROLL
@@ -180,11 +204,20 @@ void AttendChunk(const AttentionJob& job, const HeadCache<T>& head, const Query*
     if (hidden >= count) continue;
     std::fill_n(scores[q], hidden, -kInfinity);
     Exponentiate(scores[q], count, queries[q].partial + dims);
+    if constexpr (sizeof(T) == 1) {  // a value's scale goes into its weight
+      for (int i = 0; i < shared; i += kLanes) {
+        const Floats weights = Load<Floats>(scores[q] + i);
+        const Floats scales =
+            Load<Floats>(job.cache.Scales(pages[i / kPageTokens]) + kPageTokens + i % kPageTokens);
+        Store(scores[q] + i, LaneIndices() < shared - i ? weights * scales : weights);
+      }
+    }
   }
 
   int dim = 0;
-  for (; dim + kAttentionVectors * kLanes <= dims; dim += kAttentionVectors * kLanes) {
-    WeighValues<kQueries, kAttentionVectors>(queries, pages, next_pages, shared, job.cache, dim, scores);
+  constexpr int kVectors = AttentionVectors(kQueries);
+  for (; dim + kVectors * kLanes <= dims; dim += kVectors * kLanes) {
+    WeighValues<kQueries, kVectors>(queries, pages, next_pages, shared, job.cache, dim, scores);
   }
   for (; dim < dims; dim += kLanes) {
     WeighValues<kQueries, 1>(queries, pages, next_pages, shared, job.cache, dim, scores);
@@ -194,8 +227,11 @@ void AttendChunk(const AttentionJob& job, const HeadCache<T>& head, const Query*
     const Row& row = *queries[q].row;
     for (int position = first + shared; position < ends[q]; ++position) {
       const int extra = position - row.prefix;
-      const T* value = head.Value(extra < 0 ? position : job.plan.extras[row.extra_start + extra]);
-      const Floats weight = Splat<Floats>(scores[q][position - first]);
+      const int slot = extra < 0 ? position : job.plan.extras[row.extra_start + extra];
+      const T* value = head.Value(slot);
+      Floats weight = Splat<Floats>(scores[q][position - first]);
+      if constexpr (sizeof(T) == 1)
+        weight *= job.cache.Scales(head.Page(slot))[kPageTokens + slot % kPageTokens];
       float* sums = queries[q].partial;
       for (int d = 0; d < dims; d += kLanes) {
         Store(sums + d, MulAdd(LoadCached(value + d), weight, Load<Floats>(sums + d)));

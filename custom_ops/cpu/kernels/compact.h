@@ -63,36 +63,71 @@ PREDICTOR_INLINE void Expand(const uint8_t* group, const uint8_t* spill, uint8_t
   WritePlain(CompactGroup(group), plain);
 }
 
-// The plain group is overwritten.
-void Compact(uint8_t* plain, uint8_t* group, uint8_t* spill) {
-  uint8_t index_of[256] = {};
-  for (int i = 1; i < kPlainBytes; i += 2) index_of[plain[i]] = 1;
-  int count = 0;
-  std::memset(group, 0, kTableBytes);
-  for (int high = 0; high < 256; ++high) {
-    if (!index_of[high]) continue;
-    if (count < kTableBytes) group[count] = static_cast<uint8_t>(high);
-    index_of[high] = static_cast<uint8_t>(count++);
-  }
-  const bool spills = count > kTableBytes;
-  if (spills) {
-    Store<uint16_t>(group, 0xffff);
-  } else {
-    for (int i = 1; i < kPlainBytes; i += 2) plain[i] = index_of[plain[i]];
-  }
-  typedef uint16_t EightWeights __attribute__((vector_size(16)));
-  typedef uint8_t EightBytes __attribute__((vector_size(8)));
-  for (int unit = 0; unit < kUnits; ++unit, plain += 2 * kStepBytes) {
-    uint8_t* lines = group + kTableBytes + unit * kUnitBytes;
+typedef uint8_t Octets __attribute__((vector_size(4 * kLanes)));
+
+PREDICTOR_INLINE Octets Least(Octets a, Octets b) { return a < b ? a : b; }
+
+template <int kDistance = kLanes / 2>
+PREDICTOR_INLINE int FoldLeast(Octets a) {
+  a = Least(a, Octets(SwapLanes<kDistance>(Words(a))));
+  if constexpr (kDistance > 1) return FoldLeast<kDistance / 2>(a);
+  return std::min(std::min<int>(a[0], a[1]), std::min<int>(a[2], a[3]));
+}
+
+// Lists the different bytes in rising order, and counts for each byte those below it. False if there are too
+// many.
+template <int kCount>
+PREDICTOR_INLINE bool Tabulate(const Octets (&bytes)[kCount], uint8_t* table, Octets (&indices)[kCount]) {
+  for (int count = 0, from = 0; from < 256; ++count) {
+    Octets nearest = ~Octets{};  // a byte under `from` wraps around, to beyond all the others
     PREDICTOR_UNROLL
-    for (int at = 0; at < kLine; at += 8) {
-      const uint8_t* from = plain + at / 16 * 16 + at / 8 % 2 * kLine;
-      const auto first = Load<EightWeights>(from), second = Load<EightWeights>(from + kStepBytes);
-      const EightWeights third = spills ? first >> 8 : first >> 8 | second >> 8 << 4;
-      Store(lines + at, __builtin_convertvector(first, EightBytes));
-      Store(lines + kLine + at, __builtin_convertvector(second, EightBytes));
-      Store(lines + 2 * kLine + at, __builtin_convertvector(third, EightBytes));
-      if (spills) Store(spill + unit * kLine + at, __builtin_convertvector(second >> 8, EightBytes));
+    for (int i = 0; i < kCount; ++i) nearest = Least(nearest, bytes[i] - static_cast<uint8_t>(from));
+    const int next = from + FoldLeast(nearest);
+    if (next > 255) break;
+    if (count == kTableBytes) return false;
+    table[count] = static_cast<uint8_t>(next);
+    PREDICTOR_UNROLL
+    for (int i = 0; i < kCount; ++i) indices[i] -= Octets(bytes[i] > static_cast<uint8_t>(next));
+    from = next + 1;
+  }
+  return true;
+}
+
+// The reverse of Interleave.
+template <size_t... kByte>
+PREDICTOR_INLINE Octets EveryOther(Octets first, Octets second, std::index_sequence<kByte...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(first, second,
+                                 (kByte / 16 * 16 + kByte % 8 * 2 + kByte / 8 % 2 * sizeof(Octets))...);
+#else
+  return __builtin_shuffle(first, second,
+                           Octets{(kByte / 16 * 16 + kByte % 8 * 2 + kByte / 8 % 2 * sizeof(Octets))...});
+#endif
+}
+
+void Compact(const uint8_t* plain, uint8_t* group, uint8_t* spill) {
+  constexpr int kLineVectors = kLine / sizeof(Octets);
+  constexpr auto kBytes = std::make_index_sequence<sizeof(Octets)>();
+  auto line = [&](int unit, int which) { return group + kTableBytes + unit * kUnitBytes + which * kLine; };
+  Octets highs[2 * kUnits * kLineVectors], indices[2 * kUnits * kLineVectors] = {};
+  for (int step = 0; step < 2 * kUnits; ++step, plain += kStepBytes) {
+    PREDICTOR_UNROLL
+    for (int v = 0; v < kLineVectors; ++v) {
+      const int at = v * sizeof(Octets);
+      const Halves first = Load<Halves>(plain + at), second = Load<Halves>(plain + kLine + at);
+      Store(line(step / 2, step % 2) + at, EveryOther(Octets(first), Octets(second), kBytes));
+      highs[step * kLineVectors + v] = EveryOther(Octets(first >> 8), Octets(second >> 8), kBytes);
+    }
+  }
+  std::memset(group, 0, kTableBytes);
+  const bool spills = !Tabulate(highs, group, indices);
+  if (spills) Store<uint16_t>(group, 0xffff);
+  for (int unit = 0; unit < kUnits; ++unit) {
+    for (int v = 0; v < kLineVectors; ++v) {
+      const int first = 2 * unit * kLineVectors + v, second = first + kLineVectors, at = v * sizeof(Octets);
+      Store(line(unit, 2) + at,
+            spills ? Words(highs[first]) : Words(indices[first]) | Words(indices[second]) << 4);
+      if (spills) Store(spill + unit * kLine + at, highs[second]);
     }
   }
 }

@@ -78,19 +78,13 @@ void LinearIn(const LinearJob& job, Team& team) {
     for (int r = 0; r < rows; ++r) PrepareRow(job, first + r, tile_inputs(first) + r, rows);
   });
 
-  int sweeps = 0, lines = 0;
-  for (int tile = 0; tile < tiles.count; ++tile) {
-    const int vectors = TileVectors(kFormat, tiles.Length(tile));
-    sweeps += kPanelVectors / vectors;
-    lines += kPanelVectors / vectors * GroupLines(kFormat, vectors);
-  }
-  const int prefetch_stride = CeilDiv(weight.GroupStride(), lines);
+  const bool is_one_sweep = tiles.count == 1 && TileVectors(kFormat, job.rows) == kPanelVectors;
   const bool keeps = weight.is_compact && tiles.count > kMostCompactTiles;
   team.ForEach(weight.panels, [&](int panel) {
     const uint8_t* groups = weight.Panel(panel);
     const uint8_t* spill = weight.is_compact ? weight.Spill(panel, 0) : nullptr;
-    const size_t lead = sweeps == 1 ? kPrefetchBytes : weight.PanelBytes();
-    Prefetcher ahead{reinterpret_cast<uintptr_t>(groups) + lead, prefetch_stride};
+    const size_t lead = is_one_sweep ? kPrefetchBytes : weight.PanelBytes();
+    Prefetcher ahead{reinterpret_cast<uintptr_t>(groups) + lead, 0};
     static thread_local Scratch expanded;
     uint8_t* kept = keeps ? expanded.Get<uint8_t>(static_cast<size_t>(weight.groups) * kPlainBytes) : nullptr;
     Reading reading = keeps               ? Reading::kCompactAndKeep
@@ -105,7 +99,11 @@ void LinearIn(const LinearJob& job, Team& team) {
       }
       WithCount<kMostRows>(rows, [&](auto row_count) {
         constexpr int kRows = decltype(row_count)::value;
-        for (int v = 0; v < kPanelVectors; v += TileVectors(kFormat, kRows)) {
+        constexpr int kVectors = TileVectors(kFormat, kRows);
+        // A tile asks for as much of the next panel as it has of the rows.
+        ahead.stride = CeilDiv(CeilDiv(weight.GroupStride() * kRows, job.rows),
+                               kPanelVectors / kVectors * GroupLines(kFormat, kVectors));
+        for (int v = 0; v < kPanelVectors; v += kVectors) {
           TileFor<kFormat, kRows>(reading)(groups, spill, kept, weight.groups, OutputOf<kFormat>(0, v),
                                            tile_inputs(first), ahead, sums[0]);
         }

@@ -119,7 +119,7 @@ PREDICTOR_INLINE void AddCodes(Floats (&sums)[kRows][kVectors], const uint8_t* s
                                int first_output, const InputsFor<kFormat>* x, Prefetcher& ahead) {
   constexpr int kBits = Bits(kFormat);
   const uint8_t* steps = span + kScaleBytes + group * kStepBytes + first_output * 4;
-  const auto load = [&](int quad, Words* codes) __attribute__((always_inline)) {
+  const auto load = [&](int quad, Words* codes) PREDICTOR_LAMBDA {
     if (quad < kBits) ahead.Lines(StepLines(kVectors));
     PREDICTOR_UNROLL
     for (int v = 0; v < kVectors; ++v) codes[v] = LoadQuad<kBits>(steps + v * sizeof(Words), quad);

@@ -1,30 +1,58 @@
 // Plain rows to packed groups, quantizing on the way, and back.
-using GroupValues = float[kGroup][kPanel];  // [input][output]
 
-void ReadSourceGroup(const PackJob& job, int panel, int group, GroupValues& values) {
-  const int width = Bits(job.source_format) / 8, count = std::min(kGroup, job.inputs - group * kGroup);
-  for (int output = 0; output < kPanel; ++output) {
-    const int row = panel * kPanel + output;
-    const size_t first = static_cast<size_t>(row) * job.inputs + group * kGroup;
-    const uint8_t* from = static_cast<const uint8_t*>(job.source) + (row < job.rows ? first * width : 0);
-    uint8_t padded[kGroup * 4];
-    if (row >= job.rows || count < kGroup) {
-      std::memset(padded, 0, sizeof(padded));
-      std::memcpy(padded, from, row < job.rows ? count * width : 0);
-      from = padded;
-    }
-    float line[kGroup];
-    for (int i = 0; i < kGroup; i += kLanes) {
-      if (job.source_format == Format::kBfloat16) {
-        Store(line + i, __builtin_convertvector(Load<Shorts>(from + 2 * i), Words) << 16);
-      } else {
-        Store(line + i, width == 2 ? LoadHalves(from + 2 * i) : Load<Floats>(from + 4 * i));
+// One group of the source, transposed so that a lane is an output.
+class SourceGroup {
+ public:
+  SourceGroup(const PackJob& job, int panel, int group) : format_(job.source_format) {
+    const int width = Bits(format_) / 8, count = std::min(kGroup, job.inputs - group * kGroup);
+    for (int output = 0; output < kPanel; output += kLanes) {
+      const uint8_t* rows[kLanes];
+      uint8_t padded[kLanes][kGroup * 4];
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const int row = panel * kPanel + output + lane;
+        const size_t first = static_cast<size_t>(row) * job.inputs + group * kGroup;
+        rows[lane] = static_cast<const uint8_t*>(job.source) + (row < job.rows ? first * width : 0);
+        Prefetcher{reinterpret_cast<uintptr_t>(rows[lane]) + 256, 64}.Lines(1);
+        if (row < job.rows && count == kGroup) continue;
+        std::memset(padded[lane], 0, sizeof(padded[lane]));
+        std::memcpy(padded[lane], rows[lane], row < job.rows ? count * width : 0);
+        rows[lane] = padded[lane];
+      }
+      for (int word = 0; word < kGroup * width / 4; word += kLanes) {
+        Words square[kLanes];
+        PREDICTOR_UNROLL
+        for (int i = 0; i < kLanes; ++i) square[i] = Load<Words>(rows[i] + 4 * word);
+        Transpose(square);
+        PREDICTOR_UNROLL
+        for (int i = 0; i < kLanes; ++i) Store(words_[word + i] + output, square[i]);
       }
     }
-    PREDICTOR_UNROLL
-    for (int i = 0; i < kGroup; ++i) values[i][output] = line[i];
   }
-}
+
+  // Each input's weights, for the vector of outputs that starts at `output`.
+  PREDICTOR_INLINE void Read(int output, Floats (&weights)[kGroup]) const {
+    if (format_ == Format::kFloat32) {
+      for (int i = 0; i < kGroup; ++i) weights[i] = Load<Floats>(words_[i] + output);
+      return;
+    }
+    for (int i = 0; i < kGroup; i += 2) {
+      const Words pairs = Load<Words>(words_[i / 2] + output);
+      if (format_ == Format::kBfloat16) {
+        weights[i] = Floats(pairs << 16);
+        weights[i + 1] = Floats(pairs & 0xffff0000);
+      } else {
+        const Shorts low = __builtin_convertvector(pairs, Shorts),
+                     high = __builtin_convertvector(pairs >> 16, Shorts);
+        weights[i] = LoadHalves(&low);
+        weights[i + 1] = LoadHalves(&high);
+      }
+    }
+  }
+
+ private:
+  alignas(64) uint32_t words_[kGroup][kPanel];  // each is one input, or two of 16 bits
+  Format format_;
+};
 
 PREDICTOR_INLINE Floats Reciprocal(Floats a) { return Abs(a) > 1e-30f ? 1.0f / a : Floats{}; }
 
@@ -40,21 +68,33 @@ Floats ChooseScales(const Floats* weights) {
   for (int i = 0; i < kGroup; ++i) largest = Abs(weights[i]) > Abs(largest) ? weights[i] : largest;
   if constexpr (kBits == 4) return largest / -kHalf;
   Floats best_scale{}, best_error = Splat<Floats>(kInfinity);
-  for (float offset : kOffsets) {
-    const Floats inverse = -(kHalf + offset) * Reciprocal(largest);
-    Floats levels[kGroup], cross{}, squares{}, error{};
+  constexpr int kTogether = 4;  // so that their sums hide each other's latency
+  for (const float* offsets = kOffsets; offsets != std::end(kOffsets); offsets += kTogether) {
+    Floats inverses[kTogether], scales[kTogether], levels[kGroup][kTogether];
+    Floats crosses[kTogether] = {}, squares[kTogether] = {}, errors[kTogether] = {};
+    for (int t = 0; t < kTogether; ++t) inverses[t] = -(kHalf + offsets[t]) * Reciprocal(largest);
     for (int i = 0; i < kGroup; ++i) {
-      levels[i] = Round(Clamp(weights[i] * inverse, -kHalf, kHalf - 1));
-      cross = MulAdd(weights[i], levels[i], cross);
-      squares = MulAdd(levels[i], levels[i], squares);
+      PREDICTOR_UNROLL
+      for (int t = 0; t < kTogether; ++t) {
+        const Floats level = levels[i][t] = Round(Clamp(weights[i] * inverses[t], -kHalf, kHalf - 1));
+        crosses[t] = MulAdd(weights[i], level, crosses[t]);
+        squares[t] = MulAdd(level, level, squares[t]);
+      }
     }
-    const Floats scale = cross * Reciprocal(squares);
+    PREDICTOR_UNROLL
+    for (int t = 0; t < kTogether; ++t) scales[t] = crosses[t] * Reciprocal(squares[t]);
     for (int i = 0; i < kGroup; ++i) {
-      const Floats miss = MulAdd(-scale, levels[i], weights[i]);
-      error = MulAdd(miss, miss, error);
+      PREDICTOR_UNROLL
+      for (int t = 0; t < kTogether; ++t) {
+        const Floats miss = MulAdd(-scales[t], levels[i][t], weights[i]);
+        errors[t] = MulAdd(miss, miss, errors[t]);
+      }
     }
-    best_scale = error >= best_error ? best_scale : scale;
-    best_error = error >= best_error ? best_error : error;
+    PREDICTOR_UNROLL
+    for (int t = 0; t < kTogether; ++t) {
+      best_scale = errors[t] >= best_error ? best_scale : scales[t];
+      best_error = errors[t] >= best_error ? best_error : errors[t];
+    }
   }
   return best_scale;
 }
@@ -67,6 +107,7 @@ void WriteOutputs(const Floats* weights, uint8_t* group, int output) {
     StoreHalves(group + output * 2, Clamp(ChooseScales<kBits>(weights), -kLargestHalf, kLargestHalf));
     const Floats inverse = Reciprocal(LoadHalves(group + output * 2));
     Words quads[kQuads] = {};
+    PREDICTOR_UNROLL
     for (int i = 0; i < kGroup; ++i) {
       const Words code = Words(RoundToInts(Clamp(weights[i] * inverse, -kHalf, kHalf - 1))) + kHalf;
       quads[i / 4] |= (code & (2 * kHalf - 1)) << (i % 4 * 8);
@@ -93,14 +134,14 @@ void PackSigns(const PackJob& job, int panel) {
   for (int first = 0; first < job.weight.groups; first += Span(kFormat)) {
     Floats magnitudes[kPanelVectors] = {};
     for (int group = first; group < first + Span(kFormat); ++group) {
-      alignas(64) GroupValues values;
-      ReadSourceGroup(job, panel, group, values);
+      const SourceGroup source(job, panel, group);
       for (int v = 0; v < kPanelVectors; ++v) {
+        Floats weights[kGroup];
+        source.Read(v * kLanes, weights);
         Words quads[kQuads] = {};
         for (int i = 0; i < kGroup; ++i) {
-          const Floats weights = Load<Floats>(values[i] + v * kLanes);
-          magnitudes[v] += Abs(weights);
-          quads[i / 4] |= Words(weights >= 0) & 2U << (i % 4 * 8);
+          magnitudes[v] += Abs(weights[i]);
+          quads[i / 4] |= Words(weights[i] >= 0) & 2U << (i % 4 * 8);
         }
         StoreQuads<1>(to + WeightsAt(kFormat, group) + v * sizeof(Words), quads);
       }
@@ -135,12 +176,11 @@ void Pack(const PackJob& job, Team& team) {
     if (weight.format == Format::kInt1) return PackSigns(job, panel);
     uint8_t* to = weight.Panel(job.first_panel + panel);
     for (int group = 0; group < weight.groups; ++group, to += weight.GroupStride()) {
-      alignas(64) GroupValues values;
+      const SourceGroup source(job, panel, group);
       alignas(64) uint8_t plain[kPlainBytes];
-      ReadSourceGroup(job, panel, group, values);
       for (int output = 0; output < kPanel; output += kLanes) {
         Floats weights[kGroup];
-        for (int i = 0; i < kGroup; ++i) weights[i] = Load<Floats>(values[i] + output);
+        source.Read(output, weights);
         WithFormat(weight.format, [&](auto format) {
           constexpr Format kFormat = decltype(format)::value;
           if constexpr (kFormat != Format::kInt1)

@@ -25,19 +25,42 @@ PREDICTOR_INLINE Ints LaneIndices() {
   return Load<Ints>(kIndices);
 }
 
-// Lane i takes lane i ^ kDistance.
-template <int kDistance, size_t... kLane>
-PREDICTOR_INLINE Floats SwapLanes(Floats a, std::index_sequence<kLane...>) {
+// Lane i takes lane kFrom[i] of a and then b.
+template <size_t... kFrom, typename V>
+PREDICTOR_INLINE V Shuffle(V a, V b) {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, a, (kLane ^ kDistance)...);
+  return __builtin_shufflevector(a, b, kFrom...);
 #else
-  return __builtin_shuffle(a, Ints{(kLane ^ kDistance)...});
+  return __builtin_shuffle(a, b, Ints{kFrom...});
 #endif
 }
 
-template <int kDistance>
-PREDICTOR_INLINE Floats SwapLanes(Floats a) {
+template <int kDistance, typename V, size_t... kLane>
+PREDICTOR_INLINE V SwapLanes(V a, std::index_sequence<kLane...>) {
+  return Shuffle<(kLane ^ kDistance)...>(a, a);
+}
+
+// Lane i takes lane i ^ kDistance.
+template <int kDistance, typename V>
+PREDICTOR_INLINE V SwapLanes(V a) {
   return SwapLanes<kDistance>(a, std::make_index_sequence<kLanes>());
+}
+
+// Each round swaps the corners of blocks of half the last round's size.
+template <int kHalf, size_t... kLane>
+PREDICTOR_INLINE void Transpose(Words (&rows)[kLanes], std::index_sequence<kLane...> lanes) {
+  PREDICTOR_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    if (i & kHalf) continue;
+    const Words upper = rows[i], lower = rows[i | kHalf];
+    rows[i] = Shuffle<(kLane & kHalf ? kLanes + kLane - kHalf : kLane)...>(upper, lower);
+    rows[i | kHalf] = Shuffle<(kLane & kHalf ? kLanes + kLane : kLane + kHalf)...>(upper, lower);
+  }
+  if constexpr (kHalf > 1) Transpose<kHalf / 2>(rows, lanes);
+}
+
+PREDICTOR_INLINE void Transpose(Words (&rows)[kLanes]) {
+  Transpose<kLanes / 2>(rows, std::make_index_sequence<kLanes>());
 }
 
 template <int kDistance = kLanes / 2>

@@ -143,7 +143,7 @@ int Block::Synchronise(bool holds) {
 }
 
 uint8_t* Block::SharedAt(uint32_t address, size_t bytes) {
-  Require(address % 16 == 0, "a shared address is not aligned to 16 bytes");
+  Require(address % std::min<size_t>(bytes, 16) == 0, "a shared address is not aligned");
   Require(address >= kSharedStart && address - kSharedStart + bytes <= kernel.shared_bytes,
           "an address is outside shared memory");
   return reinterpret_cast<uint8_t*>(shared.get()) + (address - kSharedStart);

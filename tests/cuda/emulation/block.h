@@ -40,6 +40,7 @@ struct Barrier {
 // One thread's cp.async, with what it read.
 struct SmallCopy {
   uint8_t* to;
+  int size;
   uint8_t bytes[16];
 };
 
@@ -82,7 +83,7 @@ class Block {
   void Pause(Fiber::State state);
   void Together(Collective collective, void* operands);
   int Synchronise(bool holds);
-  uint8_t* SharedAt(uint32_t address, size_t bytes);
+  uint8_t* SharedAt(uint32_t address, size_t bytes);  // aligned to them, or to 16
 
   const Kernel& kernel;
   std::unique_ptr<uint4[]> shared;

@@ -31,7 +31,7 @@ void Update(Barrier& barrier, int arrivals, int bytes) {
 // The thread's first `count` copies.
 void Land(Fiber& fiber, size_t count) {
   for (; fiber.landed < count; ++fiber.landed, fiber.copies.pop_front())
-    std::memcpy(fiber.copies.front().to, fiber.copies.front().bytes, 16);
+    std::memcpy(fiber.copies.front().to, fiber.copies.front().bytes, fiber.copies.front().size);
 }
 
 size_t Issued(const Fiber& fiber) { return fiber.landed + fiber.copies.size(); }
@@ -56,11 +56,11 @@ uint32_t Shared(const void* pointer) {
   return offset < block->kernel.shared_bytes ? kSharedStart + offset : kStaticAddress | address;
 }
 
-void CopySixteen(uint32_t to, const void* from, int bytes) {
-  Require(reinterpret_cast<uintptr_t>(from) % 16 == 0, "cp.async's source is not aligned to 16 bytes");
-  SmallCopy& copy = block->fiber().copies.emplace_back(SmallCopy{block->SharedAt(to, 16), {}});
+void Copy(uint32_t to, const void* from, int size, int bytes) {
+  Require(reinterpret_cast<uintptr_t>(from) % size == 0, "cp.async's source is not aligned to its size");
+  SmallCopy& copy = block->fiber().copies.emplace_back(SmallCopy{block->SharedAt(to, size), size, {}});
   std::memcpy(copy.bytes, from, bytes);
-  std::memset(copy.to, 0xff, 16);
+  std::memset(copy.to, 0xff, size);
 }
 
 void CommitCopies() { block->fiber().copy_groups.push_back(Issued(block->fiber())); }

@@ -33,7 +33,12 @@ uint32_t MaskAndSet(uint32_t word) {
 
 inline float Exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 
-void CopySixteen(uint32_t to, const void* from, int bytes = 16);
+void Copy(uint32_t to, const void* from, int size, int bytes);
+inline void CopySixteen(uint32_t to, const void* from, int bytes = 16) { Copy(to, from, 16, bytes); }
+template <int kBytes>
+void CopyFew(uint32_t to, const void* from, int bytes) {
+  Copy(to, from, kBytes, bytes);
+}
 void CommitCopies();
 template <int kPending>
 void AwaitCopies() {
