@@ -25,6 +25,7 @@ from predictor.options.kinds import (
     Keywords,
     Location,
     Number,
+    OptionalChoice,
     Several,
     Strings,
     Text,
@@ -258,7 +259,7 @@ class _OwnOptions(GenerationSettings):
     )
     cachekv_int8_type: str | None = MODEL.option(
         None,
-        Choice(("dynamic",)),
+        OptionalChoice(("dynamic",)),
         "With dynamic, keys and values are cached in 8 bits, each with a scale of its own.",
         refused={"static": "use dynamic, which needs no calibration"},
     )

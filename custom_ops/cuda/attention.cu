@@ -111,9 +111,11 @@ struct Stages {
 
 constexpr int kSplitBlocks = HasPath(true) ? 3 : 2;  // whose stages fit a multiprocessor
 
-// Three blocks on a multiprocessor leave too few registers for a head of 128, so this many of a lane's query
-// registers wait in shared memory, after the stages.
-constexpr int ParkedQueries(int head, bool is_whole) { return head == 128 && !is_whole ? 16 : 0; }
+// Three blocks on a multiprocessor, or the widening of int8, leave too few registers for a head of 128, so
+// this many of a lane's query registers wait in shared memory, after the stages.
+constexpr int ParkedQueries(int head, bool is_whole, bool is_int8) {
+  return head == 128 && (!is_whole || is_int8) ? 16 : 0;
+}
 
 // A lane has two pairs, `half` 0 and 1: the rows g and g + 8 of its warp's products.
 template <int kHead, bool kIsInt8, bool kIsWhole>
@@ -153,7 +155,7 @@ __global__ void __launch_bounds__(kThreads, kIsWhole || kHead > 128   ? 1
     for (int i = 0; i < kHeld; ++i) query[i] = queries[i % 2][k * 8 + i / 2 * 4];
   };
   if constexpr (kHead <= 128) load_queries(0);
-  constexpr int kParked = ParkedQueries(kHead, kIsWhole);
+  constexpr int kParked = ParkedQueries(kHead, kIsWhole, kIsInt8);
   uint4* parked = reinterpret_cast<uint4*>(DynamicShared() + Own::kCount * Own::kBytes) + threadIdx.x;
 #pragma unroll
   for (int i = 0; i < kParked; i += 4)
@@ -318,9 +320,10 @@ void AttendAs(const ItemJob& job, int items, bool is_whole, Device& device) {
   }
   using Own = Stages<kHead, kIsInt8>;
   const dim3 grid(job.cache.kv_heads, items, CeilDiv(job.sharing, kItemPairs) * Own::kSlices);
-  device.Chain(
-      "attention", is_whole ? AttentionKernel<kHead, kIsInt8, true> : AttentionKernel<kHead, kIsInt8, false>,
-      grid, kThreads, job, Own::kCount * Own::kBytes + 4 * kThreads * ParkedQueries(kHead, is_whole));
+  device.Chain("attention",
+               is_whole ? AttentionKernel<kHead, kIsInt8, true> : AttentionKernel<kHead, kIsInt8, false>,
+               grid, kThreads, job,
+               Own::kCount * Own::kBytes + 4 * kThreads * ParkedQueries(kHead, is_whole, kIsInt8));
 }
 
 }  // namespace

@@ -46,6 +46,7 @@ enum class Scratch {
   kRotations,
   kQueries,
   kUnroundedKeys,
+  kTokensInOrder,
   kPartials,
   kScores,
   kResult,

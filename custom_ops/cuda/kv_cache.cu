@@ -11,10 +11,12 @@ struct AngleJob {
   const float* frequencies;
   int pairs;
   float* rotations;
+  Token* in_order;
 };
 
 // Grid: [rows].
 __global__ void __launch_bounds__(kThreads) AngleKernel(AngleJob job) {
+  if (job.in_order && threadIdx.x == 0) job.in_order[blockIdx.x].cache_slot = blockIdx.x;
   float* to = job.rotations + 2 * static_cast<size_t>(blockIdx.x) * job.pairs;
   for (int pair = threadIdx.x; pair < job.pairs; pair += kThreads) {
     const float angle = static_cast<float>(job.tokens[blockIdx.x].position) * job.frequencies[pair];
@@ -26,7 +28,7 @@ struct RotateJob {
   Parts qkv;
   const float *bias, *rotations;
   AttentionVariant variant;
-  const Token* tokens;  // without them, a row's cache slot is its own number
+  const Token* tokens;
   LayerCache cache;
   void* queries;
   int heads, head_dim;
@@ -46,8 +48,7 @@ __global__ void __launch_bounds__(kThreads, kIsAligned ? 6 : 4) RotateKernel(Rot
   const bool is_real = is_head && first < pairs;
   const int width = is_query ? KernelHead(job.head_dim) : job.cache.dims;
   T* to = is_query ? static_cast<T*>(job.queries) + (static_cast<size_t>(row) * job.heads + head) * width
-                   : job.cache.Key<T>(kv_head - is_value * kv_heads,
-                                      job.tokens ? job.tokens[row].cache_slot : row) +
+                   : job.cache.Key<T>(kv_head - is_value * kv_heads, job.tokens[row].cache_slot) +
                          is_value * job.cache.value_offset;
   // Both halves of a head: a pair is x[0][i] and x[1][i].
   auto load = [&](float (&x)[2][4], const float* from, int pair) {
@@ -172,10 +173,12 @@ auto RotateKernelFor(bool is_aligned) {
 AttentionPass BeginAttention(const Plan& plan, const Cache& cache, int heads, int head_dim,
                              const float* frequencies, std::vector<int> windows, Device& device) {
   float* rotations = device.Get<float>(Scratch::kRotations, static_cast<size_t>(plan.row_count) * head_dim);
-  AttentionPass pass{StagePlan(plan, cache, heads, std::move(windows), device), cache, heads, head_dim,
-                     rotations};
+  Token* in_order =
+      cache.format == Format::kInt8 ? device.Get<Token>(Scratch::kTokensInOrder, plan.row_count) : nullptr;
+  AttentionPass pass{
+      StagePlan(plan, cache, heads, std::move(windows), device), cache, heads, head_dim, rotations, in_order};
   device.Launch("RoPE", AngleKernel, dim3(plan.row_count), kThreads,
-                AngleJob{pass.plan.tokens, frequencies, head_dim / 2, rotations});
+                AngleJob{pass.plan.tokens, frequencies, head_dim / 2, rotations, in_order});
   return pass;
 }
 
@@ -190,7 +193,7 @@ const void* Rotate(const AttentionPass& pass, int layer, const Parts& qkv, const
   RotateJob job{qkv,     bias,       pass.rotations, variant, pass.plan.tokens, cache,
                 queries, pass.heads, head_dim,       scale,   cleared};
   if (is_int8) {  // a scale needs the whole head, which may span several blocks
-    job.tokens = nullptr;
+    job.tokens = pass.in_order;
     job.cache.value_offset = static_cast<size_t>(rows) * cache.dims;
     job.cache.data =
         device.Get<uint16_t>(Scratch::kUnroundedKeys, 2 * job.cache.value_offset * cache.kv_heads);

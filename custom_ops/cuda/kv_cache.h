@@ -46,6 +46,7 @@ struct AttentionPass {
   Cache cache;
   int heads, head_dim;
   const float* rotations;  // [rows][cos, sin][head_dim / 2]
+  const Token* in_order;   // for an int8 cache: each row's cache slot is its own number
 };
 AttentionPass BeginAttention(const Plan& plan, const Cache& cache, int heads, int head_dim,
                              const float* frequencies, std::vector<int> windows, Device& device);

@@ -184,6 +184,7 @@ class Gatherer {
 
 void GatherCandidates(const Place& place, const OwnText& text, const Memory& memory,
                       const ModelGuesses& model, std::vector<Candidate>& candidates) {
+  memory.Prefetch(place.context);
   Gatherer gatherer(place, candidates);
   gatherer.AddOwnMatches(text);
   gatherer.AddModelGuesses(model);

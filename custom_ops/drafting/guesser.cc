@@ -57,6 +57,7 @@ void Guesser::Learn(const int32_t* tokens, const int32_t* parents, int count, co
                     int width) {
   std::vector<Context> contexts{verified_};
   for (int i = 0; i < count; ++i) contexts.push_back(contexts[parents[i] + 1].Then(tokens[i]));
+  for (const Context& context : contexts) memory_.Prefetch(context);
   for (int row = count; row >= 0; --row) memory_.Learn(contexts[row], guesses + row * width, width);
 }
 

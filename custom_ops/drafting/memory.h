@@ -88,6 +88,8 @@ class Memory {
     }
   }
 
+  void Prefetch(const Context& context) const { Keys(context); }
+
   void Restore(const Guesses& entry) { table_[Place(entry.key)] = entry; }
 
  private:
@@ -97,7 +99,8 @@ class Memory {
     for (int order = 1; order <= kLongestContext; ++order) {
       hash = ExtendHash(hash, context.recent[order - 1]);
       keys[order] = static_cast<uint32_t>(hash >> 32);
-      __builtin_prefetch(&table_[keys[order] & (table_.size() - 1)]);
+      for (size_t other : {0, 1}) __builtin_prefetch(&table_[(keys[order] & (table_.size() - 1)) ^ other]);
+      asm volatile("");  // GCC drops a call that only prefetches
     }
     return keys;
   }

@@ -141,6 +141,13 @@ class Choice:
         return value.lower()
 
 
+class OptionalChoice(Choice):
+    """PaddleNLP's scripts spell an unset flag as None."""
+
+    def normalise(self, value: object) -> Any:
+        return None if isinstance(value, str) and value.lower() in ("", "none") else super().normalise(value)
+
+
 @dataclass(frozen=True)
 class ChoiceOrPlugin:
     """Anything but a built-in name is kept as it is: only the engine can tell whether it is a plug-in."""

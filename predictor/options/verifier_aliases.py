@@ -34,8 +34,8 @@ def meaning_of(alias: str, given: Mapping[str, Any]) -> dict[str, Any]:
     if others := [key for key, value in given.items() if value is not None and value != options.get(key)]:
         mend = f", or use {verifier}" if options else ""
         raise PredictorError(
-            f"{alias} takes no speculate_verify_options, but got {', '.join(map(repr, others)):.200}; "
-            f"leave them out{mend}"
+            f"speculate_verify_strategy {alias} takes no speculate_verify_options, "
+            f"but got {', '.join(map(repr, others)):.200}; leave them out{mend}"
         )
     return {"speculate_verify_strategy": verifier, "speculate_verify_options": dict(options)}
 

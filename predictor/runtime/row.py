@@ -153,7 +153,11 @@ class Row:
                 return None
             entry = self._look_up(Query(key=key(turn)))[0]
             token = int(entry[TOKEN])
-            if coin * entry[PROBABILITY] > (token == drafted if is_copy else theirs.probability(token)):
+            if is_copy or isinstance(theirs, Row):
+                q = token == drafted if is_copy else theirs.probability(token)
+            else:
+                q = _chances_of(theirs, np.array([token]))[0]
+            if coin * entry[PROBABILITY] > q:
                 return token
         tokens, chances = self._support
         left = weight * chances - (tokens == drafted if is_copy else _chances_of(theirs, tokens))
@@ -225,9 +229,13 @@ class Row:
             if entry[TOKEN] == token:
                 return entry
         self._single_look_ups += 1
-        if self._single_look_ups <= MAX_SINGLE_LOOK_UPS and "_whole" not in vars(self):
-            return self._look_up(Query((token,)))[-1].tolist()  # type: ignore[no-any-return]
-        return self._whole[token].tolist()  # type: ignore[no-any-return]
+        is_single = self._single_look_ups <= MAX_SINGLE_LOOK_UPS and "_whole" not in vars(self)
+        for entry in (
+            self._look_up(Query((token,)))[-1:] if is_single else self._whole[token : token + 1]
+        ).tolist():
+            if entry[TOKEN] == token:
+                return entry  # type: ignore[no-any-return]
+        return [token, 0.0, -math.inf]  # a draft model's vocabulary may be shorter than the target's
 
 
 def _chances_of(distribution: Distribution, tokens: NDArray[np.int64]) -> NDArray[np.float64]:

@@ -1,8 +1,10 @@
 """Turns logits into rows: one batched op for every request's settings."""
 
 import math
+import struct
 from collections.abc import Collection, Sequence
 from functools import partial
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +21,7 @@ from predictor.state.request import Request
 
 Line = tuple[float, ...]  # the fields of a RowSettings; a plain tuple is several times quicker to make
 ASKED_COUNT = RowSettings._fields.index("asked_count")
+_LINE = struct.Struct(f"{len(RowSettings._fields)}d")  # a third of the time that numpy takes over tuples
 
 
 class _Table(NamedTuple):
@@ -40,6 +43,7 @@ class Sampler:
         """Tokens from `usable` on are never drawn."""
         self._ops = ops
         self._vocabulary = vocabulary
+        self._no_biases = ops.tensor(np.zeros(1))
         unusable = range(vocabulary if usable is None else usable, vocabulary)
         self._always_banned = len(unusable)
         self._bans = [*unusable, *sorted(token for token in end_tokens if 0 <= token < vocabulary)]
@@ -129,9 +133,12 @@ class Sampler:
         return positions[skipped:]
 
     def _summarise(self, logits: Tensor, table: _Table, top_count: int) -> NDArray[Any]:
-        asked_width = int(max(line[ASKED_COUNT] + line[-1] for line in table.lines))
-        arrays = map(np.array, table, (np.float64, np.int32, np.float64))
-        settings, tokens, biases = map(self._ops.tensor, arrays)
+        asked_width = int(max([line[ASKED_COUNT] + line[-1] for line in table.lines]))
+        lines = np.frombuffer(b"".join(starmap(_LINE.pack, table.lines)), np.float64).reshape(
+            len(table.lines), -1
+        )
+        settings, tokens = self._ops.tensor(lines.copy()), self._ops.tensor(np.array(table.tokens, np.int32))
+        biases = self._ops.tensor(np.array(table.biases, np.float64)) if table.biases[1:] else self._no_biases
         operands = Sampling(logits, settings, tokens, biases, top_count, asked_width)
         summary: NDArray[Any] = self._ops.sample(operands).numpy()
         return summary
@@ -140,6 +147,7 @@ class Sampler:
         """One row's summary again, with what the query asks for."""
         own: Any = table.lines[first + row]
         asked = np.arange(self._vocabulary) if query.tokens is None else np.array(query.tokens, np.int32)
+        asked = asked[(asked >= 0) & (asked < self._vocabulary)]
         line = RowSettings(*own)._replace(
             asked_start=len(table.tokens), asked_count=len(asked), wants_entropy=query.wants_entropy
         )

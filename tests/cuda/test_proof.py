@@ -100,7 +100,7 @@ TILES, SHAPES, WRONG = "every_tile_of_rows", "attention_of_every_shape", "Assert
             "wide_matrices",
             "emulation: ",
         ),
-        ("kv_cache.cu", "AwaitEarlierKernels();", "", "layers", WRONG),
+        ("kv_cache.cu", "AwaitEarlierKernels();  // the product", "//", "layers", WRONG),
         ("rows.cu", "AwaitEarlierKernels();\n  float squares", "float squares", "random_programs", WRONG),
         (
             "rows.cu",

@@ -35,7 +35,9 @@ def step_of(tokens, draft=NO_DRAFT, path=(), runner_up=None):
         entries[node + 1, :2] = (token, 1, 0 if runner_up is None else -0.7)
         if runner_up is not None:
             entries[node + 1, 2] = (runner_up, 0, -0.7)
-    return Step(draft=draft, path=path, tokens=tokens, rows=Rows(entries, 2, 0, range(len(entries)), None))
+    return Step(
+        draft=draft, path=path, tokens=tokens, rows=Rows(entries, 2, 0, range(len(entries)), None, None, 0)
+    )
 
 
 def emit(auto, request, tokens, **options):

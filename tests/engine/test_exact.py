@@ -4,6 +4,9 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from predictor.ops.loading import load_ops
+from predictor.ops.plain import PlainOps
+from predictor.ops.plain_program import Avx2Interpreter
 from tests.internals import block_bytes, is_idle, poison_cache, record_passes
 from tests.scripted import PROMPTS, Oracle, TreeOracle, answers, load
 
@@ -125,6 +128,8 @@ def test_a_long_prompt_is_fed_in_chunks_while_others_decode(tiny_model):
 def test_the_engine_runs_on_the_twins(tiny_model, monkeypatch, storage, tolerance):
     prompts, shared = PROMPTS[:2], {"seed": 3, "max_length": 12, "repetition_penalty": 1.2, **storage}
     native = load(tiny_model, **shared).generate(prompts)
+    if load_ops(1).name == "avx2":
+        monkeypatch.setattr(PlainOps, "interpreter", Avx2Interpreter)
     monkeypatch.setenv("PREDICTOR_KERNELS", "plain")
     predictor = load(tiny_model, TreeOracle(prompts, native, 3), "exact", batch_size=2, **shared)
     poison_cache(predictor)

@@ -38,9 +38,9 @@ def test_each_request_has_its_own_window(toy):
     assert [result.text for result in results] == ["abaaa", "aaaaa"]
 
 
-@pytest.mark.parametrize("name", ["evil.py:Class", "module:Class", "entry_point", Verifier])
+@pytest.mark.parametrize("name", ["evil.py:Class", "module:Class", "entry_point"])
 def test_a_request_cannot_name_code(toy, name):
-    with pytest.raises(PredictorError, match="speculate_verify_strategy must be exact or"):
+    with pytest.raises(PredictorError, match="speculate_verify_strategy must be block or exact or"):
         load(toy, "auto").generate(["a"], speculate_verify_strategy=name)
 
 

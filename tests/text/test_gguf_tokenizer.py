@@ -49,7 +49,7 @@ def keyed(**settings):
 
 def build(metadata, chat_template=None, pre_tokenizer=None):
     vocabulary = GgufVocabulary(Path("a.gguf"), metadata)
-    checkpoint = GgufCheckpoint("a.gguf", Path(), {}, frozenset(), None, vocabulary)
+    checkpoint = GgufCheckpoint("a.gguf", Path(), {}, frozenset(), None, None, vocabulary)
     return load_tokenizer(checkpoint, chat_template, pre_tokenizer)
 
 

@@ -43,7 +43,7 @@ def test_sentencepiece_ids_and_text_are_the_library_s(tmp_path, sentencepiece, o
 def test_sentencepiece_with_added_tokens(tmp_path, sentencepiece):
     path = write_sentencepiece(tmp_path / "sentencepiece.bpe.model")
     size = sentencepiece.SentencePieceProcessor(model_file=str(path)).get_piece_size()
-    (tmp_path / "config.json").write_text('{"model_type": "mixtral"}')
+    (tmp_path / "config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
     (tmp_path / "added_tokens.json").write_text(json.dumps({"<a>": size}))
     kept = {"content": "<a>b", "lstrip": False, "rstrip": False, "special": True}
     settings = {"added_tokens_decoder": {size + 1: kept}, "add_bos_token": False, "add_eos_token": True}
