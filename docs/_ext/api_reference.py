@@ -10,9 +10,10 @@ from sphinx.util import logging
 import predictor
 
 # numpy's aliases arrive expanded, into its private names.
-NUMPY_ALIASES = {
+RESPELT = {
     r"~?numpy\.ndarray\[.*?dtype\[.*?\]\]": "~numpy.ndarray",
     r"weights: .*(?=, stream)": "weights: ~numpy.typing.ArrayLike",
+    "<factory>": "...",  # a dataclass's default, which Sphinx can't parse
 }
 # Our private types, as all that is promised of them.
 PROMISED = {"Rows": "Sequence[Row]", "Distribution": "object"}
@@ -26,8 +27,8 @@ def require_docstrings(app, domain, kind, content):
         logging.getLogger(__name__).warning("%s is public, so it needs a docstring", name)
 
 
-def shorten_numpy_types(app, what, name, obj, options, signature, result):
-    for expanded, alias in NUMPY_ALIASES.items():
+def respell_signature(app, what, name, obj, options, signature, result):
+    for expanded, alias in RESPELT.items():
         signature, result = (text and re.sub(expanded, alias, text) for text in (signature, result))
     return signature, result
 
@@ -44,5 +45,5 @@ def replace_private_types(app, doctree):
 def setup(app: Sphinx) -> None:
     app.setup_extension("sphinx.ext.autodoc")
     app.connect("object-description-transform", require_docstrings)
-    app.connect("autodoc-process-signature", shorten_numpy_types)
+    app.connect("autodoc-process-signature", respell_signature)
     app.connect("doctree-read", replace_private_types)

@@ -85,7 +85,7 @@ PREDICTOR_INLINE void GroupDots(const IntegerInputs<kBits>* x, const Codes& load
       PREDICTOR_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const Ints wide = MultiplyHalves(sums[r][v], Halves(SplatWord(x[r].multipliers[run])));
-        dots[r][v] = run ? dots[r][v] + wide : wide;
+        dots[r][v] = run ? Ints(Words(dots[r][v]) + Words(wide)) : wide;  // after a NaN, it may wrap
       }
     }
   }
