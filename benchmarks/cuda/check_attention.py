@@ -53,7 +53,7 @@ class Attention:
         return out.numpy()
 
     def reference(self, qkv, plan, window, norms=(None, None)):
-        _, kv_heads, head_dim, _, dtype = self.cache.shape
+        _, kv_heads, head_dim, _, dtype, _ = self.cache.shape
         rows, extras = plan.rows.numpy(), plan.extras.numpy()
         *rotated, values = np.split(qkv.reshape(len(qkv), -1, head_dim), [self.heads, -kv_heads], 1)
         angles = rows[:, 1].astype(np.float32)[:, None, None] * self.frequencies

@@ -20,7 +20,7 @@ class Graph:
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
         self.taps: list[Value] = []
-        self._layers: Counter[tuple[int, int]] = Counter()  # by KV heads and head size
+        self._layers: Counter[tuple[int, int, int]] = Counter()  # by KV heads, head size and window
 
     def embed(self, table: Joined, width: int, indices: int = TOKENS) -> Value:
         """The table's row for each token."""
@@ -76,7 +76,7 @@ class Graph:
                 f"config.json sets the RoPE type {rope.kind!r}, which is not supported for this family; "
                 "remove that scaling to run with the model's original context"
             )
-        shape = (kv_heads, head_dim)
+        shape = (kv_heads, head_dim, window)
         self._layers[shape] += 1
         place = code.Group([*self._layers].index(shape)), self._layers[shape] - 1
         norms = _norm(query_norm, head_dim, rope.score_scale), _norm(key_norm, head_dim)
@@ -152,7 +152,10 @@ class Graph:
 
     def cache_shapes(self, block_size: int, dtype: str) -> list[CacheShape]:
         """One for each group of like layers."""
-        return [CacheShape(layers, *shape, block_size, dtype) for shape, layers in self._layers.items()]
+        return [
+            CacheShape(layers, kv_heads, head_dim, block_size, dtype, window)
+            for (kv_heads, head_dim, window), layers in self._layers.items()
+        ]
 
     def _elementwise(self, operation: int, x: Value, y: Value | Vector | float) -> Value:
         if isinstance(y, Value):

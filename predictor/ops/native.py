@@ -120,8 +120,11 @@ class NativeOps(Ops):
 
     def run(self, program: Program, call: Call) -> Sequence[Tensor]:
         words, weights = program.code
-        operands = [self._share(words), *call.inputs, *weights, *(call.plan or ())]
-        operands += [cache.data for cache in call.caches]
+        operands = [self._share(words), *call.inputs, *weights]
+        if plan := call.plan:
+            operands += (plan.rows, plan.extras)
+            for cache in call.caches:
+                operands += (cache.data, plan.tables if cache.tables is None else cache.tables)
         indices: list[int] = []
         for own in call.indices:
             indices += (len(own), *own)

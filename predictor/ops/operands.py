@@ -49,6 +49,7 @@ class CacheShape(NamedTuple):
     head_dim: int
     block_size: int
     dtype: str  # float32, float16, or int8 with a scale for each key and each value
+    window: int = 0  # if not 0, its layers attend only to that many of the last keys
 
 
 class Cache(NamedTuple):
@@ -56,6 +57,7 @@ class Cache(NamedTuple):
 
     data: Tensor
     shape: CacheShape
+    tables: Tensor | None = None  # for one call, in place of the plan's, where it has blocks of its own
 
 
 class Plan(NamedTuple):

@@ -93,8 +93,9 @@ class Interpreter:
 
     def attention(self, own: code.Attention, qkv: Tensor) -> Tensor:
         cache = self._call.caches[own.group.number]
-        stored_layer, (_, kv_heads, head_dim, block_size, dtype) = cache.data[own.layer], cache.shape
+        stored_layer, (_, kv_heads, head_dim, block_size, dtype, _) = cache.data[own.layer], cache.shape
         rows, tables, extras = (part.numpy() for part in self._call.plan or ())
+        tables = tables if cache.tables is None else cache.tables.numpy()
         sequences, positions, slots = rows.T[:3]
 
         def locate(sequence: Any, slot: NDArray[Any]) -> Tensor:

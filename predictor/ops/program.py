@@ -160,7 +160,8 @@ class Program:
         """The words that custom_ops/bindings/program_checks.h reads, and the weights that they name.
 
         An instruction is its opcode and then its fields in order, with -1 for None. A tensor is its place
-        among the op's operands: the words, the call's inputs, these weights, the plan and the caches.
+        among the op's operands: the words, the call's inputs, these weights, the plan's rows and extras, and
+        each cache with its block tables.
         """
         first_weight = 1 + sum(isinstance(own, Input) for own in self.instructions)
         weights: dict[int, tuple[int, Tensor]] = {}
@@ -183,7 +184,7 @@ class Program:
                     write((down.data, up.data))
                 case Group(number):
                     after_weights.extend(range(len(words), len(words) + 4))
-                    words.extend(first_weight + at for at in (len(Plan._fields) + number, 0, 1, 2))
+                    words.extend(first_weight + at for at in (2 + 2 * number, 0, 3 + 2 * number, 1))
                 case list():
                     write((len(field), *field))
                 case tuple():

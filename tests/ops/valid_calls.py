@@ -166,7 +166,7 @@ def attention_operands(random, row_count, kv_heads, head_dim):
         count = random.randint(0, len(extras) - start)
         prefix = random.choice([0, prefix, prefix]) if count else prefix
         rows.append([random.random() < 0.8, random.randrange(2**31), slot, prefix, start, count])
-    return [np.array(rows, np.int32), tables, extras, storage]
+    return [np.array(rows, np.int32), extras, storage, tables]
 
 
 def heads_and_sizes(random):
