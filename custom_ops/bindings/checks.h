@@ -86,41 +86,31 @@ inline Format FloatFormat(const Tensor& tensor, const char* name) {
   return Format::kFloat32;
 }
 
-// A packed matrix is [panels, groups, one group]. Its dtype and its group's size tell its format.
-inline Matrix AsMatrix(const Tensor& tensor, const char* name, int64_t outputs, int64_t inputs) {
+inline Format AsFormat(int number) {
+  Require(number >= 0 && number <= static_cast<int>(kLastFormat), "format", "is out of range");
+  return static_cast<Format>(number);
+}
+
+// A packed matrix is [panels, groups, one group]. Each of several experts is padded as on a GPU.
+inline Matrix AsMatrix(const Tensor& tensor, const char* name, Format format, int64_t outputs, int64_t inputs,
+                       int experts = 1) {
   Require(inputs > 0 && (outputs > 0 || outputs == kAnySize), name, "needs sizes above 0");
   Require(inputs <= kLongestAxis && outputs <= kLongestAxis, name, "has the wrong shape");
   uint8_t* data = Data<uint8_t>(tensor, name, TypeOf(tensor, name), {kAnySize, kAnySize, kAnySize});
-  Matrix matrix{data, Format::kBfloat16, Size(tensor, 0), Size(tensor, 1)};
-  if (tensor.dtype() == DataType::UINT8) {
-    for (Format format : {Format::kInt8, Format::kInt6, Format::kInt4, Format::kInt1})
-      if (Size(tensor, 2) == PaddingOf(format).group_bytes) matrix.format = format;
-    matrix.is_compact = Size(tensor, 2) == kCompactBytes + kSpillBytes && tensor.is_cpu();
-    Require(IsInteger(matrix.format) || matrix.is_compact, name, "is not a packed matrix");
-  } else {
-    Require(Size(tensor, 2) == kPanel * kGroup, name, "is not a packed matrix");
-    matrix.format = FloatFormat(tensor, name);
-  }
-  const Padding padding = PaddingOf(matrix.format);
+  const bool is_bytes = tensor.dtype() == DataType::UINT8;
+  const bool is_compact = is_bytes && format == Format::kBfloat16 && tensor.is_cpu();
+  const Matrix matrix{data, format, Size(tensor, 0) / experts, Size(tensor, 1), is_compact, experts};
+  const Padding padding = PaddingOf(format);
+  Require(is_compact          ? Size(tensor, 2) == kCompactBytes + kSpillBytes
+          : IsInteger(format) ? is_bytes && Size(tensor, 2) == padding.group_bytes
+                              : FloatFormat(tensor, name) == format && Size(tensor, 2) == kPanel * kGroup,
+          name, "is not a packed matrix");
   if (outputs == kAnySize) outputs = int64_t{matrix.panels} * kPanel;
-  Require(matrix.panels == RoundUp(outputs, padding.outputs) / kPanel &&
+  Require(Size(tensor, 0) == experts * RoundUp(outputs, experts > 1 ? 2 * kPanel : padding.outputs) / kPanel &&
               matrix.groups == RoundUp(inputs, padding.inputs) / kGroup,
           name, "has the wrong shape");
-  Require(matrix.format != Format::kInt1 || inputs % (Span(Format::kInt1) * kGroup) == 0, name,
-          "is int1, and needs a multiple of 128 inputs");
+  Require(Span(format) == 1 || inputs % (Span(format) * kGroup) == 0, name, "needs whole blocks of inputs");
   return matrix;
-}
-
-// Beside a matrix of this many inputs.
-inline LowRank AsLowRank(const Tensor& down, const Tensor& up, const Matrix& base, int64_t inputs) {
-  LowRank adapter{};
-  adapter.down = AsMatrix(down, "the adapter's down", kAnySize, inputs);
-  Require(adapter.down.panels <= kLongestAxis / kPanel, "the adapter's down", "has too many rows");
-  adapter.up =
-      AsMatrix(up, "the adapter's up", static_cast<int64_t>(base.panels) * kPanel, adapter.PaddedRank());
-  Require(!IsInteger(adapter.down.format) && !IsInteger(adapter.up.format), "an adapter",
-          "must be in float formats");
-  return adapter;
 }
 
 inline Tensor Empty(std::vector<int64_t> shape, DataType type = DataType::FLOAT32) {

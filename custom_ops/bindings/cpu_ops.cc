@@ -29,8 +29,8 @@ struct Cpu {
   }
 };
 
-void Pack(Tensor& packed, const Tensor& source, int inputs, int first_row, int isa, int threads) {
-  const auto job = AsPackJob<cpu::PackJob>(packed, source, inputs, first_row);
+void Pack(Tensor& packed, const Tensor& source, int format, int inputs, int first_row, int isa, int threads) {
+  const auto job = AsPackJob<cpu::PackJob>(packed, source, format, inputs, first_row);
   Cpu cpu = Cpu::Take(isa, threads);
   cpu.kernels.pack(job, cpu.team);
 }

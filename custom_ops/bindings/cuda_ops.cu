@@ -38,8 +38,8 @@ Tensor EmptyOnHost(std::vector<int64_t> shape, DataType type) {
   return paddle::experimental::empty(shape, type, phi::CPUPlace());
 }
 
-void Pack(Tensor& packed, const Tensor& source, int inputs, int first_row) {
-  const auto job = AsPackJob<cuda::PackJob>(packed, source, inputs, first_row);
+void Pack(Tensor& packed, const Tensor& source, int format, int inputs, int first_row) {
+  const auto job = AsPackJob<cuda::PackJob>(packed, source, format, inputs, first_row);
   cuda::Pack(job, Gpu::Take(packed).device);
 }
 

@@ -8,7 +8,7 @@
 BUILD_OP(OP_NAME(pack))
     .Inputs({"packed", "source"})
     .Outputs({"filled"})
-    .Attrs({"inputs: int", "first_row: int", DEVICE_ATTRIBUTES})
+    .Attrs({"format: int", "inputs: int", "first_row: int", DEVICE_ATTRIBUTES})
     .SetInplaceMap({{"packed", "filled"}})
     .SetKernelFn(GUARDED_KERNEL(Pack));
 

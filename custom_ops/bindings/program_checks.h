@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <cstring>
 #include <tuple>
 
@@ -61,7 +62,8 @@ class ProgramReader {
     static constexpr Reader kReaders[] = {&ProgramReader::ReadInput, &ProgramReader::ReadEmbed,
                                           &ProgramReader::ReadTake,  &ProgramReader::ReadLinear,
                                           &ProgramReader::ReadNorm,  &ProgramReader::ReadElementwise,
-                                          &ProgramReader::ReadJoin,  &ProgramReader::ReadAttention};
+                                          &ProgramReader::ReadJoin,  &ProgramReader::ReadAttention,
+&ProgramReader::ReadPermute, &ProgramReader::ReadExperts};
     return (this->*kReaders[InRange(opcode, 0, std::size(kReaders) - 1)])();
   }
 
@@ -74,9 +76,7 @@ class ProgramReader {
   }
 
   Instruction ReadEmbed() {
-    const Tensor& packed = Operand();
-    const int vocabulary = InRange(Word(), 1, kLongestAxis);
-    const Matrix table = AsMatrix(packed, "table", vocabulary, width_);
+    const auto [table, vocabulary] = ReadMatrix("table", width_);
     const List tokens = ReadList("tokens", vocabulary);
     return {program::Embed{table, tokens.items}, tokens.count, width_};
   }
@@ -93,40 +93,62 @@ class ProgramReader {
     program::Linear own{};
     own.x = ReadValue("x");
     const int rows = program_[own.x].rows, inputs = program_[own.x].width;
-    const Tensor& packed = Operand();
-    const int outputs = InRange(Word(), 1, kLongestAxis);
-    own.weight = AsMatrix(packed, "matrix", outputs, inputs);
+    int outputs;
+    std::tie(own.weight, outputs) = ReadMatrix("matrix", inputs);
     own.norm = ReadRmsNorm("norm", inputs);
-    if (!SkipNone()) {
-      const Tensor& down = Operand();
-      own.adapter = AsLowRank(down, Operand(), own.weight, inputs);
-    }
-    own.is_swiglu = Word() != 0;
-    Require(own.is_swiglu ? CeilDiv(2 * width_, kPanel) == CeilDiv(outputs, kPanel) : width_ == outputs,
-            "matrix", "has the wrong shape");
+    own.adapter = ReadAdapter(own.weight, inputs);
+    if (!SkipNone()) own.gate = ReadGate();
+    Require(own.gate ? CeilDiv(2 * width_, kPanel) == CeilDiv(outputs, kPanel) : width_ == outputs, "matrix",
+            "has the wrong shape");
     own.add = SkipNone() ? program::kNone : ReadValue("add", rows, width_);
-    own.bias = SkipNone() ? nullptr : Floats(Operand(), "bias", {width_});
-    Require(!own.is_swiglu || (own.add == program::kNone && !own.bias), "SwiGLU",
-            "takes no residual or bias");
+    own.bias = ReadVector("bias", width_);
+    Require(!own.gate || (own.add == program::kNone && !own.bias), "a gate", "takes no residual or bias");
+    return {own, rows, width_};
+  }
+
+  Instruction ReadExperts() {
+    program::Experts own{};
+    own.x = ReadValue("x");
+    const int rows = program_[own.x].rows, inputs = program_[own.x].width;
+    own.logits = ReadValue("logits", rows);
+    const int experts = InRange(program_[own.logits].width, 2, kMostExperts);
+    own.router = {experts, InRange(Word(), 1, experts), Word() != 0, ReadVector("bias", experts)};
+    own.inner = InRange(Word(), 1, kLongestAxis);
+    own.gate_up = ReadMatrix("gate_up", inputs, experts).first;
+    own.down = ReadMatrix("down", own.inner, experts).first;
+    Require(own.gate_up.panels == 2 * CeilDiv(own.inner, kPanel) &&
+                own.down.panels == 2 * CeilDiv(width_, 2 * kPanel),
+            "an expert", "has the wrong shape");
+    Require((int64_t{rows} + 1) * experts * std::max(own.gate_up.panels, own.down.panels) <= 4 * kLongestAxis,
+            "experts", "have too many rows");
+    own.gate_up_adapter = ReadAdapter(own.gate_up, inputs);
+    own.down_adapter = ReadAdapter(own.down, own.inner);
+    own.gate = ReadGate();
+    own.add = SkipNone() ? program::kNone : ReadValue("add", rows, width_);
     return {own, rows, width_};
   }
 
   Instruction ReadNorm() {
-    const program::Norm own{ReadValue("x", kAnySize, width_), ReadRmsNorm("norm", width_),
-                            InRange(Word(), 1, width_)};
-    Require(own.norm.weight && width_ % own.size == 0, "norm", "has the wrong shape");
+    const program::Norm own{
+        ReadValue("x", kAnySize, width_),
+        {ReadRmsNorm("norm", width_), InRange(Word(), 1, width_), ReadVector("bias", width_)}};
+    Require(own.norm.norm.weight && width_ % own.norm.size == 0, "norm", "has the wrong shape");
     return {own, program_[own.x].rows, width_};
   }
 
   Instruction ReadElementwise() {
-    using program::Elementwise;
-    Elementwise own{};
-    own.operation = static_cast<Elementwise::Operation>(InRange(Word(), 0, Elementwise::kOperations - 1));
+    program::Elementwise own{};
+    own.function = ReadFunction(Function::kAdd, Function::kTanh);
     own.x = ReadValue("x", kAnySize, width_);
     own.y = SkipNone() ? program::kNone : ReadValue("y", program_[own.x].rows, width_);
-    own.vector = SkipNone() ? nullptr : Floats(Operand(), "vector", {width_});
-    Require((own.y == program::kNone) == (own.vector != nullptr), "an elementwise step",
-            "needs y or a vector");
+    own.vector = ReadVector("vector", width_);
+    Require((own.y != program::kNone) + (own.vector != nullptr) == IsBinary(own.function),
+            "an elementwise step", "has the wrong operands");
+    return {own, program_[own.x].rows, width_};
+  }
+
+  Instruction ReadPermute() {
+    const program::Permute own{ReadValue("x"), Floats(Operand(), "columns", {width_})};
     return {own, program_[own.x].rows, width_};
   }
 
@@ -150,7 +172,7 @@ class ProgramReader {
     own.heads = Word();
     std::tie(own.cache, own.plan) = ReadGroup(rows);
     own.head_dim = HeadSize(frequencies, own.heads, own.cache);
-    own.frequencies = frequencies.data<float>();
+    own.rope.frequencies = frequencies.data<float>();
     Require(width_ == own.heads * own.head_dim &&
                 program_[own.qkv].width == width_ + int64_t{2} * own.cache.kv_heads * own.head_dim,
             "qkv", "has the wrong shape");
@@ -160,7 +182,13 @@ class ProgramReader {
                   key = ReadRmsNorm("key_norm", own.head_dim);
     Require(!query.weight || !key.weight || query.epsilon == key.epsilon, "key_norm",
             "needs the epsilon of query_norm");
-    own.variant = {query.weight, key.weight, (query.weight ? query : key).epsilon, Word()};
+    own.variant = {query.weight, key.weight, (query.weight ? query : key).epsilon, Word(), 0, 0};
+    own.variant.scale = Float();
+    if (own.variant.scale == 0) own.variant.scale = 1 / std::sqrt(static_cast<float>(own.head_dim));
+    own.variant.soft_cap = Float();
+    own.rope.magnitude = Float();
+    const float* long_frequencies = ReadVector("long_frequencies", own.head_dim / 2);
+    own.rope.long_frequencies = long_frequencies ? long_frequencies : own.rope.frequencies;
     Require(own.variant.window >= 0, "window", "must not be negative");
     return {own, rows, width_};
   }
@@ -176,12 +204,45 @@ class ProgramReader {
     return group_;
   }
 
+  // With its outputs, of all experts together.
+  std::pair<Matrix, int> ReadMatrix(const char* name, int inputs, int experts = 1) {
+    const Tensor& packed = Operand();
+    const Format format = AsFormat(Word());
+    const int outputs = InRange(Word(), experts, kLongestAxis);
+    return {AsMatrix(packed, name, format, outputs / experts, inputs, experts), outputs};
+  }
+
+  LowRank ReadAdapter(const Matrix& base, int inputs) {
+    LowRank adapter{};
+    if (SkipNone()) return adapter;
+    adapter.down = ReadMatrix("the adapter's down", inputs, base.experts).first;
+    adapter.up = ReadMatrix("the adapter's up", adapter.PaddedRank(), base.experts).first;
+    Require(adapter.up.panels == base.panels, "the adapter's up", "has the wrong shape");
+    Require(!IsInteger(adapter.down.format) && !IsInteger(adapter.up.format), "an adapter",
+            "must be in float formats");
+    return adapter;
+  }
+
   RmsNorm ReadRmsNorm(const char* name, int length) {
-    if (SkipNone()) return {};
-    RmsNorm norm{Floats(Operand(), name, {length}), 0};
+    const float* weight = ReadVector(name, length);
+    return {weight, weight ? Float() : 0};
+  }
+
+  const float* ReadVector(const char* name, int length) {
+    return SkipNone() ? nullptr : Floats(Operand(), name, {length});
+  }
+
+  Function ReadFunction(Function first, Function last) {
+    return static_cast<Function>(InRange(Word(), static_cast<int>(first), static_cast<int>(last)));
+  }
+
+  Function ReadGate() { return ReadFunction(Function::kSilu, Function::kGelu); }
+
+  float Float() {
     const int32_t bits = Word();
-    std::memcpy(&norm.epsilon, &bits, sizeof(bits));
-    return norm;
+    float value;
+    std::memcpy(&value, &bits, sizeof(bits));
+    return value;
   }
 
   Value ReadValue(const char* name, int64_t rows = kAnySize, int64_t width = kAnySize) {

@@ -53,7 +53,8 @@ struct Cache {
 };
 
 // One token of a pass. A slot is an index into its sequence's blocks. The row attends to slots
-// [0, prefix) and then to its extra slots, which count as the next logical positions.
+// [0, prefix) and then to its extra slots, which count as the next logical positions. A row that is
+// turned by LongRoPE's long frequencies has the complement of its position.
 struct Row {
   int32_t sequence, position, slot, prefix, extra_start, extra_count;
 

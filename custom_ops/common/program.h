@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -25,11 +26,59 @@ struct RmsNorm {
   float epsilon;
 };
 
+struct Rope {
+  const float *frequencies, *long_frequencies;  // [head_dim / 2]; the same, but for LongRoPE
+  float magnitude;
+
+  constexpr float Angle(int position, int pair) const {
+    return position < 0 ? static_cast<float>(~position) * long_frequencies[pair]
+                        : static_cast<float>(position) * frequencies[pair];
+  }
+  constexpr float Magnitude(int pair) const { return frequencies[pair] ? magnitude : 1; }
+};
+
 struct AttentionVariant {
   const float *query_norm, *key_norm;  // [head_dim], or null: an RMSNorm of each head, before RoPE
   float epsilon;
-  int window;  // how many of its last logical positions a row sees, or 0 for all
+  int window;      // how many of its last logical positions a row sees, or 0 for all
+  float scale;     // of scores
+  float soft_cap;  // if not 0, a score becomes soft_cap * tanh(score / soft_cap)
 };
+
+// What an elementwise step does. A gate is kSilu or kGelu.
+enum class Function { kAdd, kMultiply, kSilu, kGelu, kSigmoid, kTanh };
+
+// GELU's tanh form is x * sigmoid(kGeluLinear * x + kGeluCubic * x^3).
+constexpr float kGeluLinear = 1.59576912f, kGeluCubic = 0.0713548163f;
+
+constexpr bool IsBinary(Function function) { return function <= Function::kMultiply; }
+
+// Of each run of `size` values in a row. With a bias it is a LayerNorm.
+struct RunNorm {
+  RmsNorm norm;  // its weight is as wide as the row
+  int size;
+  const float* bias;
+};
+
+// A tensor of columns is on the device, where no check reaches it.
+constexpr int ColumnOf(float column, int width) {
+  return column >= 0 && column < width ? static_cast<int>(column) : 0;
+}
+
+// Which experts a row goes to, and with what weights.
+struct Router {
+  int experts, chosen;
+  bool renormalises;
+  const float* bias;  // [experts] or null: it counts in the choice, and not in the weights
+};
+
+constexpr int kMostExperts = 1024;
+
+// What experts are chosen by. It is above -infinity, and never NaN.
+constexpr float RouterScore(float chance, const Router& router, int expert) {
+  const float score = router.bias ? chance + router.bias[expert] : chance;
+  return score > -1e30f ? score : -1e30f;
+}
 
 namespace program {
 
@@ -55,21 +104,18 @@ struct Linear {
   Matrix weight;
   RmsNorm norm;
   LowRank adapter;
-  bool is_swiglu;
+  std::optional<Function> gate;
   Value add;
   const float* bias;
 };
 
 struct Norm {
   Value x;
-  RmsNorm norm;
-  int size;  // of each run of a row that is normed by itself
+  RunNorm norm;
 };
 
 struct Elementwise {
-  enum Operation { kAdd, kMultiply, kOperations };
-
-  Operation operation;
+  Function function;
   Value x, y;
   const float* vector;  // for every row, if y is kNone
 };
@@ -78,25 +124,45 @@ struct Join {
   std::vector<Value> parts;
 };
 
+struct Permute {
+  Value x;
+  const float* columns;
+};
+
+struct Experts {
+  Value x, logits;
+  Router router;
+  int inner;
+  Matrix gate_up, down;
+  LowRank gate_up_adapter, down_adapter;
+  Function gate;
+  Value add;
+};
+
 struct Attention {
   Value qkv;
-  const float* frequencies;  // RoPE's, [head_dim / 2]
+  Rope rope;
   int heads, head_dim, layer;
   AttentionVariant variant;
   Cache cache;
   Plan plan;  // host
 
-  // Whether the two can share what is worked out from the plan and the frequencies.
-  bool IsLike(const Attention& other) const {
-    return cache.data == other.cache.data && plan.rows == other.plan.rows &&
-           plan.tables == other.plan.tables && frequencies == other.frequencies && heads == other.heads &&
+  bool RotatesLike(const Attention& other) const {
+    return plan.rows == other.plan.rows && rope.frequencies == other.rope.frequencies &&
+ rope.long_frequencies == other.rope.long_frequencies && rope.magnitude == other.rope.magnitude &&
            head_dim == other.head_dim;
+  }
+
+  // Whether the two can share all that is worked out from the plan.
+  bool IsLike(const Attention& other) const {
+    return RotatesLike(other) && cache.data == other.cache.data && plan.tables == other.plan.tables &&
+           heads == other.heads;
   }
 };
 
 struct Instruction {
   // In the order of their opcodes.
-  std::variant<Input, Embed, Take, Linear, Norm, Elementwise, Join, Attention> operation;
+  std::variant<Input, Embed, Take, Linear, Norm, Elementwise, Join, Attention, Permute, Experts> operation;
   int rows, width;  // of its result. With no rows there is nothing to run
   // The result, in float32. An input and an output come with their memory; a back end places the others.
   float* data = nullptr;

@@ -10,8 +10,6 @@
 
 namespace predictor::cpu {
 
-extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512, kAvx512Bf16, kNeon, kNeonI8mm;
-
 namespace {
 
 #if defined(__x86_64__)

@@ -16,23 +16,52 @@
 
 namespace predictor::cpu {
 
-// out = finish(RMSNorm(x) @ weight^T + addend) + bias
-struct LinearJob {
-  enum Finish {
-    kStore,
-    kAdd,     // onto what `out` holds
-    kSwiGlu,  // silu(gate) * up, where each panel is 16 gate outputs and their 16 up outputs
-  };
+// Consecutive rows that one expert multiplies.
+struct ExpertRun {
+  int expert, first_row, rows;
+};
 
+// out = RMSNorm(x) @ weight^T + addend, and then either the gate, or what `out` holds and the bias.
+struct LinearJob {
   const float* x;  // [rows][inputs]
   int rows, inputs;
   RmsNorm norm;
   Matrix weight;
-  Finish finish;
   float* out;  // [rows][outputs]
   int outputs;
-  const float* bias = nullptr;    // [outputs]
-  const float* addend = nullptr;  // [rows][weight.panels][kPanel]
+  std::optional<Function> gate{};  // gate(g) * u, where each panel is 16 outputs g and their 16 outputs u
+  bool adds = false;
+  const float* bias = nullptr;       // [outputs]
+  const float* addend = nullptr;     // [rows][weight.panels][kPanel]
+  const int32_t* sources = nullptr;  // each row's place in x, if that is not its own
+  const ExpertRun* runs = nullptr;   // for a matrix of experts
+  int run_count = 1;
+
+  ExpertRun Run(int index) const { return runs ? runs[index] : ExpertRun{0, 0, rows}; }
+};
+
+struct NormJob {
+  const float* x;
+  RunNorm norm;
+  int rows, width;
+  float* out;
+};
+
+struct ElementwiseJob {
+  Function function;
+  const float *x, *y;
+  int y_stride;  // 0 if every row meets the same one
+  int rows, width;
+  float* out;
+};
+
+// out = add + the sum, in order, of each of a row's weights times the row of x at its place.
+struct MixJob {
+  const float *x, *add;   // `add` may be null
+  const int32_t* places;  // [rows][count]
+  const float* weights;   // [rows][count]
+  int rows, count, width;
+  float* out;
 };
 
 // Applies RoPE, stores keys and values in the cache, and attends.
@@ -48,7 +77,7 @@ struct AttentionJob {
 
 // Converts plain rows into the panels of `weight`, starting at `first_panel`.
 struct PackJob {
-  const void* source;  // [rows][inputs], or rows of GGUF blocks if the format is an integer one
+  const void* source;  // [rows][inputs], or rows of stored blocks if the format is an integer one
   Format source_format;
   int rows, inputs;
   Matrix weight;
@@ -78,13 +107,31 @@ struct SampleJob {
 // One instruction set's build of the kernels.
 struct Kernels {
   const char* name;
-  void (*linear)(const LinearJob&, Team&);
+  void (*float_linear)(const LinearJob&, Team&);
+  void (*integer_linear)(const LinearJob&, Team&);
+  void (*norm)(const NormJob&, Team&);
+  void (*elementwise)(const ElementwiseJob&, Team&);
+  void (*mix)(const MixJob&, Team&);
   void (*attention)(const AttentionJob&, Team&);
   void (*pack)(const PackJob&, Team&);
   void (*embed)(const EmbedJob&, Team&);
   void (*sample)(const SampleJob&, Team&);
   uint32_t (*read_memory)(const uint8_t*, size_t, Team&);
+
+  void Linear(const LinearJob& job, Team& team) const {
+    (IsInteger(job.weight.format) ? integer_linear : float_linear)(job, team);
+  }
+
+  // For an instruction set that adds to this one only what some products use.
+  template <typename Kernel>
+  Kernels With(const char* own_name, Kernel Kernels::* which, Kernel own) const {
+    Kernels changed = *this;
+    changed.name = own_name, changed.*which = own;
+    return changed;
+  }
 };
+
+extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512, kAvx512Bf16, kNeon, kNeonI8mm;
 
 // Those that this CPU can run, from the plainest to the fastest.
 const std::vector<const Kernels*>& SupportedKernels();

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "cpu/routes.h"
 #include "cpu/scratch.h"
 
 namespace predictor::cpu {
@@ -17,16 +18,15 @@ std::vector<float> RopeRotations(const Attention& attention) {
   for (int r = 0; r < attention.plan.row_count; ++r) {
     float* row = rotations.data() + static_cast<size_t>(r) * attention.head_dim;
     for (int i = 0; i < half; ++i) {
-      const float angle = static_cast<float>(attention.plan.rows[r].position) * attention.frequencies[i];
-      row[i] = std::cos(angle);
-      row[half + i] = std::sin(angle);
+      const float angle = attention.rope.Angle(attention.plan.rows[r].position, i);
+      const float magnitude = attention.rope.Magnitude(i);
+      row[i] = std::cos(angle) * magnitude;
+      row[half + i] = std::sin(angle) * magnitude;
     }
   }
   return rotations;
 }
 
-// A product or attention takes thousands of times the work of the other instructions, so those are plain
-// loops, the same for every instruction set.
 class Interpreter {
  public:
   Interpreter(const Program& program, const Kernels& kernels, Team& team)
@@ -46,36 +46,45 @@ class Interpreter {
 
   void Run(const Linear& own, const Instruction& out) {
     const Instruction& x = program_[own.x];
-    const auto finish = own.is_swiglu      ? LinearJob::kSwiGlu
-                        : own.add == kNone ? LinearJob::kStore
-                                           : LinearJob::kAdd;
-    LinearJob job{x.data, x.rows, x.width, own.norm, own.weight, finish, out.data, out.width, own.bias};
-    if (own.add != kNone && program_[own.add].data != out.data)
-      std::copy_n(program_[own.add].data, out.Size(), out.data);
-    if (own.adapter.IsPresent()) job.addend = Adapt(x, own);
-    kernels_.linear(job, team_);
+    const bool adds = own.add != kNone;
+    if (adds && program_[own.add].data != out.data) std::copy_n(program_[own.add].data, out.Size(), out.data);
+    Multiply({x.data, x.rows, x.width, own.norm, own.weight, out.data, out.width, own.gate, adds, own.bias},
+             own.adapter);
+  }
+
+  void Run(const Experts& own, const Instruction& out) {
+    const Routes routes(program_[own.logits].data, out.rows, own.router);
+    const int pairs = static_cast<int>(routes.sources.size());
+    static thread_local Scratch scratch;
+    float* inner = scratch.Get<float>(static_cast<size_t>(pairs) * (own.inner + out.width));
+    float* results = inner + static_cast<size_t>(pairs) * own.inner;
+    LinearJob up{program_[own.x].data, pairs, program_[own.x].width, {}, own.gate_up, inner, own.inner, own.gate};
+    LinearJob down{inner, pairs, own.inner, {}, own.down, results, out.width};
+    up.sources = routes.sources.data();
+    up.runs = down.runs = routes.runs.data();
+    up.run_count = down.run_count = static_cast<int>(routes.runs.size());
+    Multiply(up, own.gate_up_adapter);
+    Multiply(down, own.down_adapter);
+    kernels_.mix({results, own.add == kNone ? nullptr : program_[own.add].data, routes.places.data(),
+                  routes.weights.data(), out.rows, own.router.chosen, out.width, out.data},
+                 team_);
   }
 
   void Run(const Norm& own, const Instruction& out) {
-    for (size_t start = 0; start < out.Size(); start += own.size) {
-      const float *x = program_[own.x].data + start, *weight = own.norm.weight + start % out.width;
-      float squares = 0;
-      for (int i = 0; i < own.size; ++i) squares += x[i] * x[i];
-      const float factor = 1 / std::sqrt(squares / own.size + own.norm.epsilon);
-      for (int i = 0; i < own.size; ++i) out.data[start + i] = x[i] * factor * weight[i];
-    }
+    kernels_.norm({program_[own.x].data, own.norm, out.rows, out.width, out.data}, team_);
   }
 
   void Run(const Elementwise& own, const Instruction& out) {
+    const bool has_y = own.y != kNone;
+    kernels_.elementwise({own.function, program_[own.x].data, has_y ? program_[own.y].data : own.vector,
+                          has_y ? out.width : 0, out.rows, out.width, out.data},
+                         team_);
+  }
+
+  void Run(const Permute& own, const Instruction& out) {
+    const Instruction& x = program_[own.x];
     for (int r = 0; r < out.rows; ++r) {
-      const float *x = RowOf(program_[own.x], r),
-                  *y = own.y == kNone ? own.vector : RowOf(program_[own.y], r);
-      float* to = RowOf(out, r);
-      if (own.operation == Elementwise::kAdd) {
-        for (int i = 0; i < out.width; ++i) to[i] = x[i] + y[i];
-      } else {
-        for (int i = 0; i < out.width; ++i) to[i] = x[i] * y[i];
-      }
+      for (int i = 0; i < out.width; ++i) RowOf(out, r)[i] = RowOf(x, r)[ColumnOf(own.columns[i], x.width)];
     }
   }
 
@@ -87,8 +96,7 @@ class Interpreter {
   }
 
   void Run(const Attention& own, const Instruction& out) {
-    if (!rotated_ || !rotated_->IsLike(own)) rotations_ = RopeRotations(*(rotated_ = &own));
-    kernels_.attention({program_[own.qkv].data, rotations_.data(), own.plan, own.cache, own.layer, own.heads,
+    kernels_.attention({program_[own.qkv].data, RotationsOf(own), own.plan, own.cache, own.layer, own.heads,
                         own.head_dim, out.data, own.variant},
                        team_);
   }
@@ -96,23 +104,35 @@ class Interpreter {
  private:
   static float* RowOf(const Instruction& value, size_t row) { return value.data + row * value.width; }
 
-  // up (down x), as [rows][the base's padded outputs].
-  const float* Adapt(const Instruction& x, const Linear& own) {
-    const int rank = own.adapter.PaddedRank(), outputs = own.adapter.PaddedOutputs();
-    static thread_local Scratch scratch;
-    float* narrow = scratch.Get<float>(static_cast<size_t>(x.rows) * (rank + outputs));
-    float* wide = narrow + static_cast<size_t>(x.rows) * rank;
-    kernels_.linear({x.data, x.rows, x.width, own.norm, own.adapter.down, LinearJob::kStore, narrow, rank},
-                    team_);
-    kernels_.linear({narrow, x.rows, rank, {}, own.adapter.up, LinearJob::kStore, wide, outputs}, team_);
-    return wide;
+  // An adapter's up (down x) is the job's addend.
+  void Multiply(LinearJob job, const LowRank& adapter) {
+    if (adapter.IsPresent()) {
+      const int rank = adapter.PaddedRank(), outputs = adapter.PaddedOutputs();
+      static thread_local Scratch scratch;
+      float* narrow = scratch.Get<float>(static_cast<size_t>(job.rows) * (rank + outputs));
+      float* wide = narrow + static_cast<size_t>(job.rows) * rank;
+      LinearJob down{job.x, job.rows, job.inputs, job.norm, adapter.down, narrow, rank};
+      LinearJob up{narrow, job.rows, rank, {}, adapter.up, wide, outputs};
+      down.sources = job.sources;
+      down.runs = up.runs = job.runs;
+      down.run_count = up.run_count = job.run_count;
+      kernels_.Linear(down, team_);
+      kernels_.Linear(up, team_);
+      job.addend = wide;
+    }
+    kernels_.Linear(job, team_);
+  }
+
+  const float* RotationsOf(const Attention& own) {
+    for (const auto& [first, rotations] : rotations_)
+      if (first->RotatesLike(own)) return rotations.data();
+    return rotations_.emplace_back(&own, RopeRotations(own)).second.data();
   }
 
   const Program& program_;
   const Kernels& kernels_;
   Team& team_;
-  const Attention* rotated_ = nullptr;  // what `rotations_` is for
-  std::vector<float> rotations_;
+  std::vector<std::pair<const Attention*, std::vector<float>>> rotations_;
 };
 
 }  // namespace

@@ -193,6 +193,10 @@ __global__ void __launch_bounds__(kThreads, kIsWhole || kHead > 128   ? 1
         WarpMultiply<true>(scores + 4 * n, own + 4, b + 2);
       }
     }
+    if (job.soft_cap) {
+#pragma unroll
+      for (float& score : scores) score = job.Capped(score);
+    }
     if (job.Hides(min(length[0], length[1]), start + kTileKeys - 1) ||
         job.Hides(max(length[0], length[1]), start)) {
 #pragma unroll
@@ -336,6 +340,7 @@ void Attend(const AttentionPass& pass, int layer, const Parts& qkv, const float*
   const int kernel_head = KernelHead(pass.head_dim);
   const size_t results = static_cast<size_t>(schedule.partials) * pass.heads;
   float* partials = device.Get<float>(Scratch::kPartials, results * (kernel_head + 2));
+  const float soft_cap = variant.soft_cap * M_LOG2E;
   ItemJob job{nullptr,
               plan.tokens,
               plan.tables,
@@ -346,6 +351,8 @@ void Attend(const AttentionPass& pass, int layer, const Parts& qkv, const float*
               pass.heads / pass.cache.kv_heads,
               pass.head_dim,
               static_cast<unsigned>(variant.window ? variant.window : INT32_MAX),
+              soft_cap,
+              soft_cap ? 1 / soft_cap : 0,
               partials,
               reinterpret_cast<float2*>(partials + results * kernel_head),
               out};

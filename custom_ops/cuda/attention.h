@@ -33,6 +33,7 @@ struct ItemJob {
   LayerCache cache;
   int heads, sharing, head_dim;
   unsigned window;  // above any length if there is none
+  float soft_cap, inverse_cap;  // in base 2, or 0
   float* partials;  // [partial][heads][KernelHead]
   float2* weights;  // [partial][heads]: the largest score and the total weight
   Activations out;
@@ -46,6 +47,8 @@ struct ItemJob {
     return position < item.prefix ? InTable(item.table, position)
                                   : extras[item.extra_start + position - item.prefix];
   }
+
+  ON_DEVICE float Capped(float score) const { return Tanh(score * inverse_cap) * soft_cap; }
 
   ON_DEVICE bool Hides(int length, int position) const {
     return static_cast<unsigned>(length - 1 - position) >= window;

@@ -34,6 +34,7 @@ __global__ void __launch_bounds__(kWarps* kLanes, 4) Float32AttentionKernel(Item
 #pragma unroll
       for (int i = 0; i < 4; ++i) score = fmaf(own[i], stored[i], score);
     }
+    if (job.soft_cap) score = job.Capped(score);
     if (job.Hides(length, start + lane)) score = -INFINITY;
     const float next = AcrossLanes<kLanes>(fmaxf(largest, score), Larger{}), kept = Exp2(largest - next);
     __syncwarp();  // the last keys' weights have been read

@@ -174,7 +174,7 @@ class Planner {
 
 }  // namespace
 
-StagedPlan StagePlan(const Plan& plan, const Cache& cache, int heads, std::vector<int> windows,
+StagedPlan StagePlan(const Plan& plan, const Cache& cache, int heads, std::vector<int> windows, int copy,
                      Device& device) {
   Planner planner(plan, cache, heads, device.card());
   StagedPlan staged{plan.row_count, nullptr, nullptr, nullptr, {}};
@@ -187,7 +187,7 @@ StagedPlan StagePlan(const Plan& plan, const Cache& cache, int heads, std::vecto
   const Item* items;
   const SplitRow* split_rows;
   std::tie(staged.tokens, staged.tables, staged.extras, items, split_rows) =
-      device.Stage(SpanOf(planner.tokens), HostSpan<int32_t>{plan.tables, sequences * plan.table_width},
+      device.StageAs(Scratch::kPlan, copy, SpanOf(planner.tokens), HostSpan<int32_t>{plan.tables, sequences * plan.table_width},
                    SpanOf(planner.extras), SpanOf(planner.items), SpanOf(planner.split_rows));
   for (Schedule& schedule : staged.schedules) {
     schedule.whole.data = items, items += schedule.whole.count;

@@ -64,7 +64,7 @@ struct Schedule {
   int partials;
 };
 
-// On the device, and valid until something else is staged.
+// On the device, and valid until another is staged in the same copy of the scratch memory.
 struct StagedPlan {
   int rows;
   const Token* tokens;
@@ -73,7 +73,7 @@ struct StagedPlan {
 };
 
 // `windows` may repeat; 0 is none.
-StagedPlan StagePlan(const Plan& plan, const Cache& cache, int heads, std::vector<int> windows,
+StagedPlan StagePlan(const Plan& plan, const Cache& cache, int heads, std::vector<int> windows, int copy,
                      Device& device);
 
 }  // namespace predictor::cuda

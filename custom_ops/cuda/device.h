@@ -39,10 +39,12 @@ HostSpan<T> SpanOf(const std::vector<T>& values) {
 enum class Scratch {
   kValues,  // of a program
   kNormed,
-  kInner,  // what attention or SwiGLU gives to the next product
+  kInner,  // what attention or a gate gives to the next product
   kParts,
   kAdapterInput,
   kAdapterParts,
+  kRoutes,
+  kPlan,
   kRotations,
   kQueries,
   kUnroundedKeys,
@@ -65,6 +67,7 @@ class Device {
  public:
   // What each buffer starts with. Decoding fits in it, so only a large prefill makes one grow.
   static constexpr size_t kUsualBytes = 16 << 20;
+  static constexpr int kCopies = 2;  // as many as the kinds of attention that a model alternates
 
   const Card& card() { return card_ ? *card_ : card_.emplace(ReadCard()); }
 
@@ -107,10 +110,10 @@ class Device {
   // The most that a chained kernel may ask for, which leaves room for its static shared memory.
   int MostDynamicShared() { return card().shared_bytes - (3 << 10); }
 
-  // Uninitialised, and valid until the next call for the same use.
+  // Uninitialised, and valid until the next call for the same use and copy.
   template <typename T>
-  T* Get(Scratch use, size_t count) {
-    Buffer& buffer = buffers_[static_cast<int>(use)];
+  T* Get(Scratch use, size_t count, int copy = 0) {
+    Buffer& buffer = buffers_[copy][static_cast<int>(use)];
     if (!Fits(buffer, count * sizeof(T))) Replace(buffer, count * sizeof(T), cudaMalloc, cudaFree);
     return static_cast<T*>(buffer.data);
   }
@@ -120,18 +123,23 @@ class Device {
   // is left.
   template <typename... T>
   std::tuple<const T*...> Stage(HostSpan<T>... spans) {
+    return StageAs(Scratch::kStaged, 0, spans...);
+  }
+
+  template <typename... T>
+  std::tuple<const T*...> StageAs(Scratch use, int copy, HostSpan<T>... spans) {
     const size_t bytes = (spans.PaddedBytes() + ...);
     if (!Fits(pinned_, bytes)) Replace(pinned_, bytes, cudaMallocHost, cudaFreeHost);
     if (staged_bytes_ + bytes > pinned_.bytes) Synchronise();
-    uint8_t* to = Get<uint8_t>(Scratch::kStaged, bytes);
+    uint8_t* to = Get<uint8_t>(use, bytes, copy);
     uint8_t* from = static_cast<uint8_t*>(pinned_.data) + staged_bytes_;
     staged_bytes_ += bytes;
     size_t offset = 0;
     auto place = [&](auto span) {
       if (span.count) std::memcpy(from + offset, span.data, span.count * sizeof(*span.data));
-      const auto* copy = reinterpret_cast<decltype(span.data)>(to + offset);
+      const auto* placed = reinterpret_cast<decltype(span.data)>(to + offset);
       offset += span.PaddedBytes();
-      return copy;
+      return placed;
     };
     std::tuple<const T*...> copies{place(spans)...};
     Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, stream_), "a copy to the GPU");
@@ -180,7 +188,7 @@ class Device {
   std::unordered_set<const void*> prepared_;
   bool is_chained_ = false;
   cudaStream_t stream_ = nullptr;
-  Buffer buffers_[static_cast<int>(Scratch::kStaged) + 1], pinned_;
+  Buffer buffers_[kCopies][static_cast<int>(Scratch::kStaged) + 1], pinned_;
   size_t staged_bytes_ = 0;
 };
 

@@ -14,7 +14,7 @@ void Run(program::Program& program, Device& device);
 
 // Converts plain rows into the panels of `weight`, starting at `first_panel`.
 struct PackJob {
-  const void* source;  // host, [rows][inputs], or rows of GGUF blocks if the format is an integer one
+  const void* source;  // host, [rows][inputs], or rows of stored blocks if the format is an integer one
   Format source_format;
   int rows, inputs;
   Matrix weight;

@@ -8,7 +8,7 @@ constexpr int kThreads = 128, kHeadLanes = 16, kRunPairs = 4 * kHeadLanes;
 
 struct AngleJob {
   const Token* tokens;
-  const float* frequencies;
+  Rope rope;
   int pairs;
   float* rotations;
   Token* in_order;
@@ -19,8 +19,11 @@ __global__ void __launch_bounds__(kThreads) AngleKernel(AngleJob job) {
   if (job.in_order && threadIdx.x == 0) job.in_order[blockIdx.x].cache_slot = blockIdx.x;
   float* to = job.rotations + 2 * static_cast<size_t>(blockIdx.x) * job.pairs;
   for (int pair = threadIdx.x; pair < job.pairs; pair += kThreads) {
-    const float angle = static_cast<float>(job.tokens[blockIdx.x].position) * job.frequencies[pair];
-    sincosf(angle, to + job.pairs + pair, to + pair);
+    const float angle = job.rope.Angle(job.tokens[blockIdx.x].position, pair);
+    const float magnitude = job.rope.Magnitude(pair);
+    float sin, cos;
+    sincosf(angle, &sin, &cos);
+    to[pair] = cos * magnitude, to[job.pairs + pair] = sin * magnitude;
   }
 }
 
@@ -170,16 +173,16 @@ auto RotateKernelFor(bool is_aligned) {
 
 }  // namespace
 
-AttentionPass BeginAttention(const Plan& plan, const Cache& cache, int heads, int head_dim,
-                             const float* frequencies, std::vector<int> windows, Device& device) {
-  float* rotations = device.Get<float>(Scratch::kRotations, static_cast<size_t>(plan.row_count) * head_dim);
+AttentionPass BeginAttention(const program::Attention& like, std::vector<int> windows, int copy,
+                             Device& device) {
+  const int rows = like.plan.row_count;
+  float* rotations = device.Get<float>(Scratch::kRotations, static_cast<size_t>(rows) * like.head_dim, copy);
   Token* in_order =
-      cache.format == Format::kInt8 ? device.Get<Token>(Scratch::kTokensInOrder, plan.row_count) : nullptr;
-  AttentionPass pass{
-      StagePlan(plan, cache, heads, std::move(windows), device), cache, heads, head_dim, rotations, in_order};
-  device.Launch("RoPE", AngleKernel, dim3(plan.row_count), kThreads,
-                AngleJob{pass.plan.tokens, frequencies, head_dim / 2, rotations, in_order});
-  return pass;
+      like.cache.format == Format::kInt8 ? device.Get<Token>(Scratch::kTokensInOrder, rows, copy) : nullptr;
+  const StagedPlan plan = StagePlan(like.plan, like.cache, like.heads, std::move(windows), copy, device);
+  device.Launch("RoPE", AngleKernel, dim3(rows), kThreads,
+                AngleJob{plan.tokens, like.rope, like.head_dim / 2, rotations, in_order});
+  return {plan, like.cache, like.heads, like.head_dim, rotations, in_order};
 }
 
 const void* Rotate(const AttentionPass& pass, int layer, const Parts& qkv, const float* bias,
@@ -188,7 +191,7 @@ const void* Rotate(const AttentionPass& pass, int layer, const Parts& qkv, const
   const size_t values = static_cast<size_t>(rows) * pass.heads * KernelHead(head_dim);
   const bool is_wide = pass.cache.format == Format::kFloat32, is_int8 = pass.cache.format == Format::kInt8;
   void* queries = device.Get<uint8_t>(Scratch::kQueries, values * (is_wide ? 4 : 2));
-  const float scale = M_LOG2E / std::sqrt(head_dim);
+  const float scale = M_LOG2E * variant.scale;
   const LayerCache cache = LayerOf(pass.cache, layer);
   RotateJob job{qkv,     bias,       pass.rotations, variant, pass.plan.tokens, cache,
                 queries, pass.heads, head_dim,       scale,   cleared};

@@ -48,8 +48,9 @@ struct AttentionPass {
   const float* rotations;  // [rows][cos, sin][head_dim / 2]
   const Token* in_order;   // for an int8 cache: each row's cache slot is its own number
 };
-AttentionPass BeginAttention(const Plan& plan, const Cache& cache, int heads, int head_dim,
-                             const float* frequencies, std::vector<int> windows, Device& device);
+// It is valid until the next one with the same `copy` of the scratch memory.
+AttentionPass BeginAttention(const program::Attention& like, std::vector<int> windows, int copy,
+                             Device& device);
 
 // The bias, the norm of each head, RoPE and the cache write. It also writes the padding of `cleared`.
 // Returns the queries, in float16 unless the cache is float32, [rows][heads][KernelHead], scaled for a

@@ -54,13 +54,14 @@ __global__ void __launch_bounds__(kMostNormThreads, kIsAligned ? 2 : 1) NormKern
   job.cleared.ClearPadding(row);
 }
 
-struct SwiGluJob {
+struct GateJob {
   Parts parts;  // each panel is 16 gates and their 16 ups
+  Function gate;
   Activations out;
 };
 
 // Grid: [rows][runs of outputs]. A thread takes four.
-__global__ void __launch_bounds__(kThreads) SwiGluKernel(SwiGluJob job) {
+__global__ void __launch_bounds__(kThreads) GateKernel(GateJob job) {
   LetNextKernelStart();
   const int first = 4 * (blockIdx.y * kThreads + threadIdx.x), column = first / 16 * kPanel + first % 16;
   AwaitEarlierKernels();
@@ -70,7 +71,7 @@ __global__ void __launch_bounds__(kThreads) SwiGluKernel(SwiGluJob job) {
   job.parts.Sum<true>(up, blockIdx.x, column + 16, 4);
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    if (first + i < job.out.inputs) job.out.Store(blockIdx.x, first + i, {SwiGlu(gate[i], up[i])});
+    if (first + i < job.out.inputs) job.out.Store(blockIdx.x, first + i, {Activate(job.gate, gate[i]) * up[i]});
 }
 
 struct ConvertJob {
@@ -86,27 +87,27 @@ __global__ void __launch_bounds__(kThreads) ConvertKernel(ConvertJob job) {
   if (first < job.to.padded) job.to.Store(blockIdx.x, first, {load(first), load(first + 1)});
 }
 
-Parts MultiplyInParts(const Activations& x, int rows, const Matrix& weight, int spare, Scratch use,
+Parts MultiplyInParts(const Activations& x, const Rows& rows, const Matrix& weight, int spare, Scratch use,
                       Device& device) {
   const int count = std::min(PartsFor(weight), kMostParts - spare), stride = weight.panels * kPanel;
-  const size_t step = static_cast<size_t>(rows) * stride;
+  const size_t step = static_cast<size_t>(rows.count) * stride;
   float* parts = device.Get<float>(use, (count + spare) * step);
-  Multiply({weight, x, rows, count, parts, stride, {}}, device);
+  Multiply({weight, x, rows, count, parts, stride}, device);
   return {parts, count + spare, stride, step};
 }
 
 // up (down x), as [rows][the base's padded outputs].
-void Adapt(Activations x, int rows, const LowRank& adapter, float* out, Device& device) {
+void Adapt(Activations x, const Rows& rows, const LowRank& adapter, float* out, Device& device) {
   if (x.type != adapter.down.format) {
     const Activations own = InputsFor(adapter.down, rows, x.inputs, Scratch::kAdapterInput, device);
-    const dim3 grid(rows, CeilDiv(own.padded, 2 * kThreads));
+    const dim3 grid(rows.count, CeilDiv(own.padded, 2 * kThreads));
     device.Chain("an adapter", ConvertKernel, grid, kThreads, ConvertJob{x, own});
     x = own;
   }
   const Parts narrow = MultiplyInParts(x, rows, adapter.down, 0, Scratch::kAdapterParts, device);
   x = InputsFor(adapter.up, rows, narrow.stride, Scratch::kAdapterInput, device);
-  Norm({rows, narrow.stride, nullptr, narrow, nullptr, {}, x, {}}, device);
-  Multiply({adapter.up, x, rows, 1, out, adapter.PaddedOutputs(), {}}, device);
+  Norm({rows.count, narrow.stride, nullptr, narrow, nullptr, {}, x, {}}, device);
+  Multiply({adapter.up, x, rows, 1, out, adapter.PaddedOutputs()}, device);
 }
 
 }  // namespace
@@ -119,19 +120,19 @@ void Norm(const NormJob& job, Device& device) {
                dim3(job.rows, job.norm.weight ? 1 : runs), RoundUp(CeilDiv(eights, runs), kLanes), job);
 }
 
-Parts Project(const Activations& x, int rows, const Matrix& weight, const LowRank& adapter, Device& device) {
+Parts Project(const Activations& x, const Rows& rows, const Matrix& weight, const LowRank& adapter, Device& device) {
   const Parts parts = MultiplyInParts(x, rows, weight, adapter.IsPresent(), Scratch::kParts, device);
   if (adapter.IsPresent())  // its product is the last part
     Adapt(x, rows, adapter, const_cast<float*>(parts.data) + (parts.count - 1) * parts.step, device);
   return parts;
 }
 
-void ProjectSwiGlu(const Activations& x, int rows, const Matrix& weight, const LowRank& adapter,
+void ProjectGated(const Activations& x, const Rows& rows, const Matrix& weight, const LowRank& adapter, Function gate,
                    const Activations& out, Device& device) {
   if (!adapter.IsPresent() && x.type != Format::kFloat32 && out.type == x.type)
-    return Multiply({weight, x, rows, 1, nullptr, 0, out}, device);
-  const SwiGluJob job{Project(x, rows, weight, adapter, device), out};
-  device.Chain("SwiGLU", SwiGluKernel, dim3(rows, CeilDiv(out.inputs, 4 * kThreads)), kThreads, job);
+    return Multiply({weight, x, rows, 1, nullptr, 0, out, gate}, device);
+  const GateJob job{Project(x, rows, weight, adapter, device), gate, out};
+  device.Chain("the gate", GateKernel, dim3(rows.count, CeilDiv(out.inputs, 4 * kThreads)), kThreads, job);
 }
 
 }  // namespace predictor::cuda

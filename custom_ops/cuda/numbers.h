@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "common/program.h"
 #include "cuda/ptx.h"
 
 namespace predictor::cuda {
@@ -72,7 +73,15 @@ ON_DEVICE void StoreFour(T* to, const float* from, int count) {
   }
 }
 
-ON_DEVICE float SwiGlu(float gate, float up) { return __fdividef(gate, 1 + __expf(fminf(-gate, 80))) * up; }
+// x * sigmoid(t)
+ON_DEVICE float TimesSigmoid(float x, float t) { return __fdividef(x, 1 + __expf(t < -80 ? 80 : -t)); }
+
+ON_DEVICE float Tanh(float x) { return TimesSigmoid(2, x + x) - 1; }
+
+// SiLU, or GELU in its tanh form.
+ON_DEVICE float Activate(Function gate, float x) {
+  return TimesSigmoid(x, gate == Function::kGelu ? x * (kGeluLinear + kGeluCubic * x * x) : x);
+}
 
 struct Add {
   template <typename T>

@@ -1,5 +1,4 @@
 // Plain rows to strips, quantizing on the way, and back.
-#include "common/gguf_blocks.h"
 #include "cuda/kernels.h"
 #include "cuda/strips.h"
 
@@ -7,6 +6,13 @@ namespace predictor::cuda {
 namespace {
 
 constexpr int kEmbedThreads = 128;
+
+using Words = uint32_t;
+using Floats = float;
+ON_DEVICE float ToFloats(int value) { return value; }
+ON_DEVICE float AsFloats(uint32_t bits) { return __uint_as_float(bits); }
+#define PREDICTOR_INLINE ON_DEVICE
+#include "common/stored_blocks.h"
 
 ON_DEVICE float Reciprocal(float value) { return fabsf(value) > 1e-30f ? 1 / value : 0; }
 
@@ -54,52 +60,90 @@ __device__ float MeanMagnitude(const PackJob& job, int row, int group) {
   return sum / kInputs;
 }
 
-// Reads one group of one row, as levels if the format is an integer one, and returns its float16 scale.
+// One group of one row. Its values are as Strip::Set takes them.
+struct Group {
+  float values[kGroup];
+  uint16_t scales[2], offsets[2];  // of each part
+};
+
 template <Format kFormat>
-__device__ uint16_t ReadGroup(const PackJob& job, int row, int group, float* values) {
-  constexpr float kHalf = 1ULL << (Bits(kFormat) - 1);
-  if constexpr (HasGgufBlocks(kFormat)) {
-    if (IsInteger(job.source_format)) {  // scales and levels only change places
-      for (int i = 0; i < kGroup; ++i) values[i] = 0;
-      if (row >= job.rows || group * kGroup >= job.inputs) return 0;
-      const GgufGroup<kFormat> stored(
-          static_cast<const uint8_t*>(job.source) + row * GgufRowBytes(kFormat, job.inputs), group);
-      for (int i = 0; i < kGroup; ++i) values[i] = (stored.Quad(i / 4) >> (i % 4 * 8) & 0xff) - kHalf;
-      return stored.Scale();
-    }
+__device__ void ReadBlock(const PackJob& job, int row, int group, Group& out) {
+  constexpr Layout kLayout = LayoutOf(kFormat);
+  constexpr float kHalf = 1 << (kLayout.bits - 1);
+  const uint8_t* first = static_cast<const uint8_t*>(job.source) + row * StoredRowBytes(kFormat, job.inputs) +
+                         static_cast<size_t>(group / kLayout.span) * kLayout.block_bytes;
+  const auto word = [&](int at) {
+    uint32_t four = 0;
+    for (int i = 0; i < 4 && at + i < kLayout.block_bytes; ++i) four |= uint32_t{first[at + i]} << 8 * i;
+    return four;
+  };
+  const StoredBlock<kFormat, decltype(word)> block(word);
+#pragma unroll 1
+  for (int i = 0; i < kGroup; ++i)
+    out.values[i] = (block.Quad(group % kLayout.span, i / 4) >> (i % 4 * 8) & 0xff) - kHalf;
+  const auto half = [&](int index) { return FromSixteenBits(true, block.HalfField(index)); };
+  const auto byte = [&](int index) -> int { return static_cast<int8_t>(block.ByteField(index)); };
+#pragma unroll 1
+  for (int part = 0; part < kLayout.parts; ++part) {
+    const Affine own =
+        AffineOf<kFormat>(half(0), half(1), byte, group % kLayout.span * kLayout.parts + part, kHalf);
+    out.scales[part] = HasStoredScales(kFormat) ? block.HalfField(0) : ToSixteenBits(false, own.scale);
+    out.offsets[part] = kLayout.HasOffsets() ? ToSixteenBits(false, own.offset) : 0;
   }
-  for (int i = 0; i < kGroup; ++i) values[i] = ReadSource(job, row, group * kGroup + i);
-  if (!IsInteger(kFormat)) return 0;
-  if (kFormat == Format::kInt1) return ToSixteenBits(true, MeanMagnitude(job, row, group));
-  const uint16_t scale = ToSixteenBits(true, ChooseScale(values, kHalf));
-  const float inverse = Reciprocal(FromSixteenBits(true, scale));
-  for (int i = 0; i < kGroup; ++i) values[i] = Level(values[i] * inverse, kHalf);
-  return scale;
+}
+
+template <Format kFormat>
+__device__ void ReadFloats(const PackJob& job, int row, int group, Group& out) {
+  constexpr float kHalf = 1ULL << (Bits(kFormat) - 1);
+  for (int i = 0; i < kGroup; ++i) out.values[i] = ReadSource(job, row, group * kGroup + i);
+  if (!IsInteger(kFormat)) return;
+  if (kFormat == Format::kInt1) return void(out.scales[0] = ToSixteenBits(true, MeanMagnitude(job, row, group)));
+  out.scales[0] = ToSixteenBits(true, ChooseScale(out.values, kHalf));
+  const float inverse = Reciprocal(FromSixteenBits(true, out.scales[0]));
+  for (int i = 0; i < kGroup; ++i) out.values[i] = Level(out.values[i] * inverse, kHalf);
 }
 
 // Grid: [steps][panels]. A thread reads one group of one row, and then each of the two warps makes a strip.
 template <Format kFormat>
-__global__ void PackKernel(PackJob job) {
-  __shared__ float values[kPanel][kStepInputs + 1];
-  __shared__ uint32_t scales[kPanel][2];
+__global__ void __launch_bounds__(2 * kLanes) PackKernel(PackJob job) {
+  __shared__ Group groups[kPanel][2];
   const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes, step = blockIdx.x;
-  scales[lane][warp] =
-      ReadGroup<kFormat>(job, blockIdx.y * kPanel + lane, 2 * step + warp, values[lane] + warp * kGroup);
+  const int row = blockIdx.y * kPanel + lane, group = 2 * step + warp;
+  Group& own = groups[lane][warp] = {};
+  if (row < job.rows && group * kGroup < job.inputs) {
+    if constexpr (LayoutOf(kFormat).block_bytes > 0)
+      if (IsInteger(job.source_format)) ReadBlock<kFormat>(job, row, group, own);
+    if constexpr (!IsStoredOnly(kFormat))
+      if (!IsInteger(job.source_format)) ReadFloats<kFormat>(job, row, group, own);
+  }
   __syncthreads();
   Strip<kFormat> strip{};
+  const Group* outputs[] = {groups[OutputOf(warp, lane, 0)], groups[OutputOf(warp, lane, 1)]};
 #pragma unroll
-  for (int i = 0; i < 2 * kFragments; ++i)
-    strip.Set(i / 2, i % 2, values[OutputOf(warp, lane, i / 2 % 2)][InputOf(lane, i / 2) + i % 2]);
+  for (int i = 0; i < 2 * kFragments; ++i) {
+    const int input = InputOf(lane, i / 2) + i % 2;
+    strip.Set(i / 2, i % 2, outputs[i / 2 % 2][i / kFragments].values[input % kGroup]);
+  }
 #pragma unroll
-  for (int group = 0; group < 2; ++group)
-    strip.scales[group] = scales[OutputOf(warp, lane, 0)][group] | scales[OutputOf(warp, lane, 1)][group]
-                                                                       << 16;
+  for (int i = 0; i < 2 * strip.kParts; ++i) {
+    constexpr int kParts = LayoutOf(kFormat).parts;
+    const Group& from = outputs[i % 2][i / 2 / kParts];
+    strip.scales[i / 2] |= uint32_t{from.scales[i / 2 % kParts]} << i % 2 * 16;
+    if constexpr (HasOffsets(kFormat))
+      strip.scales[strip.kParts + i / 2] |= uint32_t{from.offsets[i / 2 % kParts]} << i % 2 * 16;
+  }
   strip.Store(StripAt(job.weight, kFormat, 2 * (job.first_panel + blockIdx.y) + warp, step), lane);
 }
 
+struct EmbedPass {
+  EmbedJob job;
+  uint4 table;
+};
+
 // A thread reads one lane's share of a strip. Grid: [rows].
 template <Format kFormat>
-__global__ void EmbedKernel(EmbedJob job) {
+__global__ void EmbedKernel(EmbedPass pass) {
+  const EmbedJob& job = pass.job;
   const int token = job.tokens[blockIdx.x], index = token / kPanel * 2 + token / 8 % 2;
   const int lane = token % 8 * 4 + threadIdx.x % 4, half = token / 16 % 2;
   float* out = job.out + static_cast<size_t>(blockIdx.x) * job.inputs;
@@ -109,7 +153,7 @@ __global__ void EmbedKernel(EmbedJob job) {
 #pragma unroll
     for (int i = 0; i < 2 * kFragments; ++i) {
       const int input = step * kStepInputs + InputOf(lane, i / 2) + i % 2;
-      if (i / 2 % 2 == half && input < job.inputs) out[input] = strip.Value(i / 2, i % 2);
+      if (i / 2 % 2 == half && input < job.inputs) out[input] = strip.Value(i / 2, i % 2, pass.table);
     }
   }
 }
@@ -117,8 +161,8 @@ __global__ void EmbedKernel(EmbedJob job) {
 }  // namespace
 
 void Pack(PackJob job, Device& device) {
-  const bool is_gguf = IsInteger(job.source_format);
-  const size_t bytes = job.rows * (is_gguf ? GgufRowBytes(job.source_format, job.inputs)
+  const bool is_blocks = IsInteger(job.source_format);
+  const size_t bytes = job.rows * (is_blocks ? StoredRowBytes(job.source_format, job.inputs)
                                            : static_cast<size_t>(job.inputs) * Bits(job.source_format) / 8);
   job.source = std::get<0>(device.Stage(HostSpan<uint8_t>{static_cast<const uint8_t*>(job.source), bytes}));
   WithFormat(job.weight.format, [&](auto format) {
@@ -129,8 +173,9 @@ void Pack(PackJob job, Device& device) {
 
 void Embed(EmbedJob job, Device& device) {
   std::tie(job.tokens) = device.Stage(HostSpan<int32_t>{job.tokens, static_cast<size_t>(job.rows)});
-  WithFormat(job.weight.format, [&](auto format) {
-    device.Launch("embed", EmbedKernel<decltype(format)::value>, dim3(job.rows), kEmbedThreads, job);
+  WithStrips(job.weight.format, [&](auto format) {
+    device.Launch("embed", EmbedKernel<decltype(format)::value>, dim3(job.rows), kEmbedThreads,
+                  EmbedPass{job, TableOf(job.weight.format)});
   });
 }
 

@@ -38,6 +38,7 @@ constexpr int MostRows(bool is_hopper) { return is_hopper ? 256 : 128; }
 struct Pass {
   ProductJob job;
   int stages, groups;
+  uint4 table;
 };
 
 // What a block's copier and its warps share. A stage is the inputs, and then each group's weights.
@@ -52,7 +53,7 @@ struct Ring {
 };
 
 template <Format kFormat, int kRows, bool kIsHopper>
-ON_DEVICE void FillStages(const Pass& pass, const Ring& ring) {
+ON_DEVICE void FillStages(const Pass& pass, const Ring& ring, int expert) {
   using Own = Tile<kFormat, kRows, kIsHopper>;
   const ProductJob& job = pass.job;
   auto copy = [&](int stage, int offset, const uint8_t* from, int bytes, bool is_read_once) {
@@ -68,7 +69,8 @@ ON_DEVICE void FillStages(const Pass& pass, const Ring& ring) {
   auto copy_weights = [&](int stage, int i) {
     for (int group = 0; group < pass.groups; ++group) {
       // A group past the end repeats the last tile, and stores nothing.
-      const size_t tile = min(static_cast<int>(blockIdx.y) * pass.groups + group, last_tile);
+      const size_t tile =
+          expert * (last_tile + 1) + min(static_cast<int>(blockIdx.y) * pass.groups + group, last_tile);
       copy(stage, Own::kInputBytes + group * Own::kWeightBytes,
            job.weight.data + (tile * along_k + ring.first + i) * Own::kWeightBytes, Own::kWeightBytes,
            gridDim.x == 1);
@@ -102,7 +104,7 @@ ON_DEVICE uint64_t DescribeInputs(uint32_t address) {
 // The warp's strips of its group's tile, times its rows, which start at `first_row` of the block's.
 template <Format kFormat, int kRows, bool kIsHopper, int kStrips, int kSums>
 ON_DEVICE void MultiplyStages(float (&sums)[kStrips][kSums], const Ring& ring, int first_strip,
-                              int first_row) {
+                              int first_row, const uint4& table) {
   using Own = Tile<kFormat, kRows, kIsHopper>;
   constexpr bool kIsHalf = kFormat == Format::kFloat16;
   constexpr int kUnrolled = Own::kSteps > 2 ? Own::kSteps : 2;
@@ -131,7 +133,7 @@ ON_DEVICE void MultiplyStages(float (&sums)[kStrips][kSums], const Ring& ring, i
         stored.Load(base + Own::kInputBytes + first_strip / kTileStrips * Own::kWeightBytes +
                         (kTileStrips * step + first_strip % kTileStrips + strip) * StripBytes(kFormat),
                     lane);
-        stored.Widen(a[strip]);
+        stored.Widen(a[strip], table);
       }
       const uint32_t inputs = Shared(base) + (step * kRows + first_row) * 128;
       if constexpr (Own::kByGroup) {
@@ -181,15 +183,15 @@ ON_DEVICE void StoreStrip(const ProductJob& job, const float (&sums)[kSums], int
     uint16_t* to = job.gated.At(own_row, input);
 #pragma unroll
     for (int i = 0; i < kSums / 2; ++i) {
-      const float value = SwiGlu(sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]);
+      const float value = Activate(job.gate, sums[i / 2 * 4 + i % 2]) * sums[i / 2 * 4 + i % 2 + 2];
       to[i / 2 * 512 + i % 2 * 8] = ToSixteenBits(kIsHalf, value);
     }
     return;
   }
   // Two lanes trade, so that each has neighbouring outputs to store at once.
   const int is_odd = lane / 4 % 2, output = OutputOf(strip, lane, is_odd) - is_odd;
-  const int rows = output < job.stride ? job.rows - own_row : 0;
-  float* to = job.parts + (static_cast<size_t>(blockIdx.z) * job.rows + own_row) * job.stride + output;
+  const int rows = output < job.stride ? job.rows.count - own_row : 0;
+  float* to = job.parts + (static_cast<size_t>(blockIdx.z) * job.rows.count + own_row) * job.stride + output;
 #pragma unroll
   for (int i = 0; i < kSums / 2; ++i) {
     const float low = sums[i / 2 * 4 + i % 2], high = sums[i / 2 * 4 + i % 2 + 2];
@@ -209,6 +211,11 @@ __global__ void __launch_bounds__((Tile<kFormat, kRows, kIsHopper>::kMostThreads
     using Own = Tile<kFormat, kRows, kIsHopper>;
     constexpr int kUnitStages = UnitSteps(kFormat) / Own::kSteps;
     __shared__ uint64_t barriers[2 * kMostStages];
+    int expert = 0;
+    if (kRows <= kMostExpertRows && pass.job.rows.experts) {
+      AwaitEarlierKernels();  // the experts are chosen
+      if ((expert = pass.job.rows.experts[blockIdx.x]) < 0) return;
+    }
     const int warp = __shfl_sync(kAllLanes, threadIdx.x / kLanes, 0);  // so that it is known to be uniform
     const unsigned units = Steps(pass.job.weight) / UnitSteps(kFormat);
     const int first = blockIdx.z * units / gridDim.z, end = (blockIdx.z + 1) * units / gridDim.z;
@@ -225,7 +232,7 @@ __global__ void __launch_bounds__((Tile<kFormat, kRows, kIsHopper>::kMostThreads
     if (warp >= kTileStrips * pass.groups) {
       if constexpr (kRows == 256) GiveUpRegisters();
       if (threadIdx.x - kGroupThreads * pass.groups < Own::kCopyLanes)
-        FillStages<kFormat, kRows, kIsHopper>(pass, ring);
+        FillStages<kFormat, kRows, kIsHopper>(pass, ring, expert);
       return;
     }
     if constexpr (kRows == 256) TakeRegisters();
@@ -234,7 +241,7 @@ __global__ void __launch_bounds__((Tile<kFormat, kRows, kIsHopper>::kMostThreads
     constexpr int kStrips = Own::kStrips, kOwnRows = kRows / kStrips;
     const int first_strip = warp / kStrips * kStrips, first_row = warp % kStrips * kOwnRows;
     float sums[kStrips][kOwnRows / 2];
-    MultiplyStages<kFormat, kRows, kIsHopper>(sums, ring, first_strip, first_row);
+    MultiplyStages<kFormat, kRows, kIsHopper>(sums, ring, first_strip, first_row, pass.table);
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip)
       StoreStrip<kFormat == Format::kFloat16>(pass.job, sums[strip],
@@ -249,7 +256,7 @@ void MultiplyAs(const ProductJob& job, Device& device) {
     if (job.x.tile > kRows) return MultiplyAs<kFormat, 2 * kRows, kIsHopper>(job, device);
   }
   using Own = Tile<kFormat, kRows, kIsHopper>;
-  const int row_tiles = CeilDiv(job.rows, kRows), tiles = Tiles(job.weight);
+  const int row_tiles = CeilDiv(job.rows.count, kRows), tiles = Tiles(job.weight);
   auto waves = [&](int64_t runs) {
     return CeilDiv(runs * row_tiles * job.part_count, device.card().multiprocessors);
   };
@@ -262,13 +269,13 @@ void MultiplyAs(const ProductJob& job, Device& device) {
   const int stage_bytes = Own::kInputBytes + groups * Own::kWeightBytes;
   const int stages = std::clamp(budget / resident / stage_bytes, 2, kMostStages);
   device.Chain("a product", ProductKernel<kFormat, kRows, kIsHopper>, grid,
-               kGroupThreads * groups + Own::kCopiers, Pass{job, stages, groups}, stages * stage_bytes);
+               kGroupThreads * groups + Own::kCopiers, Pass{job, stages, groups, TableOf(job.weight.format)}, stages * stage_bytes);
 }
 
 }  // namespace
 
 void Multiply(const ProductJob& job, Device& device) {
-  WithFormat(job.weight.format, [&](auto format) {
+  WithStrips(job.weight.format, [&](auto format) {
     constexpr Format kFormat = decltype(format)::value;
     if constexpr (kFormat == Format::kFloat32) {
       MultiplyFloat32(job, device);
@@ -282,16 +289,17 @@ void Multiply(const ProductJob& job, Device& device) {
 
 int PartsFor(const Matrix& weight) {
   constexpr int kWantedTiles = 256, kLeastSteps = 8;
-  return std::clamp(std::min(kWantedTiles / Tiles(weight), Steps(weight) / kLeastSteps), 1, kMostParts);
+  const int tiles = Tiles(weight) * std::min(weight.experts, 4);  // a row wakes several
+  return std::clamp(std::min(kWantedTiles / tiles, Steps(weight) / kLeastSteps), 1, kMostParts);
 }
 
-Activations InputsFor(const Matrix& weight, int rows, int inputs, Scratch use, Device& device) {
+Activations InputsFor(const Matrix& weight, const Rows& rows, int inputs, Scratch use, Device& device) {
   const Format type = IsInteger(weight.format) ? Format::kBfloat16 : weight.format;
   const bool is_hopper = device.card().is_hopper;
   int tile = type == Format::kFloat32 ? 1 : FewestRows(is_hopper);
-  while (tile > 1 && tile < std::min(rows, MostRows(is_hopper))) tile *= 2;
+  while (tile > 1 && tile < std::min(rows.experts ? rows.run : rows.count, MostRows(is_hopper))) tile *= 2;
   const int padded = Steps(weight) * kStepInputs;
-  const size_t bytes = static_cast<size_t>(RoundUp(rows, tile)) * padded * Bits(type) / 8;
+  const size_t bytes = static_cast<size_t>(RoundUp(rows.count, tile)) * padded * Bits(type) / 8;
   return {device.Get<uint8_t>(use, bytes), type, tile, inputs, padded};
 }
 

@@ -1,10 +1,11 @@
 // Runs a program. A result that only the next instruction reads is never stored in float32:
 //   - attention adds up the parts of the product before it;
-//   - attention and SwiGLU write the next product's activations.
+//   - attention and a gate write the next product's activations.
 // And the norm before a product is where the last product's parts are added to the residual.
 #include <utility>
 
 #include "cuda/attention.h"
+#include "cuda/experts.h"
 #include "cuda/kernels.h"
 #include "cuda/linear.h"
 #include "cuda/rows.h"
@@ -26,15 +27,15 @@ const T* Next(const Program& program, Value value) {
 bool FeedsAttention(const Program& program, Value value) {
   const auto* own = program[value].As<program::Linear>();
   const auto* next = Next<program::Attention>(program, value);
-  return own && !own->is_swiglu && own->add == kNone && next && next->qkv == value &&
+  return own && !own->gate && own->add == kNone && next && next->qkv == value &&
          program[value].readers == 1;
 }
 
 bool FeedsProduct(const Program& program, Value value) {
   const auto* own = program[value].As<program::Linear>();
   const auto* next = Next<program::Linear>(program, value);
-  return (program[value].As<program::Attention>() || (own && own->is_swiglu)) && next && next->x == value &&
-         !next->norm.weight && !next->is_swiglu && program[value].readers == 1;
+  return (program[value].As<program::Attention>() || (own && own->gate)) && next && next->x == value &&
+         !next->norm.weight && !next->gate && program[value].readers == 1;
 }
 
 class Interpreter {
@@ -52,47 +53,56 @@ class Interpreter {
   void Run(const program::Input&, const Instruction&) {}
 
   void Run(const program::Embed& own, const Instruction& out) {
-    begun_ = nullptr;
     Embed({own.tokens, out.rows, out.width, own.table, out.data}, device_);
   }
 
   void Run(const program::Take& own, const Instruction& out) {
     if (out.data == program_[own.x].data) return;
-    begun_ = nullptr;
     CopyRows({program_[own.x].data, own.rows, out.rows, out.width, out.data, out.width}, device_);
   }
 
   void Run(const program::Linear& own, const Instruction& out) {
     // Here, and not at the attention itself, where it would end the chain of overlapped kernels.
     if (const auto* attention = Next<program::Attention>(program_, value_)) Begin(*attention);
-    const Activations inner = own.is_swiglu ? Destination() : Activations{};
+    const Activations inner = own.gate ? Destination() : Activations{};
     const Activations x = InputsOf(own, FeedsProduct(program_, value_) ? inner : Activations{});
-    if (own.is_swiglu) return ProjectSwiGlu(x, out.rows, own.weight, own.adapter, inner, device_);
+    if (own.gate) return ProjectGated(x, {out.rows}, own.weight, own.adapter, *own.gate, inner, device_);
     const auto* next = Next<program::Linear>(program_, value_);
     const bool feeds_attention = FeedsAttention(program_, value_);
     const bool feeds_norm = next && next->x == value_ && !own.bias;
     if (!feeds_attention && own.add == kNone && !own.adapter.IsPresent() && PartsFor(own.weight) == 1 &&
         out.width % 2 == 0) {
-      Multiply({own.weight, x, out.rows, 1, out.data, out.width, {}}, device_);
+      Multiply({own.weight, x, {out.rows}, 1, out.data, out.width}, device_);
     } else {
-      parts_ = Project(x, out.rows, own.weight, own.adapter, device_);
+      parts_ = Project(x, {out.rows}, own.weight, own.adapter, device_);
       residual_ = own.add == kNone ? nullptr : program_[own.add].data;
       if (feeds_attention || feeds_norm) return;
       Norm({out.rows, out.width, residual_, std::exchange(parts_, {}), out.data, {}, {}, {}}, device_);
     }
-    if (own.bias) Elementwise({false, out.data, own.bias, 0, out.rows, out.width, out.data}, device_);
+    if (own.bias) Elementwise({Function::kAdd, out.data, own.bias, 0, out.rows, out.width, out.data}, device_);
   }
 
   void Run(const program::Norm& own, const Instruction& out) {
-    NormRuns({program_[own.x].data, own.norm, out.rows, out.width, own.size, out.data}, device_);
+    NormRuns({program_[own.x].data, own.norm, out.rows, out.width, out.data}, device_);
   }
 
   void Run(const program::Elementwise& own, const Instruction& out) {
     const bool is_vector = own.y == kNone;
-    Elementwise({own.operation == program::Elementwise::kMultiply, program_[own.x].data,
+    Elementwise({own.function, program_[own.x].data,
                  is_vector ? own.vector : program_[own.y].data, is_vector ? 0 : out.width, out.rows,
                  out.width, out.data},
                 device_);
+  }
+
+  void Run(const program::Permute& own, const Instruction& out) {
+    Permute({program_[own.x].data, own.columns, out.rows, program_[own.x].width, out.width, out.data}, device_);
+  }
+
+  void Run(const program::Experts& own, const Instruction& out) {
+    const Instruction& x = program_[own.x];
+    RunExperts(own, {x.data, program_[own.logits].data, own.add == kNone ? nullptr : program_[own.add].data,
+                     out.rows, x.width, out.width, out.data},
+               device_);
   }
 
   void Run(const program::Join& own, const Instruction& out) {
@@ -104,25 +114,25 @@ class Interpreter {
   }
 
   void Run(const program::Attention& own, const Instruction&) {
-    Begin(own);
+    const AttentionPass& pass = Begin(own);
     const Instruction& qkv = program_[own.qkv];
     const bool is_fed = FeedsAttention(program_, own.qkv);
-    Attend(pass_, own.layer, is_fed ? std::exchange(parts_, {}) : Parts{qkv.data, 1, qkv.width, 0},
+    Attend(pass, own.layer, is_fed ? std::exchange(parts_, {}) : Parts{qkv.data, 1, qkv.width, 0},
            is_fed ? qkv.As<program::Linear>()->bias : nullptr, own.variant, Destination(), device_);
   }
 
-  // For the result of attention or SwiGLU.
+  // For the result of attention or a gate.
   Activations Destination() {
     const Instruction& out = program_[value_];
     if (!FeedsProduct(program_, value_)) return PlainRows(out.data, out.width);
     const Matrix& next = Next<program::Linear>(program_, value_)->weight;
-    return inner_ = InputsFor(next, out.rows, out.width, Scratch::kInner, device_);
+    return inner_ = InputsFor(next, {out.rows}, out.width, Scratch::kInner, device_);
   }
 
   Activations InputsOf(const program::Linear& own, const Activations& cleared) {
     if (FeedsProduct(program_, own.x)) return inner_;
     const Instruction& x = program_[own.x];
-    const Activations normed = InputsFor(own.weight, x.rows, x.width, Scratch::kNormed, device_);
+    const Activations normed = InputsFor(own.weight, {x.rows}, x.width, Scratch::kNormed, device_);
     if (parts_.data) {
       Norm({x.rows, x.width, residual_, std::exchange(parts_, {}), x.data, own.norm, normed, cleared},
            device_);
@@ -133,14 +143,16 @@ class Interpreter {
   }
 
   // Stages the plan and RoPE's rotations, for this layer and all like it.
-  void Begin(const program::Attention& own) {
-    if (begun_ && begun_->IsLike(own)) return;
+  const AttentionPass& Begin(const program::Attention& own) {
+    for (int copy = 0; copy < Device::kCopies; ++copy)
+      if (begun_[copy] && begun_[copy]->IsLike(own)) return passes_[copy];
+    const int copy = begins_++ % Device::kCopies;
     std::vector<int> windows;
     for (const Instruction& other : program_)
       if (const auto* like = other.As<program::Attention>(); like && like->IsLike(own))
         windows.push_back(like->variant.window);
-    pass_ = BeginAttention(own.plan, own.cache, own.heads, own.head_dim, own.frequencies, windows, device_);
-    begun_ = &own;
+    begun_[copy] = &own;
+    return passes_[copy] = BeginAttention(own, windows, copy, device_);
   }
 
   const Program& program_;
@@ -150,8 +162,9 @@ class Interpreter {
   Parts parts_{};
   const float* residual_ = nullptr;
   Activations inner_{};
-  const program::Attention* begun_ = nullptr;  // what `pass_` is for. Staging anything else voids it
-  AttentionPass pass_{};
+  const program::Attention* begun_[Device::kCopies] = {};  // what each of `passes_` is for
+  AttentionPass passes_[Device::kCopies] = {};
+  int begins_ = 0;
 };
 
 }  // namespace

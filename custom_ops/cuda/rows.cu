@@ -14,26 +14,47 @@ __global__ void CopyRowsKernel(CopyRowsJob job) {
 }
 
 // Grid: [rows][runs of columns].
+__global__ void __launch_bounds__(kThreads) PermuteKernel(PermuteJob job) {
+  LetNextKernelStart();
+  const size_t row = blockIdx.x;
+  AwaitEarlierKernels();  // x is written
+  for (int i = blockIdx.y * kThreads + threadIdx.x; i < job.width; i += gridDim.y * kThreads)
+    job.out[row * job.width + i] = job.x[row * job.inputs + ColumnOf(job.columns[i], job.inputs)];
+}
+
+ON_DEVICE float Apply(Function function, float x, float y) {
+  if (IsBinary(function)) return function == Function::kAdd ? x + y : x * y;
+  if (function == Function::kSigmoid) return TimesSigmoid(1, x);
+  return function == Function::kTanh ? Tanh(x) : Activate(function, x);
+}
+
+// Grid: [rows][runs of columns].
 __global__ void __launch_bounds__(kThreads) ElementwiseKernel(ElementwiseJob job) {
   LetNextKernelStart();
   const size_t row = blockIdx.x;
   AwaitEarlierKernels();
   for (int i = blockIdx.y * kThreads + threadIdx.x; i < job.width; i += gridDim.y * kThreads) {
-    const float x = job.x[row * job.width + i], y = job.y[row * job.y_stride + i];
-    job.out[row * job.width + i] = job.multiplies ? x * y : x + y;
+    const float x = job.x[row * job.width + i], y = job.y ? job.y[row * job.y_stride + i] : 0;
+    job.out[row * job.width + i] = Apply(job.function, x, y);
   }
 }
 
 // Grid: [runs of all rows].
 __global__ void __launch_bounds__(kThreads) NormRunsKernel(NormRunsJob job) {
   LetNextKernelStart();
-  const size_t start = static_cast<size_t>(blockIdx.x) * job.size;
-  const float *x = job.x + start, *weight = job.norm.weight + start % job.width;
+  const auto [norm, size, bias] = job.norm;
+  const size_t start = static_cast<size_t>(blockIdx.x) * size, first = start % job.width;
+  const float* x = job.x + start;
   AwaitEarlierKernels();
-  float squares = 0;
-  for (int i = threadIdx.x; i < job.size; i += kThreads) squares += x[i] * x[i];
-  const float factor = rsqrtf(AcrossBlock(squares, Add{}) / job.size + job.norm.epsilon);
-  for (int i = threadIdx.x; i < job.size; i += kThreads) job.out[start + i] = x[i] * factor * weight[i];
+  float squares = 0, mean = 0;
+  if (bias) {
+    for (int i = threadIdx.x; i < size; i += kThreads) mean += x[i];
+    mean = AcrossBlock(mean, Add{}) / size;
+  }
+  for (int i = threadIdx.x; i < size; i += kThreads) squares += (x[i] - mean) * (x[i] - mean);
+  const float factor = rsqrtf(AcrossBlock(squares, Add{}) / size + norm.epsilon);
+  for (int i = threadIdx.x; i < size; i += kThreads)
+    job.out[start + i] = (x[i] - mean) * factor * norm.weight[first + i] + (bias ? bias[first + i] : 0);
 }
 
 }  // namespace
@@ -44,14 +65,19 @@ void CopyRows(CopyRowsJob job, Device& device) {
   device.Launch("copying rows", CopyRowsKernel, dim3(job.rows), kThreads, job);
 }
 
+void Permute(const PermuteJob& job, Device& device) {
+  const dim3 grid(job.rows, std::min(CeilDiv(job.width, kThreads), kMostRuns));
+  device.Chain("a permutation", PermuteKernel, grid, kThreads, job);
+}
+
 void Elementwise(const ElementwiseJob& job, Device& device) {
   const dim3 grid(job.rows, std::min(CeilDiv(job.width, kThreads), kMostRuns));
   device.Chain("an elementwise step", ElementwiseKernel, grid, kThreads, job);
 }
 
 void NormRuns(const NormRunsJob& job, Device& device) {
-  const dim3 grid(static_cast<size_t>(job.rows) * (job.width / job.size));
-  device.Chain("RMSNorm", NormRunsKernel, grid, kThreads, job);
+  const dim3 grid(static_cast<size_t>(job.rows) * (job.width / job.norm.size));
+  device.Chain("a norm", NormRunsKernel, grid, kThreads, job);
 }
 
 }  // namespace predictor::cuda

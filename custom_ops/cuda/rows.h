@@ -15,8 +15,15 @@ struct CopyRowsJob {
 };
 void CopyRows(CopyRowsJob job, Device& device);
 
+struct PermuteJob {
+  const float *x, *columns;
+  int rows, inputs, width;
+  float* out;
+};
+void Permute(const PermuteJob& job, Device& device);
+
 struct ElementwiseJob {
-  bool multiplies;  // or adds
+  Function function;
   const float *x, *y;
   int y_stride;  // 0 if every row meets the same one
   int rows, width;
@@ -24,11 +31,10 @@ struct ElementwiseJob {
 };
 void Elementwise(const ElementwiseJob& job, Device& device);
 
-// The RMSNorm of each run of `size` values.
 struct NormRunsJob {
   const float* x;
-  RmsNorm norm;  // its weight is [width]
-  int rows, width, size;
+  RunNorm norm;
+  int rows, width;
   float* out;
 };
 void NormRuns(const NormRunsJob& job, Device& device);

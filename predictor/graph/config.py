@@ -1,16 +1,16 @@
 """config.json, as a family's file reads it. A value is checked when it is read."""
 
+import copy
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from predictor.graph.config_values import MAX_CONTEXT, invalid, positive, size, switch, unsupported
-from predictor.graph.rope import Rope, parse_rope
+from predictor.graph.rope import Rope, RopeStyle, of_layer_type, parse_rope
 
 _MAX_WIDTH = 2**24  # vocabulary, hidden and intermediate sizes
 _MAX_COUNT = 2**12  # layers and heads
-_MAX_HEAD_DIM = 512  # what the attention instruction takes
+_MAX_HEAD_DIM, _MAX_EXPERTS = 512, 1024  # what the instructions take
 
 # Settings that change the maths. If a family's file reads one, it is that file's to heed. Otherwise it must
 # be absent, null or one of these.
@@ -19,7 +19,7 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "attention_bias": (False,),
     "mlp_bias": (False,),
     "bias": (False,),
-    "partial_rotary_factor": (1,),
+    "use_bidirectional_attention": (False,),
     "rope_interleaved": (False,),
     "use_mrope": (False,),
     "is_causal": (True,),
@@ -38,25 +38,40 @@ _LAYER_TYPES = ("full_attention", "sliding_attention")
 class Config:
     """The properties are the keys that most families share, with transformers' defaults."""
 
-    def __init__(self, raw: Mapping[str, Any]) -> None:
-        self._raw = raw
+    def __init__(self, raw: Mapping[str, Any], aliases: Mapping[str, str], rope_style: RopeStyle) -> None:
+        self._raw, self._aliases, self._rope_style = raw, aliases, rope_style
         self._read: set[str] = set()
 
     def get(self, key: str) -> Any:
         """Unchecked. None if it is absent."""
-        return self._reading(key).get(key)
+        return self._raw.get(self._reading(key))
 
     def size(self, key: str, default: int | None = None, *, least: int = 1, most: int = _MAX_WIDTH) -> int:
         """A whole number. Without a default it must be there."""
-        return size(self._reading(key), key, most, default, least)
+        return size(self._raw, self._reading(key), most, default, least)
 
     def positive(self, key: str, default: float | None = None) -> float:
         """A number above 0. Without a default it must be there."""
-        return positive(self._reading(key), key, default)
+        return positive(self._raw, self._reading(key), default)
 
     def switch(self, key: str, default: bool = False) -> bool:
         """True or false."""
-        return switch(self._reading(key), key, default)
+        return switch(self._raw, self._reading(key), default)
+
+    def expect(self, key: str, *values: object) -> None:
+        """Refuses any other value than these. It may be absent."""
+        if self.get(key) not in (None, *values):
+            raise unsupported(key, self.get(key))
+
+    def experts(self, key: str, chosen_key: str = "num_experts_per_tok") -> tuple[int, int]:
+        """How many there are, and how many a token goes to."""
+        count = self.size(key, least=2, most=_MAX_EXPERTS)
+        return count, self.size(chosen_key, most=count)
+
+    def with_norm_eps(self, epsilon: float) -> "Config":
+        changed = copy.copy(self)
+        changed.norm_eps = epsilon
+        return changed
 
     @cached_property
     def vocab_size(self) -> int:
@@ -108,9 +123,11 @@ class Config:
 
     @cached_property
     def rope(self) -> Rope:
-        return parse_rope(
-            self._raw, self.head_dim, self.size("max_position_embeddings", 2048, most=MAX_CONTEXT)
-        )
+        return self._parse_rope("full_attention")
+
+    @cached_property
+    def sliding_rope(self) -> Rope:
+        return self._parse_rope("sliding_attention")
 
     @cached_property
     def context_length(self) -> int:
@@ -119,13 +136,12 @@ class Config:
     @cached_property
     def no_rope(self) -> Rope:
         """For a layer without positions: it turns nothing."""
-        return replace(self.rope, frequencies=(0.0,) * (self.head_dim // 2), score_scale=1.0)
+        return Rope("none", (0.0,) * (self.head_dim // 2), self.context_length)
 
-    def window(self, layer: int, is_on: bool = True, first_layer: str | None = None) -> int:
+    def window(self, layer: int, is_on: bool = True, by_default: bool = True) -> int:
         """`sliding_window` if it applies to the layer, and otherwise 0.
 
-        Without `layer_types`, it applies to all layers, or to those from the number under the key
-        `first_layer`.
+        Without `layer_types`, it applies if `by_default`.
         """
         types = self._layer_types
         window = self.size("sliding_window", most=MAX_CONTEXT) if self.get("sliding_window") and is_on else 0
@@ -133,8 +149,7 @@ class Config:
             raise invalid("layer_types", types, "all full_attention, since no sliding_window is in use")
         if types:
             return window if types[layer] == "sliding_attention" else 0
-        first = self.size(first_layer, least=0, most=_MAX_COUNT) if window and first_layer else 0
-        return window if layer >= first else 0
+        return window if by_default else 0
 
     def refuse_unread(self) -> None:
         """Once a family's file has run: what it would compute wrongly is refused by name."""
@@ -157,6 +172,12 @@ class Config:
             raise unsupported("layer_types", other[0])
         return types
 
-    def _reading(self, key: str) -> Mapping[str, Any]:
+    def _parse_rope(self, layer_type: str) -> Rope:
+        style, context = self._rope_style, self.size("max_position_embeddings", 2048, most=MAX_CONTEXT)
+        raw = of_layer_type(self._raw, layer_type) if style.by_layer_type else self._raw
+        return parse_rope(raw, self.head_dim, context, style)
+
+    def _reading(self, key: str) -> str:
+        """The key as this config spells it."""
         self._read.add(key)
-        return self._raw
+        return self._aliases.get(key, key) if self._raw.get(key) is None else key

@@ -1,17 +1,19 @@
 """Records a network as a flat program. What its weights are, and its cache's shape, follow from that."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
+from itertools import groupby
 from typing import Any
 
-from predictor.errors import PredictorError
+from predictor.checkpoints.head_order import HeadOrder
 from predictor.graph.rope import Rope
-from predictor.graph.weights import Constant, Joined, NormWeight, Vector
+from predictor.graph.splitting import biases_of, record_apart
+from predictor.graph.weights import Constant, Joined, NormWeight, Vector, Weights
 from predictor.ops import program as code
 from predictor.ops.operands import CacheShape
 from predictor.ops.program import Instruction, RmsNorm, Value
 
-TOKENS, SCORED_ROWS = range(2)  # the lists of indices that a language model is called with
+TOKENS, SCORED_ROWS, POSITIONS = range(3)  # the lists of indices that a language model is called with
 
 
 class Graph:
@@ -40,15 +42,50 @@ class Graph:
         _require(
             isinstance(matrix, Joined), "a matrix is made by `matrix`, `stacked` or `swiglu` of a module"
         )
-        width = max(matrix.modules.values()) if matrix.is_swiglu else matrix.outputs
-        _require(not matrix.is_swiglu or not (bias or add), "SwiGLU takes neither `bias` nor `add`")
+        width, is_gated = matrix.width, matrix.gate is not None
+        _require(not is_gated or not add, "a gated matrix takes no `add`")
         _require(
             not add or add.width == width, f"{matrix.name} gives {width} values, and `add` has another width"
         )
-        biases = Vector({f"{module}.bias": rows for module, rows in matrix.modules.items()}) if bias else None
+        if norm and norm.bias:
+            x, norm = self.norm(x, norm), None
         described: Any = matrix._replace(inputs=x.width)
+        own = code.Linear(
+            width,
+            x,
+            described,
+            _norm(norm, x.width),
+            None,
+            matrix.gate,
+            add,
+            biases_of(matrix) if bias else None,
+        )
+        if is_gated and bias:
+            return record_apart(self._add, own, [[module] for module in matrix.modules])
+        return self._add(own)
+
+    def experts(
+        self,
+        x: Value,
+        mlp: Weights,
+        count: int,
+        chosen: int,
+        inner: int,
+        *,
+        renormalises: bool = True,
+        bias: Vector | None = None,
+        add: Value | None = None,
+    ) -> Value:
+        """A mixture of SwiGLU experts, `mlp.experts.0` and so on, routed by a softmax of `mlp.gate`.
+
+        `bias` counts in the choice of experts, and not in their weights.
+        """
+        logits, stack = self.linear(x, mlp["gate"].matrix(count, keeps_type=True)), mlp["experts"]
+        gate_up: Any = stack.experts(count, lambda own: own.swiglu("gate_proj", "up_proj", inner))
+        down: Any = stack.experts(count, lambda own: own["down_proj"].matrix(x.width))
+        matrices = gate_up._replace(inputs=x.width), down._replace(inputs=inner)
         return self._add(
-            code.Linear(width, x, described, _norm(norm, x.width), None, matrix.is_swiglu, add, biases)
+            code.Experts(x.width, x, logits, chosen, renormalises, bias, inner, *matrices, add=add)
         )
 
     def attention(
@@ -60,10 +97,13 @@ class Graph:
         query_norm: NormWeight | None = None,
         key_norm: NormWeight | None = None,
         window: int = 0,
+        scale: float = 0.0,
+        soft_cap: float = 0.0,
     ) -> Value:
-        """Causal attention, scaled by 1 / sqrt(head_dim). `qkv` is all queries, all keys, then all values.
+        """Causal attention. `qkv` is all queries, all keys, then all values.
 
         The two norms are of each head, before RoPE. With a `window`, a token sees that many, itself included.
+        Scores are multiplied by `scale`, or by 1 / sqrt(head_dim), and then held under any `soft_cap`.
         """
         head_dim = 2 * len(rope.frequencies)
         kv_heads, rest = divmod(qkv.width - heads * head_dim, 2 * head_dim)
@@ -71,29 +111,38 @@ class Graph:
             kv_heads > 0 and not rest, f"`qkv` is not {heads} queries, keys and values of size {head_dim}"
         )
         _require(type(window) is int and window >= 0, "`window` must be a whole number, 0 for none")
-        if rope.score_scale != 1 and not query_norm:  # whose weight carries the scale
-            raise PredictorError(
-                f"config.json sets the RoPE type {rope.kind!r}, which is not supported for this family; "
-                "remove that scaling to run with the model's original context"
-            )
+        if order := rope.head_order:
+            self._reorder(qkv, order, (heads + kv_heads) * head_dim)
         shape = (kv_heads, head_dim, window)
         self._layers[shape] += 1
         place = code.Group([*self._layers].index(shape)), self._layers[shape] - 1
-        norms = _norm(query_norm, head_dim, rope.score_scale), _norm(key_norm, head_dim)
-        frequencies = Constant(rope.frequencies)
-        return self._add(code.Attention(heads * head_dim, qkv, frequencies, heads, *place, *norms, window))
+        norms = _norm(query_norm, head_dim, order), _norm(key_norm, head_dim, order)
+        variant = (*norms, window, float(scale), float(soft_cap), rope.magnitude)
+        short, long = Constant(rope.frequencies), rope.long_frequencies and Constant(rope.long_frequencies)
+        return self._add(code.Attention(heads * head_dim, qkv, short, heads, *place, *variant, long))
 
     def norm(self, x: Value, norm: NormWeight, size: int | None = None) -> Value:
-        """RMSNorm of the row, or of each run of `size` values. Before a product, `linear` is quicker."""
+        """Of the row, or of each run of `size` values. Before a product, `linear` is quicker."""
         weights: Any = _norm(norm, x.width)
-        return self._add(code.Norm(x.width, x, weights, size or x.width))
+        bias = Vector({norm.bias: x.width}) if norm.bias else None
+        return self._add(code.Norm(x.width, x, weights, size or x.width, bias))
+
+    def gelu(self, x: Value) -> Value:
+        """In its tanh form."""
+        return self._add(code.Elementwise(x.width, code.GELU, x))
+
+    def sigmoid(self, x: Value) -> Value:
+        return self._add(code.Elementwise(x.width, code.SIGMOID, x))
+
+    def tanh(self, x: Value) -> Value:
+        return self._add(code.Elementwise(x.width, code.TANH, x))
 
     def add(self, x: Value, y: Value | Vector | float) -> Value:
         """x + y. After a product, `linear` is quicker."""
         return self._elementwise(code.ADD, x, y)
 
     def multiply(self, x: Value, y: Value | Vector | float) -> Value:
-        """x * y"""
+        """x * y. A value of one column multiplies all of x's."""
         return self._elementwise(code.MULTIPLY, x, y)
 
     def join(self, *parts: Value) -> Value:
@@ -135,7 +184,7 @@ class Graph:
     @property
     def products(self) -> list[Joined]:
         """The others, in the order of use. The last gives the logits."""
-        linears = (own for own in self.instructions if isinstance(own, code.Linear))
+        linears = (own for own in self.instructions if isinstance(own, code.Linear | code.Experts))
         return list({matrix.name: matrix for own in linears for matrix in _described(own, Joined)}.values())
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -157,8 +206,33 @@ class Graph:
             for (kv_heads, head_dim, window), layers in self._layers.items()
         ]
 
+    def split(self, format_of: Callable[[Joined, str], Hashable]) -> "Graph":
+        """The same network, with a product for each run of a matrix's modules that have one format."""
+        graph, values = Graph(), list[Value]()
+        for own in self.instructions:
+            own = code.with_values(own, lambda value: values[value.place])
+            matrix: Any = own.matrix if isinstance(own, code.Linear) else None
+            formats = {module: format_of(matrix, module) for module in matrix.modules} if matrix else {}
+            runs = [list(run) for _, run in groupby(formats, formats.get)]
+            is_mixed = isinstance(own, code.Linear) and len(runs) > 1
+            values.append(record_apart(graph._add, own, runs) if is_mixed else graph._add(own))  # type: ignore[arg-type]
+        graph.taps, graph._layers = [values[tap.place] for tap in self.taps], self._layers
+        return graph
+
+    def _reorder(self, qkv: Value, sources: tuple[int, ...], end: int) -> None:
+        """Has the product give each head of its first `end` outputs in that order."""
+        own: Any = self.instructions[qkv.place]
+        _require(isinstance(own, code.Linear) and not own.add, "with this RoPE, `qkv` must be a product")
+        orders = {}
+        for module, rows in own.matrix.modules.items():
+            orders[module], end = HeadOrder(sources, end), end - rows
+        matrix = own.matrix._replace(orders=orders)
+        self.instructions[qkv.place] = own._replace(matrix=matrix, bias=own.bias and biases_of(matrix))
+
     def _elementwise(self, operation: int, x: Value, y: Value | Vector | float) -> Value:
         if isinstance(y, Value):
+            if y.width == 1 < x.width:
+                y = self._add(code.Permute(x.width, y, Constant((0.0,) * x.width)))
             _require(x.width == y.width, f"values of {x.width} and {y.width} columns can't be combined")
             return self._add(code.Elementwise(x.width, operation, x, y))
         vector = y if isinstance(y, Vector) else Constant((y,) * x.width)
@@ -171,12 +245,13 @@ class Graph:
         return Value(len(self.instructions) - 1, instruction.width)
 
 
-def _norm(norm: NormWeight | None, length: int, scale: float = 1.0) -> RmsNorm | None:
+def _norm(norm: NormWeight | None, length: int, order: tuple[int, ...] | None = None) -> RmsNorm | None:
     if norm is None:
         return None
-    return RmsNorm(
-        Vector({norm.name: length}, scale) if norm.name else Constant((scale,) * length), norm.epsilon
-    )
+    if not norm.name:
+        return RmsNorm(Constant((norm.times,) * length), norm.epsilon)
+    orders = {norm.name: HeadOrder(order, length)} if order else {}
+    return RmsNorm(Vector({norm.name: length}, norm.plus, norm.times, orders), norm.epsilon)
 
 
 def _described(instruction: Instruction, kind: type) -> Iterator[Any]:

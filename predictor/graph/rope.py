@@ -2,20 +2,31 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from predictor.checkpoints.head_order import rope_order
 from predictor.errors import PredictorError
 from predictor.graph.config_values import MAX_CONTEXT, invalid, positive, size, switch, unsupported
 
 Settings: TypeAlias = Mapping[str, Any]
 Floats: TypeAlias = NDArray[np.floating[Any]]
 
-_OTHER_MATHS = ("mrope_section", "llama_4_scaling_beta")
+_OTHER_MATHS = ("mrope_section", "llama_4_scaling_beta", "short_mscale", "long_mscale")
 _UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor", *_OTHER_MATHS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RopeStyle:
+    """What a family's code does with the settings that all share."""
+
+    is_interleaved: bool = False  # it turns neighbours, and not values half a head apart
+    may_be_partial: bool = False  # it heeds partial_rotary_factor
+    by_layer_type: bool = False  # its sliding layers have their own, and no scaling extends its context
+    kinds: Mapping[str, str] = field(default_factory=dict)  # older names of scalings
 
 
 @dataclass(frozen=True)
@@ -23,23 +34,59 @@ class Rope:
     kind: str
     frequencies: tuple[float, ...]  # radians per position, for each pair of a head's values
     context_length: int  # more than max_position_embeddings, where the scaling is meant to extend that
-    score_scale: float = 1.0  # multiplies every attention score
+    magnitude: float = 1.0  # multiplies the values that it turns
+    head_order: tuple[int, ...] | None = None  # where the pairs are not stored half a head apart
+    # LongRoPE turns all of a text by these once it is longer than `short_length`.
+    long_frequencies: tuple[float, ...] | None = None
+    short_length: int | None = None
 
 
-def parse_rope(raw: Settings, head_dim: int, context_length: int) -> Rope:
+def parse_rope(raw: Settings, head_dim: int, context_length: int, style: RopeStyle) -> Rope:
     key, settings = _gather(raw, context_length)
     kind = _kind(settings) or "default"
+    kind = style.kinds.get(kind, kind) if isinstance(kind, str) else kind
     if not isinstance(kind, str) or kind not in _SCALINGS:
         raise PredictorError(
             f"config.json sets the RoPE type {kind!r:.60} in {key}, which is not supported; "
-            "use a model with one of: default, linear, llama3, yarn"
+            "use a model with one of: default, linear, llama3, yarn, longrope"
         )
-    plain = _plain_frequencies(positive(settings, "rope_theta"), head_dim)
-    frequencies = tuple(np.asarray(_SCALINGS[kind](plain, settings), np.float32).tolist())
-    if kind in ("linear", "ntk", "yarn"):
+    share = positive(settings, "partial_rotary_factor", default=1.0)
+    pairs = int(head_dim * min(share, 1)) // 2
+    if share != 1 and not (style.may_be_partial and share < 1 and 0 < 2 * pairs == int(head_dim * share)):
+        raise unsupported("partial_rotary_factor", share)
+    if kind in ("yarn", "longrope"):
+        settings = {"factor": context_length / _original_context(settings), **settings}
+    plain = _plain_frequencies(positive(settings, "rope_theta"), 2 * pairs)
+
+    def padded(frequencies: Floats) -> tuple[float, ...]:
+        return (*np.asarray(frequencies, np.float32).tolist(), *[0.0] * (head_dim // 2 - pairs))
+
+    if kind in ("linear", "ntk", "yarn") and not style.by_layer_type:
         reach = _original_context(settings) * positive(settings, "factor")
         context_length = max(context_length, int(min(reach, MAX_CONTEXT)))
-    return Rope(kind, frequencies, context_length, _yarn_magnitude(settings) ** 2 if kind == "yarn" else 1.0)
+    order = rope_order(head_dim, pairs, style.is_interleaved)
+    is_long = kind == "longrope"
+    return Rope(
+        kind,
+        padded(_SCALINGS[kind](plain, settings)),
+        context_length,
+        float(_MAGNITUDES[kind](settings)) if kind in _MAGNITUDES else 1.0,
+        None if order == tuple(range(head_dim)) else order,
+        padded(_divided(plain, settings, "long_factor")) if is_long else None,
+        _original_context(settings) if is_long else None,
+    )
+
+
+def of_layer_type(raw: Settings, layer_type: str) -> Settings:
+    """The config as the layers of one type see it. transformers 4 kept the sliding layers' base by itself."""
+    saved = raw.get("rope_parameters")
+    if isinstance(saved, dict) and any(isinstance(value, dict) for value in saved.values()):
+        saved = saved.get(layer_type)
+    elif layer_type == "sliding_attention":
+        saved = None
+    if layer_type == "sliding_attention":
+        return {"rope_parameters": saved, "rope_theta": positive(raw, "rope_local_base_freq", 10000.0)}
+    return {**raw, "rope_parameters": saved}
 
 
 def _kind(settings: Settings) -> Any:
@@ -64,14 +111,13 @@ def _gather(raw: Settings, context_length: int) -> tuple[str, Settings]:
     if _kind(added) not in (None, _kind(saved)):
         saved = {name: value for name, value in saved.items() if name in _UNSCALED_KEYS}
     nested = saved | added
-    if nested.get("partial_rotary_factor") not in (None, 1):
-        raise unsupported("partial_rotary_factor", nested["partial_rotary_factor"])
     for other in _OTHER_MATHS:
         if nested.get(other):
             raise unsupported(other, nested[other])
     settings = {
         "rope_theta": positive(raw, "rope_theta", default=10000.0),
         "original_max_position_embeddings": context_length,
+        "partial_rotary_factor": raw.get("partial_rotary_factor"),
         **nested,
     }
     if raw.get("original_max_position_embeddings") is not None:
@@ -142,13 +188,17 @@ def _ntk(plain: Floats, settings: Settings) -> Floats:
     return np.asarray(plain / np.geomspace(1, positive(settings, "factor"), len(plain)), np.float32)
 
 
-def _divisors(plain: Floats, settings: Settings) -> Floats:
-    """A GGUF file holds the outcome of llama3 scaling in place of its parameters."""
-    divisors = settings.get("divisors")
+def _divided(plain: Floats, settings: Settings, key: str) -> Floats:
+    divisors = settings.get(key)
     if not isinstance(divisors, list | tuple) or len(divisors) != len(plain):
-        raise invalid("divisors", divisors, f"a list of {len(plain)} numbers, one for each pair in a head")
-    checked = [positive({"divisors": value}, "divisors") for value in divisors]
+        raise invalid(key, divisors, f"a list of {len(plain)} numbers, one for each pair that turns")
+    checked = [positive({key: value}, key) for value in divisors]
     return np.asarray(plain / np.array(checked, np.float32), np.float32)
+
+
+def _longrope_magnitude(settings: Settings) -> float:
+    growth = math.log(max(positive(settings, "factor"), 1), max(_original_context(settings), 2))
+    return positive(settings, "attention_factor", default=math.sqrt(1 + growth))
 
 
 _SCALINGS: dict[str, Callable[[Floats, Settings], Floats]] = {
@@ -157,5 +207,8 @@ _SCALINGS: dict[str, Callable[[Floats, Settings], Floats]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "ntk": _ntk,
-    "divisors": _divisors,
+    "longrope": lambda plain, settings: _divided(plain, settings, "short_factor"),
+    # A GGUF file holds the outcome of llama3 scaling in place of its parameters.
+    "divisors": lambda plain, settings: _divided(plain, settings, "divisors"),
 }
+_MAGNITUDES = {"yarn": _yarn_magnitude, "longrope": _longrope_magnitude}

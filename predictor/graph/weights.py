@@ -2,53 +2,101 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from predictor.ops.operands import GATE_RUN, round_up
+from predictor.checkpoints.head_order import HeadOrder
+from predictor.ops.operands import EXPERT_RUN, GATE_RUN, round_up
+from predictor.ops.program import GELU, SILU
 
 
 class Joined(NamedTuple):
-    """The modules behind one matrix, with their row counts: stacked, or interleaved for SwiGLU."""
+    """The modules behind one matrix, with their row counts: stacked, or interleaved for a gate.
+
+    A gated one is two modules, or one whose first half is the gate. Experts have as many modules each.
+    """
 
     modules: dict[str, int]
-    is_swiglu: bool = False
-    inputs: int = 0  # the graph fills it in
+    gate: int | None = None
+    inputs: int = 0  # the graph fills it in, and the next
+    orders: Mapping[str, HeadOrder] = {}
+    experts: int = 1
+    keeps_type: bool = False  # whatever the user asks for: it is small, and its errors cost much
 
     @property
     def name(self) -> str:
+        if self.experts > 1:
+            return f"{next(self.each()).name} and the other experts"
         return " + ".join(self.modules)
 
     @property
+    def width(self) -> int:
+        """Of the result."""
+        return sum(self.modules.values()) // self.experts // (1 if self.gate is None else 2)
+
+    @property
     def outputs(self) -> int:
-        return sum(round_up(count, GATE_RUN) if self.is_swiglu else count for count in self.modules.values())
+        own = self.width if self.gate is None else 2 * round_up(self.width, GATE_RUN)
+        return self.experts * round_up(own, EXPERT_RUN) if self.experts > 1 else own
+
+    def each(self) -> Iterator["Joined"]:
+        """Each expert's matrix, or just this one."""
+        modules, count = list(self.modules.items()), len(self.modules) // self.experts
+        for first in range(0, len(modules), count):
+            yield self._replace(modules=dict(modules[first : first + count]), experts=1)
 
     def rows(self, read: Callable[[str, int, int], NDArray[Any]], start: int, stop: int) -> NDArray[Any]:
-        """Rows start:stop of the matrix, from a function that reads a range of one module's rows."""
-        pieces, first = [], 0
-        for module, count in self.modules.items():
-            low, high = (start // 2, stop // 2) if self.is_swiglu else (max(start - first, 0), stop - first)
-            if low < min(high, count):
-                pieces.append(read(module, low, min(high, count)))
-            first += count
-        if len({piece.dtype for piece in pieces}) > 1:
-            pieces = [piece.astype(np.float32) for piece in pieces]
-        if not self.is_swiglu:
-            return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        """Rows start:stop of one expert's matrix, from a function that reads a range of one module's rows."""
+        if self.gate is None:
+            return self._stacked(read, start, stop)
+        width = self.width
+        pieces = [
+            self._stacked(read, first + start // 2, first + min(stop // 2, width)) for first in (0, width)
+        ]
         if missing := -len(pieces[0]) % GATE_RUN:
             pieces = [np.pad(piece, ((0, missing), (0, 0))) for piece in pieces]
-        width = pieces[0].shape[1]
-        runs = [piece.reshape(-1, GATE_RUN * width) for piece in pieces]
-        return np.concatenate(runs, axis=1).reshape(-1, width)
+        length = pieces[0].shape[1]
+        return _concatenate([piece.reshape(-1, GATE_RUN * length) for piece in pieces], 1).reshape(-1, length)
+
+    def _stacked(self, read: Callable[[str, int, int], NDArray[Any]], start: int, stop: int) -> NDArray[Any]:
+        pieces, first = [], 0
+        for module, count in self.modules.items():
+            if (low := max(start - first, 0)) < (high := min(stop - first, count)):
+                order = self.orders.get(module)
+                pieces.append(
+                    order.read(partial(read, module), low, high) if order else read(module, low, high)
+                )
+            first += count
+        return _concatenate(pieces, 0)
+
+
+def _concatenate(pieces: list[NDArray[Any]], axis: int) -> NDArray[Any]:
+    if len({piece.dtype for piece in pieces}) > 1:
+        pieces = [piece.astype(np.float32) for piece in pieces]
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis)
 
 
 class Vector(NamedTuple):
-    """Stored tensors of one axis, by name and length, end to end and times a scale."""
+    """Stored tensors of one axis, by name and length, end to end. Then `(x + plus) * times`."""
 
     lengths: Mapping[str, int]
-    scale: float = 1.0
+    plus: float = 0.0
+    times: float = 1.0
+    orders: Mapping[str, HeadOrder] = {}
+
+    def values(self, read: Callable[[str], NDArray[Any]]) -> NDArray[np.float32]:
+        pieces = []
+        for name in self.lengths:
+            stored, order = read(name).astype(np.float32).ravel(), self.orders.get(name)
+            pieces.append(order.read(partial(_cut, stored), 0, len(stored)) if order else stored)
+        return (np.concatenate(pieces) + np.float32(self.plus)) * np.float32(self.times)
+
+
+def _cut(values: NDArray[Any], start: int, stop: int) -> NDArray[Any]:
+    return values[start:stop]
 
 
 class Constant(NamedTuple):
@@ -60,6 +108,9 @@ class Constant(NamedTuple):
 class NormWeight(NamedTuple):
     name: str | None  # of its tensor; None for all ones
     epsilon: float
+    plus: float = 0.0
+    times: float = 1.0
+    bias: str | None = None  # a LayerNorm's
 
 
 @dataclass(frozen=True)
@@ -76,9 +127,9 @@ class Weights:
         """The modules 0, 1, 2 and so on below this one."""
         return (Weights(self[str(number)].name, number) for number in range(count))
 
-    def matrix(self, outputs: int) -> Joined:
+    def matrix(self, outputs: int, keeps_type: bool = False) -> Joined:
         """This module's `weight`, [outputs, inputs]."""
-        return Joined({self.name: outputs})
+        return Joined({self.name: outputs}, keeps_type=keeps_type)
 
     def stacked(self, **outputs: int) -> Joined:
         """Modules below this one that read the same input, as one matrix. Their results lie side by side."""
@@ -86,11 +137,29 @@ class Weights:
 
     def swiglu(self, gate: str, up: str, outputs: int) -> Joined:
         """Two modules below this one, as one matrix whose result is silu(gate(x)) * up(x)."""
-        return Joined({self[gate].name: outputs, self[up].name: outputs}, is_swiglu=True)
+        return Joined({self[gate].name: outputs, self[up].name: outputs}, SILU)
 
-    def rms_norm(self, epsilon: float) -> NormWeight:
-        """RMSNorm with this module's `weight`."""
-        return NormWeight(self["weight"].name, epsilon)
+    def geglu(self, gate: str, up: str, outputs: int) -> Joined:
+        """The same with GELU, in its tanh form."""
+        return self.swiglu(gate, up, outputs)._replace(gate=GELU)
+
+    def fused_swiglu(self, outputs: int) -> Joined:
+        """This module's `weight`, whose first half is the gate."""
+        return Joined({self.name: 2 * outputs}, SILU)
+
+    def experts(self, count: int, matrix: Callable[["Weights"], Joined]) -> Joined:
+        """That matrix of each of the modules 0, 1, 2 and so on below this one."""
+        each = [matrix(self[str(number)]) for number in range(count)]
+        modules = {name: rows for own in each for name, rows in own.modules.items()}
+        return each[0]._replace(modules=modules, experts=count)
+
+    def rms_norm(self, epsilon: float, plus: float = 0.0, times: float = 1.0) -> NormWeight:
+        """RMSNorm that scales by `(weight + plus) * times`."""
+        return NormWeight(self["weight"].name, epsilon, plus, times)
+
+    def layer_norm(self, epsilon: float) -> NormWeight:
+        """LayerNorm with this module's `weight` and `bias`."""
+        return NormWeight(self["weight"].name, epsilon, bias=self["bias"].name)
 
     def vector(self, length: int) -> Vector:
         """The tensor of this very name."""

@@ -17,7 +17,7 @@ from predictor.graph.weights import Joined
 from predictor.model_loader.base import AdapterChoice
 from predictor.model_loader.families import Recorded, all_families
 from predictor.ops.interface import Ops
-from predictor.ops.operands import LowRank, MatrixShape
+from predictor.ops.operands import EXPERT_RUN, LowRank, MatrixShape, round_up
 
 _LARGEST_HALF = 65504
 
@@ -40,6 +40,11 @@ def open_fitting_adapter(choice: AdapterChoice, checkpoint: Checkpoint, recorded
     adapter = open_adapter(
         choice.path, _describe_base(recorded, bool(checkpoint.config.get("architectures")))
     )
+    rename = recorded.family.rename
+    adapter.updates = {
+        rename(f"{name}.weight").removesuffix(".weight"): own for name, own in adapter.updates.items()
+    }
+    adapter.replacements = {rename(name): own for name, own in adapter.replacements.items()}
     shapes = {name: tensors.shape(key) for name, (tensors, key) in adapter.replacements.items()}
     changes = {f"{module}.weight": update.shape for module, update in adapter.updates.items()}
     config, expected = recorded.config, recorded.graph.tensor_shapes()
@@ -59,8 +64,8 @@ def low_rank_shapes(adapter: Adapter, graph: Graph, format: str) -> list[MatrixS
     """Of `down` and then `up`, for each matrix that the adapter changes."""
     shapes = []
     for joined in (*graph.products, *graph.tables):
-        if rank := sum(down.shape[0] for down in _downs(adapter, joined)):
-            down, up = (rank, joined.inputs), (joined.outputs, rank)
+        if rank := _rank(adapter, joined):
+            down, up = (joined.experts * rank, joined.inputs), (joined.outputs, rank)
             if joined in graph.tables:
                 down, up = up, down[::-1]
             shapes += [MatrixShape(format, *down), MatrixShape(format, *up)]
@@ -71,9 +76,10 @@ def load_low_ranks(adapter: Adapter, graph: Graph, format: str, ops: Ops) -> dic
     """By the name of each matrix that the adapter changes."""
     matrices, low_ranks = iter(ops.new_matrices(low_rank_shapes(adapter, graph, format))), {}
     for joined in (*graph.products, *graph.tables):
-        if not _downs(adapter, joined):
+        if not (rank := _rank(adapter, joined)):
             continue
-        down, up = _join(adapter, joined)
+        each = [_join(adapter, own, rank, joined.outputs // joined.experts) for own in joined.each()]
+        down, up = (np.concatenate(halves) for halves in zip(*each, strict=True))
         if joined in graph.tables:  # a token picks a row of the stored `up`, so the two change places
             down, up = up, down.T
         low_ranks[joined.name] = LowRank(next(matrices), next(matrices))
@@ -92,11 +98,20 @@ def _downs(adapter: Adapter, joined: Joined) -> list[Factor]:
     return list(dict.fromkeys(adapter.updates[m].down for m in joined.modules if m in adapter.updates))
 
 
-def _join(adapter: Adapter, joined: Joined) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """The modules' `down`s stacked, and a block-diagonal `up` that carries their scales."""
-    columns, rank = {}, 0
+def _rank(adapter: Adapter, joined: Joined) -> int:
+    """Of each expert, with its padding, or of the one matrix."""
+    most = max(sum(down.shape[0] for down in _downs(adapter, own)) for own in joined.each())
+    return round_up(most, EXPERT_RUN) if joined.experts > 1 else most
+
+
+def _join(
+    adapter: Adapter, joined: Joined, rank: int, outputs: int
+) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """The modules' `down`s stacked, and a block-diagonal `up` that carries their scales. Both are padded."""
+    downs, columns, end = np.zeros((rank, joined.inputs), np.float32), {}, 0
     for down in _downs(adapter, joined):
-        columns[down] = slice(rank, rank := rank + down.shape[0])
+        columns[down] = slice(end, end := end + down.shape[0])
+        downs[columns[down]] = down.read()
 
     def read_up(module: str, start: int, stop: int) -> NDArray[np.float32]:
         rows = np.zeros((stop - start, rank), np.float32)
@@ -104,5 +119,4 @@ def _join(adapter: Adapter, joined: Joined) -> tuple[NDArray[np.float32], NDArra
             rows[:, columns[update.down]] = update.up.read()[start:stop].astype(np.float32) * update.scale
         return rows
 
-    downs = np.concatenate([down.read().astype(np.float32) for down in columns])
-    return downs, joined.rows(read_up, 0, joined.outputs)
+    return downs, np.pad(joined.rows(read_up, 0, joined.outputs), ((0, outputs - joined.outputs), (0, 0)))

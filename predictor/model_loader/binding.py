@@ -10,7 +10,7 @@ from predictor.graph.graph import Graph
 from predictor.graph.weights import Constant, Joined, Vector
 from predictor.ops.interface import Ops
 from predictor.ops.operands import LowRank, Matrix, Tensor
-from predictor.ops.program import Embed, Instruction, Linear, Program, RmsNorm, Value
+from predictor.ops.program import Embed, Experts, Instruction, Linear, Program, RmsNorm, Value
 
 
 def bind(
@@ -39,9 +39,8 @@ def bind(
                 return RmsNorm(loaded(weight), epsilon)
             case Joined():
                 return matrices[field.name]
-            case Vector(lengths, scale):
-                pieces = [read(name).astype(np.float32) for name in lengths]
-                return ops.tensor(np.concatenate(pieces) * np.float32(scale))
+            case Vector():
+                return ops.tensor(field.values(read))
             case Constant(numbers):
                 if field not in constants:
                     constants[field] = ops.tensor(np.array(numbers, np.float32))
@@ -50,9 +49,15 @@ def bind(
 
     for described in graph.instructions:
         own = type(described)(*map(loaded, described))
-        adapter = next((adapters.get(field.name) for field in described if isinstance(field, Joined)), None)
-        value = add(own._replace(adapter=adapter) if isinstance(own, Linear) else own)
-        if adapter and isinstance(own, Embed):  # a token picks a row of `down`, which `up` then widens
+        beside = [adapters.get(field.name) for field in described if isinstance(field, Joined)]
+        if isinstance(own, Linear):
+            own = own._replace(adapter=beside[0])
+        elif isinstance(own, Experts):
+            own = own._replace(gate_up_adapter=beside[0], down_adapter=beside[1])
+        value = add(own)
+        if isinstance(own, Embed) and (
+            adapter := beside[0]
+        ):  # a token picks a row of `down`, which `up` widens
             narrow = add(Embed(adapter.down.inputs, adapter.down, own.indices))
             value = add(Linear(own.width, narrow, adapter.up, add=value))
         values.append(value)

@@ -1,8 +1,12 @@
 """A language model of a family in `predictor/models`: a flat batch and a paged cache in, logits out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from predictor.checkpoints.base import Checkpoint
+from predictor.graph.graph import POSITIONS
 from predictor.model_loader.adapters import open_fitting_adapter
 from predictor.model_loader.base import AdapterChoice
 from predictor.model_loader.families import record
@@ -31,6 +35,9 @@ class Decoder:
         self._loaded = loaded = load_weights(checkpoint, recorded, ops, quant_type or dtype, lora)
         self.dtype = dtype or loaded.description
         self.storage = loaded.description + (" with a LoRA adapter" if lora else "")
+        self._embeds_positions = any(
+            isinstance(own, Embed) and own.indices == POSITIONS for own in self._graph.instructions
+        )
         self._programs: dict[tuple[int, ...], Program] = {(): loaded.program}  # by the depths that they tap
 
     @property
@@ -44,7 +51,13 @@ class Decoder:
 
     @property
     def bytes_per_pass(self) -> int:
-        return sum(self.ops.matrix_bytes(matrix.shape) for matrix in self._loaded.program.matrices_per_pass())
+        read = self._loaded.program.matrices_per_pass()
+        return round(sum(self.ops.matrix_bytes(matrix.shape) * share for matrix, share in read))
+
+    def stored_vectors(self, names: Iterable[str]) -> list[NDArray[np.float32]]:
+        """Those of them that the checkpoint has."""
+        parts = self._loaded.parts
+        return [parts[name].read().astype(np.float32).ravel() for name in names if name in parts]
 
     def cache_shapes(self, block_size: int) -> list[CacheShape]:
         return self._graph.cache_shapes(block_size, self._loaded.working_type)
@@ -55,6 +68,6 @@ class Decoder:
             join = Join(sum(part.width for part in parts), parts)
             tapped = Value(len(program.instructions), join.width)
             self._programs[depths] = Program([*program.instructions, join], program.result, tapped)
-        return self.ops.run(
-            self._programs[depths], Call((batch.tokens, batch.scored_rows), (), batch.plan, caches)
-        )
+        positions = batch.positions if self._embeds_positions else ()
+        call = Call((batch.tokens, batch.scored_rows, positions), (), batch.plan, caches)
+        return self.ops.run(self._programs[depths], call)

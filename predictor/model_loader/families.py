@@ -40,7 +40,7 @@ def record(raw: Mapping[str, Any]) -> Recorded:
             )
     if raw.get("max_position_embeddings") is None and raw.get("seq_length") is not None:  # PaddleNLP's
         raw = {**raw, "max_position_embeddings": size(raw, "seq_length", MAX_CONTEXT)}
-    config, graph = Config({**family.defaults, **raw}), Graph()
+    config, graph = Config({**family.defaults, **raw}, family.aliases, family.rope_style), Graph()
     family.build(graph, config, Weights())
     graph.require_whole(config.num_layers)
     config.refuse_unread()
@@ -76,14 +76,18 @@ def _architectures(raw: Mapping[str, Any]) -> list[str]:
 
 
 def _match(raw: Mapping[str, Any]) -> Family | None:
-    # Early conversions spelt it LLaMAForCausalLM.
-    model_type, architectures = raw.get("model_type"), [name.lower() for name in _architectures(raw)]
+    # Early conversions spelt them LLaMAForCausalLM and Ernie4_5_ForCausalLM.
+    model_type, architectures = raw.get("model_type"), [_plainly(name) for name in _architectures(raw)]
     for family in all_families():
-        named, typed = family.architecture.lower() in architectures, model_type == family.model_type
+        named, typed = _plainly(family.architecture) in architectures, model_type == family.model_type
         renamed = _own_module(raw) in family.renamed_in
         if (named and (typed or not model_type)) or (typed and (renamed or not architectures)):
             return family
     return None
+
+
+def _plainly(name: str) -> str:
+    return name.lower().replace("_", "")
 
 
 def _own_module(raw: Mapping[str, Any]) -> str | None:

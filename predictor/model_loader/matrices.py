@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from predictor.checkpoints.base import TensorSource
 from predictor.errors import PredictorError
 from predictor.graph.weights import Joined
-from predictor.model_loader import gguf_blocks, storage
+from predictor.model_loader import storage
+from predictor.ops import blocks
 from predictor.ops.interface import Ops
 from predictor.ops.operands import PANEL, Matrix, MatrixShape, round_up
 
@@ -30,6 +31,14 @@ class Part(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.tensors.shape(self.name)
+
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        """A matrix of one row may be stored as a vector, and a vector as a matrix."""
+        return (
+            self.tensors.read(self.name, start, stop)
+            if len(self.shape) > 1
+            else self.tensors.read(self.name)[None]
+        )
 
 
 class StoredMatrix(NamedTuple):
@@ -51,18 +60,22 @@ class StoredMatrix(NamedTuple):
         """Runs of its rows, each with the number of its first."""
         read = self._read_blocks if self.as_blocks else self._read_floats
         step = round_up(max(SLAB_WEIGHTS // self.joined.inputs, 1), PANEL)
-        for start in range(0, self.joined.outputs, step):
-            yield self.joined.rows(read, start, start + step), start
+        stride = self.joined.outputs // self.joined.experts
+        for expert, own in enumerate(self.joined.each()):
+            for start in range(0, own.outputs, step):
+                yield own.rows(read, start, start + step), expert * stride + start
 
     def _read_floats(self, module: str, start: int, stop: int) -> NDArray[Any]:
-        tensors, name = self.parts[module]
-        return tensors.read(name, start, stop)
+        return self.parts[module].read(start, stop)
 
     def _read_blocks(self, module: str, start: int, stop: int) -> NDArray[np.uint8]:
         part = self.parts[module]
-        if not storage.fits(part.kind, self.format):
-            return gguf_blocks.round_to_int8(self._read_floats(module, start, stop))
-        return gguf_blocks.widen(part.tensors.read_blocks(part.name, start, stop), part.kind, self.format)
+        rows = part.tensors.read_blocks(part.name, start, stop)
+        return (
+            rows
+            if storage.own_format(part.kind) == self.format
+            else blocks.widen(rows, part.kind, self.format)
+        )
 
 
 def check_memory(name: str, shapes: Sequence[MatrixShape], ops: Ops) -> None:

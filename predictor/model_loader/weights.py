@@ -24,8 +24,9 @@ logger = logging.getLogger("predictor")
 class Loaded(NamedTuple):
     program: Program
     taps: list[Value]  # the hidden state after each layer
-    description: str  # such as "bfloat16" or "Q4_0 + Q6_K as int8"
+    description: str  # such as "bfloat16" or "Q4_K + Q6_K + IQ3_S as int8"
     working_type: str  # of the cache and of adapters
+    parts: dict[str, Part]  # where each tensor came from
 
 
 def load_weights(
@@ -34,12 +35,23 @@ def load_weights(
     """`asked` is a dtype or a quant_type. Without one, weights keep their stored values where they can."""
     graph, parts = recorded.graph, find_tensors(checkpoint, recorded)
     parts |= {name: Part(*place) for name, place in (adapter.replacements if adapter else {}).items()}
-    by_name, asked = _choose_sources(graph, parts, asked)
+    kinds = {name: part.kind for name, part in parts.items()}
+    in_layers = (own for own in graph.products[:-1] if not own.keeps_type)
+    if asked and storage.is_already(
+        asked, (kinds[f"{module}.weight"] for own in in_layers for module in own.modules)
+    ):
+        asked = None
+    graph = graph.split(lambda _, module: storage.choose_format([kinds[f"{module}.weight"]], asked))
+    by_name = _choose_sources(graph, parts, asked)
     # A tied table is held once.
     distinct = {tuple(source.parts.values()): source for source in by_name.values()}
     sources = list(distinct.values())
     # float16 keeps three more bits than bfloat16, and keys, values and adapters don't need the range.
-    working_type = "float32" if all(source.format == "float32" for source in sources) else "float16"
+    working_type = (
+        "float32"
+        if all(own.format == "float32" for own in sources if not own.joined.keeps_type)
+        else "float16"
+    )
     beside = low_rank_shapes(adapter, graph, working_type) if adapter else []
     check_memory(checkpoint.name, [*(source.shape for source in sources), *beside], ops)
     low_ranks = load_low_ranks(adapter, graph, working_type, ops) if adapter else {}
@@ -47,28 +59,26 @@ def load_weights(
         _report_conversions(checkpoint.name, sources, ops)
     held = dict(zip(distinct, load_matrices(sources, ops), strict=True))
     matrices = {name: held[tuple(source.parts.values())] for name, source in by_name.items()}
-    program, taps = bind(
-        graph, ops, matrices, lambda name: parts[name].tensors.read(parts[name].name), low_ranks
-    )
-    return Loaded(program, taps, asked or _describe(sources), working_type)
+    program, taps = bind(graph, ops, matrices, lambda name: parts[name].read(), low_ranks)
+    return Loaded(program, taps, asked or _describe(sources), working_type, parts)
 
 
-def _choose_sources(
-    graph: Graph, parts: dict[str, Part], asked: str | None
-) -> tuple[dict[str, StoredMatrix], str | None]:
-    """The matrices to load, and what is left of `asked`: nothing, if the layers are stored that way.
+def _choose_sources(graph: Graph, parts: dict[str, Part], asked: str | None) -> dict[str, StoredMatrix]:
+    """In the order of use, but for the embedding, which is last since a pass reads little of it."""
+    sources, products = {}, graph.products
+    for place, joined in enumerate([*products, *graph.tables]):
+        own = {module: parts[f"{module}.weight"] for module in joined.modules}
+        wanted = None if joined.keeps_type and asked != "float32" else asked
+        format = storage.choose_format(
+            {part.kind for part in own.values()}, wanted, place >= len(products) - 1
+        )
+        sources[joined.name] = StoredMatrix(joined, own, format)
+    return sources
 
-    They are in the order of use, but for the embedding, which is last since a pass reads little of it.
-    """
-    matrices, in_layers = [*graph.products, *graph.tables], len(graph.products) - 1
-    stored = [{module: parts[f"{module}.weight"] for module in joined.modules} for joined in matrices]
-    kinds = [[part.kind for part in own.values()] for own in stored]
-    layer_kinds = [kind for own in kinds[:in_layers] for kind in own]
-    if asked and storage.is_already(asked, layer_kinds):
-        asked = None
-    widest = storage.widest_conversion(layer_kinds)
-    formats = [storage.choose_format(own, asked, i >= in_layers, widest) for i, own in enumerate(kinds)]
-    return {source.joined.name: source for source in map(StoredMatrix, matrices, stored, formats)}, asked
+
+def _is_kept(part: Part, source: StoredMatrix) -> bool:
+    """Whether it is held at its stored values."""
+    return source.as_blocks or source.format in (part.kind, "float32")
 
 
 def _describe(sources: Sequence[StoredMatrix]) -> str:
@@ -76,7 +86,7 @@ def _describe(sources: Sequence[StoredMatrix]) -> str:
     counts: Counter[str] = Counter()
     for source in sources:
         for part in source.parts.values():
-            label = part.kind if storage.has_kernel(part.kind) else f"{part.kind} as {source.format}"
+            label = part.kind if _is_kept(part, source) else f"{part.kind} as {source.format}"
             counts[label] += math.prod(part.shape)
     return " + ".join(label for label, _ in counts.most_common())
 
@@ -85,7 +95,7 @@ def _report_conversions(name: str, sources: Sequence[StoredMatrix], ops: Ops) ->
     changes, stored, held = set(), 0, 0.0
     for source in sources:
         for part in source.parts.values():
-            if not storage.has_kernel(part.kind):
+            if not _is_kept(part, source):
                 changes.add(f"{part.kind} to {source.format}")
                 stored += part.shape[0] * part.tensors.read_blocks(part.name, 0, 1).size
                 held += ops.matrix_bytes(source.shape) * part.shape[0] / source.shape.outputs

@@ -1,6 +1,7 @@
 """Llama: RMSNorm before each branch, grouped-query attention with RoPE, and a SwiGLU MLP."""
 
 from collections.abc import Callable
+from functools import partial
 
 from predictor.checkpoints.gguf.naming import GgufNaming
 from predictor.graph.config import Config
@@ -9,7 +10,7 @@ from predictor.graph.graph import Graph
 from predictor.graph.weights import Weights
 from predictor.ops.program import Value
 
-Attend = Callable[[Graph, Config, Weights, Value], Value]
+Branch = Callable[[Graph, Config, Weights, Value], Value]
 
 
 def project_qkv(g: Graph, config: Config, layer: Weights, x: Value, bias: bool = False) -> Value:
@@ -19,27 +20,53 @@ def project_qkv(g: Graph, config: Config, layer: Weights, x: Value, bias: bool =
 
 
 def attend(g: Graph, config: Config, layer: Weights, x: Value) -> Value:
-    return g.attention(project_qkv(g, config, layer, x), config.num_heads, config.rope)
+    qkv = project_qkv(g, config, layer, x, config.switch("attention_bias"))
+    return g.attention(qkv, config.num_heads, config.rope)
 
 
-def build(g: Graph, config: Config, w: Weights, attend: Attend = attend) -> None:
-    """A family that differs only in its attention gives its own."""
-    hidden, epsilon = config.hidden_size, config.norm_eps
+def feed_forward(g: Graph, config: Config, layer: Weights, x: Value, bias: str | None = None) -> Value:
+    has_bias, norm = (
+        bool(bias and config.switch(bias)),
+        layer["post_attention_layernorm"].rms_norm(config.norm_eps),
+    )
+    gate_up = layer["mlp"].swiglu("gate_proj", "up_proj", config.intermediate_size)
+    inner = g.linear(x, gate_up, norm=norm, bias=has_bias)
+    return g.linear(inner, layer["mlp.down_proj"].matrix(x.width), bias=has_bias, add=x)
+
+
+def build(
+    g: Graph,
+    config: Config,
+    w: Weights,
+    attend: Branch = attend,
+    feed_forward: Branch = feed_forward,
+    out_bias: str | None = None,
+    embedding_scale: float = 1.0,
+    logit_scale: float = 1.0,
+) -> None:
+    """A family gives its own for a branch that differs. `out_bias` is the key for a bias after attention."""
+    hidden, has_bias = config.hidden_size, bool(out_bias and config.switch(out_bias))
     x = g.embed(w["model.embed_tokens"].matrix(config.vocab_size), hidden)
+    x = x if embedding_scale == 1 else g.multiply(x, embedding_scale)
     for layer in w["model.layers"].layers(config.num_layers):
-        x = g.linear(attend(g, config, layer, x), layer["self_attn.o_proj"].matrix(hidden), add=x)
-        gate_up = layer["mlp"].swiglu("gate_proj", "up_proj", config.intermediate_size)
-        inner = g.linear(x, gate_up, norm=layer["post_attention_layernorm"].rms_norm(epsilon))
-        x = g.linear(inner, layer["mlp.down_proj"].matrix(hidden), add=x)
+        x = g.linear(
+            attend(g, config, layer, x), layer["self_attn.o_proj"].matrix(hidden), bias=has_bias, add=x
+        )
+        x = feed_forward(g, config, layer, x)
         g.tap(x)
-    g.logits(x, w["lm_head"].matrix(config.vocab_size), norm=w["model.norm"].rms_norm(epsilon))
+    norm = w["model.norm"].rms_norm(config.norm_eps, times=logit_scale)
+    g.logits(x, w["lm_head"].matrix(config.vocab_size), norm=norm)
 
+
+build_with_biases = partial(
+    build, feed_forward=partial(feed_forward, bias="mlp_bias"), out_bias="attention_bias"
+)
 
 FAMILY = Family(
     name="Llama",
     model_type="llama",
     architecture="LlamaForCausalLM",
-    build=build,
+    build=build_with_biases,
     gguf=GgufNaming("llama", pairs_rows=True),
     tokenizer_class="LlamaTokenizer",
 )

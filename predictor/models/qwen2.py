@@ -19,7 +19,10 @@ DEFAULTS = {
 
 
 def window(config: Config, layer: Weights) -> int:
-    return config.window(layer.layer, config.switch("use_sliding_window"), first_layer="max_window_layers")
+    is_on = config.switch("use_sliding_window")
+    return config.window(
+        layer.layer, is_on, is_on and layer.layer >= config.size("max_window_layers", least=0)
+    )
 
 
 def attend(g: Graph, config: Config, layer: Weights, x: Value) -> Value:

@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.errors import PredictorError
+from predictor.ops.formats import FROM_FLOATS, LAYOUTS
 from predictor.ops.interface import Framework, GpuMemory
 from predictor.ops.native import FLOAT_STORAGE, HOST_IS_FULL, USE_LESS_MEMORY, NativeOps
 from predictor.ops.operands import (
-    FORMAT_BITS,
     GROUP,
     PANEL,
     Cache,
@@ -27,9 +27,6 @@ from predictor.ops.operands import (
     Tensor,
     round_up,
 )
-
-# Of a strip, which has as many weights as a group, as in custom_ops/cuda/strips.h.
-SCALE_BYTES = {"int8": 64, "int6": 64, "int4": 64, "int1": 32}
 
 
 def summary_of(error: Exception) -> str:
@@ -95,12 +92,15 @@ class CudaOps(NativeOps):
 
     @staticmethod
     def _tiling(shape: MatrixShape) -> tuple[int, int]:
-        unit = 128 if FORMAT_BITS[shape.format] > 4 else 256
+        unit = 128 if LAYOUTS[shape.format].bits > 4 else 256
         return round_up(shape.outputs, 2 * PANEL) // PANEL, round_up(shape.inputs, unit) // GROUP
 
     @staticmethod
     def _strip_bytes(format: str) -> int:
-        return PANEL * GROUP * FORMAT_BITS[format] // 8 + SCALE_BYTES.get(format, 0)
+        """A strip has as many weights as a group: custom_ops/cuda/strips.h."""
+        layout = LAYOUTS[format]
+        scales = PANEL * GROUP // min(layout.scale_run, 64) * layout.is_integer
+        return PANEL * GROUP * layout.bits // 8 + 2 * scales * (1 + (layout.has_offsets or format == "Q5_0"))
 
     def matrix_bytes(self, shape: MatrixShape) -> int:
         return math.prod(self._tiling(shape)) * self._strip_bytes(shape.format)
@@ -115,7 +115,13 @@ class CudaOps(NativeOps):
         else:
             matrix = Matrix(self._empty((panels, groups, self._strip_bytes(shape.format)), "uint8"), *shape)
         if shape.outputs <= (last := (panels - 1) * PANEL):  # a panel that is all padding
-            self.pack(matrix, np.zeros((1, shape.inputs), np.float32), last)
+            if shape.format in FROM_FLOATS:
+                self.pack(matrix, np.zeros((1, shape.inputs), np.float32), last)
+            else:
+                layout = LAYOUTS[shape.format]
+                self.pack_blocks(
+                    matrix, np.zeros((1, shape.inputs // layout.block * layout.block_bytes), np.uint8), last
+                )
         return matrix
 
     def new_cache(self, shape: CacheShape, blocks: int) -> Cache:

@@ -71,7 +71,7 @@ class Ops(ABC):
 
     @abstractmethod
     def pack_blocks(self, matrix: Matrix, blocks: NDArray[np.uint8], first_row: int = 0) -> None:
-        """As `pack`, for [rows, bytes of a row] of the format's GGUF_BLOCKS, which keep their values."""
+        """As `pack`, for [rows, bytes of a row] of the format's stored blocks, which keep their values."""
 
     @abstractmethod
     def block_bytes(self, shape: CacheShape) -> int: ...

@@ -8,13 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.errors import PredictorError
+from predictor.ops.formats import LAYOUTS, NUMBERS
 from predictor.ops.interface import Framework, Ops
 from predictor.ops.machine import reserve_memory
 from predictor.ops.operands import (
-    FORMAT_BITS,
     GROUP,
     PANEL,
-    SIGN_GROUP,
     Cache,
     CacheShape,
     Matrix,
@@ -68,9 +67,8 @@ class NativeOps(Ops):
         return shape.format == "bfloat16" and self.name != "portable"
 
     def matrix_bytes(self, shape: MatrixShape) -> int:
-        group = PANEL * GROUP * FORMAT_BITS[shape.format] // 8
-        if shape.format not in FLOAT_STORAGE:  # float16 scales
-            group += 2 * PANEL * GROUP // (SIGN_GROUP if shape.format == "int1" else GROUP)
+        layout = LAYOUTS[shape.format]
+        group = PANEL * GROUP * layout.bits // 8 + PANEL * GROUP * layout.field_bytes // layout.block
         return math.prod(self._tiling(shape)) * (COMPACT_BYTES if self._is_compact(shape) else group)
 
     def new_matrices(self, shapes: Sequence[MatrixShape]) -> list[Matrix]:
@@ -93,11 +91,11 @@ class NativeOps(Ops):
 
     def pack(self, matrix: Matrix, rows: NDArray[Any], first_row: int = 0) -> None:
         source = self._share(np.ascontiguousarray(rows.view(FLOAT_STORAGE[rows.dtype.name])))
-        self.call("pack", matrix.data, source, matrix.inputs, first_row)
+        self.call("pack", matrix.data, source, NUMBERS[matrix.format], matrix.inputs, first_row)
 
     def pack_blocks(self, matrix: Matrix, blocks: NDArray[np.uint8], first_row: int = 0) -> None:
         source = self._share(np.ascontiguousarray(blocks).view(np.uint8))
-        self.call("pack", matrix.data, source, matrix.inputs, first_row)
+        self.call("pack", matrix.data, source, NUMBERS[matrix.format], matrix.inputs, first_row)
 
     @staticmethod
     def _block_shape(shape: CacheShape) -> tuple[int, ...]:
@@ -110,7 +108,7 @@ class NativeOps(Ops):
         return "uint8" if shape.dtype == "int8" else shape.dtype
 
     def block_bytes(self, shape: CacheShape) -> int:
-        return math.prod(self._block_shape(shape)) * FORMAT_BITS[shape.dtype] // 8
+        return math.prod(self._block_shape(shape)) * LAYOUTS[shape.dtype].bits // 8
 
     def new_cache(self, shape: CacheShape, blocks: int) -> Cache:
         memory = reserve_memory(blocks * self.block_bytes(shape))

@@ -7,10 +7,7 @@ Tensor: TypeAlias = Any  # a paddle.Tensor; Paddle is imported late, and only th
 PANEL = 32  # outputs that are packed together
 GROUP = 32  # inputs that share a scale
 GATE_RUN = PANEL // 2  # a gated matrix alternates this many gate rows with as many up rows
-FORMAT_BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "int6": 6, "int4": 4, "int1": 1}
-SIGN_GROUP = 128  # inputs that share a scale in int1, whose matrices have a multiple of this many
-# The weights and bytes of a GGUF block that fits each format unchanged: Q8_0, Q4_0 and Q1_0.
-GGUF_BLOCKS = {"int8": (GROUP, 34), "int4": (GROUP, 18), "int1": (SIGN_GROUP, 18)}
+EXPERT_RUN = 2 * PANEL  # each expert's rows in a matrix are padded to a multiple of this
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -64,7 +61,8 @@ class Plan(NamedTuple):
     """What each row of a pass attends to. All int32.
 
     A slot counts tokens along a sequence's block table. A row's key and value are stored at `slot`, and it
-    sees slots [0, prefix) and then `extras[extra_start : extra_start + extra_count]`, in that order.
+    sees slots [0, prefix) and then `extras[extra_start : extra_start + extra_count]`, in that order. A row
+    that is turned by LongRoPE's long frequencies has `~position`.
     """
 
     rows: Tensor  # [rows, 6]: sequence, position, slot, prefix, extra_start, extra_count

@@ -10,12 +10,12 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from predictor.ops.blocks import decode
+from predictor.ops.formats import BLOCK_FORMATS, LAYOUTS
 from predictor.ops.framework import paddle, share
 from predictor.ops.interface import Ops
 from predictor.ops.machine import reserve_memory
 from predictor.ops.operands import (
-    FORMAT_BITS,
-    GGUF_BLOCKS,
     Cache,
     CacheShape,
     Matrix,
@@ -28,19 +28,6 @@ from predictor.ops.plain_rounding import round_to_half, round_to_signs, round_we
 from predictor.ops.plain_sampling import summarise_row
 from predictor.ops.program import Call, Program
 from predictor.ops.row_settings import RowSettings
-
-
-def _decode_blocks(blocks: NDArray[np.uint8], matrix: Matrix) -> NDArray[np.float32]:
-    weights, size = GGUF_BLOCKS[matrix.format]
-    blocks = blocks.reshape(len(blocks), matrix.inputs // weights, size)
-    scales, codes = blocks[..., :2].copy().view("<f2").astype(np.float32), blocks[..., 2:]
-    if matrix.format == "int4":
-        levels = np.concatenate([codes & 15, codes >> 4], -1).view(np.int8) - 8
-    elif matrix.format == "int1":
-        levels = np.unpackbits(codes, -1, bitorder="little").view(np.int8) * 2 - 1
-    else:
-        levels = codes.view(np.int8)
-    return np.asarray(scales * levels).reshape(len(blocks), matrix.inputs)
 
 
 class PlainOps(Ops):
@@ -70,11 +57,12 @@ class PlainOps(Ops):
         elif matrix.format == "int1":
             values = round_to_signs(values)
         elif matrix.format.startswith("int"):
-            values = round_weights(values, FORMAT_BITS[matrix.format])
+            values = round_weights(values, LAYOUTS[matrix.format].bits)
         matrix.data[first_row : first_row + len(rows)] = values
 
     def pack_blocks(self, matrix: Matrix, blocks: NDArray[np.uint8], first_row: int = 0) -> None:
-        matrix.data[first_row : first_row + len(blocks)] = self.tensor(_decode_blocks(blocks, matrix))
+        kind = next(kind for kind, format in BLOCK_FORMATS.items() if format == matrix.format)
+        matrix.data[first_row : first_row + len(blocks)] = self.tensor(decode(blocks, kind))
 
     def block_bytes(self, shape: CacheShape) -> int:
         return shape.layers * shape.block_size * 2 * shape.kv_heads * shape.head_dim * 4

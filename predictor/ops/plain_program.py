@@ -1,15 +1,27 @@
 """The plain Paddle twin of each instruction."""
 
-import math
+import operator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from predictor.ops import program as code
+from predictor.ops.formats import LAYOUTS, Layout
 from predictor.ops.framework import paddle, share
-from predictor.ops.operands import FORMAT_BITS, GATE_RUN, Matrix, Tensor
+from predictor.ops.operands import GATE_RUN, LowRank, Matrix, Tensor
 from predictor.ops.plain_rounding import round_activations, round_activations_in_sets, round_for_cache
+
+_FUNCTIONS: dict[int, Callable[..., Tensor]] = {
+    code.ADD: operator.add,
+    code.MULTIPLY: operator.mul,
+    code.SILU: paddle.nn.functional.silu,
+    code.GELU: partial(paddle.nn.functional.gelu, approximate=True),
+    code.SIGMOID: paddle.nn.functional.sigmoid,
+    code.TANH: paddle.tanh,
+}
 
 
 def _tensor(array: NDArray[Any]) -> Tensor:
@@ -20,10 +32,14 @@ def rms_norm(x: Tensor, norm: code.RmsNorm | None) -> Tensor:
     return x if norm is None else x * (x.square().mean(-1, keepdim=True) + norm.epsilon).rsqrt() * norm.weight
 
 
-def _rope(x: Tensor, angles: Tensor) -> Tensor:
-    """x is [rows, heads, head_dim], and angles [rows, 1, head_dim / 2]."""
-    low, high = x.chunk(2, axis=-1)
-    cos, sin = angles.cos(), angles.sin()
+def _rope(x: Tensor, own: code.Attention, positions: NDArray[Any]) -> Tensor:
+    """x is [rows, heads, head_dim]."""
+    is_long = positions.reshape(-1, 1, 1) < 0
+    short, long = own.frequencies, own.frequencies if own.long_frequencies is None else own.long_frequencies
+    steps = np.where(is_long, ~positions.reshape(-1, 1, 1), positions.reshape(-1, 1, 1)).astype(np.float32)
+    angles = _tensor(steps * is_long) * long + _tensor(steps * ~is_long) * short
+    magnitudes = 1 + (short != 0).astype("float32") * (own.magnitude - 1)
+    (low, high), cos, sin = x.chunk(2, axis=-1), angles.cos() * magnitudes, angles.sin() * magnitudes
     return paddle.concat([low * cos - high * sin, high * cos + low * sin], axis=-1)
 
 
@@ -62,31 +78,65 @@ class Interpreter:
 
     def linear(self, own: code.Linear, x: Tensor, add: Tensor | None = None) -> Tensor:
         out = self.product(rms_norm(x, own.norm), own)
-        if own.is_swiglu:
+        if own.gate is not None:
             gate, up = out.reshape([x.shape[0], -1, 2, GATE_RUN]).unbind(2)
-            return (paddle.nn.functional.silu(gate) * up).flatten(1)[:, : own.width]
+            return (_FUNCTIONS[own.gate](gate) * up).flatten(1)[:, : own.width]
         out = out if add is None else out + add
         return out if own.bias is None else out + own.bias
 
     def product(self, x: Tensor, own: code.Linear) -> Tensor:
         def multiply(x: Tensor, matrix: Matrix) -> Tensor:
-            rounded = self.rounded(x, FORMAT_BITS[matrix.format]) if matrix.format.startswith("int") else x
-            return paddle.matmul(rounded, matrix.data, transpose_y=True)
+            layout = LAYOUTS[matrix.format]
+            return paddle.matmul(
+                self.rounded(x, layout) if layout.is_integer else x, matrix.data, transpose_y=True
+            )
 
         out = multiply(x, own.matrix)
         return out + multiply(multiply(x, own.adapter.down), own.adapter.up) if own.adapter else out
 
-    def rounded(self, x: Tensor, bits: int) -> Tensor:
-        """What integer weights of `bits` are multiplied by."""
+    def rounded(self, x: Tensor, layout: Layout) -> Tensor:
+        """What integer weights are multiplied by."""
         return round_activations(x)
 
+    def experts(self, own: code.Experts, x: Tensor, logits: Tensor, add: Tensor | None = None) -> Tensor:
+        count, chances = own.logits.width, paddle.nn.functional.softmax(logits)
+        scores = (chances if own.bias is None else chances + own.bias).numpy()
+        chosen = np.argsort(-scores, axis=1, kind="stable")[:, : own.chosen]
+        weights = chances.take_along_axis(_tensor(chosen), 1)
+        weights = (weights / weights.sum(1, keepdim=True) if own.renormalises else weights).reshape([-1, 1])
+
+        def product(expert: int, width: int, matrix: Matrix, adapter: LowRank | None) -> code.Linear:
+            def of_expert(whole: Matrix) -> Matrix:
+                rows = whole.outputs // count
+                return whole._replace(data=whole.data[expert * rows : (expert + 1) * rows], outputs=rows)
+
+            return code.Linear(
+                width, own.x, of_expert(matrix), None, adapter and LowRank(*map(of_expert, adapter))
+            )
+
+        results = paddle.zeros([chosen.size, own.width])
+        for expert in np.unique(chosen).tolist():
+            pairs = np.flatnonzero(chosen == expert)
+            gate_up = product(expert, own.inner, own.gate_up, own.gate_up_adapter)._replace(gate=own.gate)
+            inner = self.linear(gate_up, x.index_select(_tensor(pairs // own.chosen)))
+            out = self.linear(product(expert, own.width, own.down, own.down_adapter), inner)
+            results.scatter_(_tensor(pairs), out[:, : own.width].contiguous())
+        mixed = (results * weights).reshape([-1, own.chosen, own.width]).sum(1)
+        return mixed if add is None else mixed + add
+
     def norm(self, own: code.Norm, x: Tensor) -> Tensor:
+        runs = x.reshape([x.shape[0], -1, own.size])
         by_run = own.norm._replace(weight=own.norm.weight.reshape([-1, own.size]))
-        return rms_norm(x.reshape([x.shape[0], -1, own.size]), by_run).flatten(1)
+        if own.bias is None:
+            return rms_norm(runs, by_run).flatten(1)
+        return rms_norm(runs - runs.mean(-1, keepdim=True), by_run).flatten(1) + own.bias
 
     def elementwise(self, own: code.Elementwise, x: Tensor, y: Tensor | None = None) -> Tensor:
         y = own.vector if y is None else y
-        return x + y if own.operation == code.ADD else x * y
+        return _FUNCTIONS[own.function](x) if y is None else _FUNCTIONS[own.function](x, y)
+
+    def permute(self, own: code.Permute, x: Tensor) -> Tensor:
+        return x.index_select(own.columns.astype("int64"), axis=1)
 
     def join(self, own: code.Join, *parts: Tensor) -> Tensor:
         return paddle.concat(parts, axis=1)
@@ -104,9 +154,8 @@ class Interpreter:
         queries, keys, values = qkv.reshape([len(rows), -1, head_dim]).split(
             [own.heads, kv_heads, kv_heads], 1
         )
-        angles = _tensor(positions.astype(np.float32)).reshape([-1, 1, 1]) * own.frequencies
-        queries = _rope(rms_norm(queries, own.query_norm), angles) / math.sqrt(head_dim)
-        entries = paddle.concat([_rope(rms_norm(keys, own.key_norm), angles), values], axis=1)
+        queries = _rope(rms_norm(queries, own.query_norm), own, positions) * (own.scale or head_dim**-0.5)
+        entries = paddle.concat([_rope(rms_norm(keys, own.key_norm), own, positions), values], axis=1)
         stored_layer.scatter_(locate(sequences, slots), round_for_cache(entries, dtype))
 
         outputs = []
@@ -122,6 +171,7 @@ class Interpreter:
             scores = paddle.matmul(
                 asking.reshape([kv_heads, -1, len(members), head_dim]), keys, transpose_y=True
             )
+            scores = (scores / own.soft_cap).tanh() * own.soft_cap if own.soft_cap else scores
             scores += _tensor(np.where(sees[:, seen], 0, -np.inf).astype(np.float32))
             attended = paddle.matmul(paddle.nn.functional.softmax(scores), values)
             outputs.append(attended.transpose([2, 0, 1, 3]).reshape([len(members), -1]))
@@ -129,8 +179,8 @@ class Interpreter:
 
 
 class Avx2Interpreter(Interpreter):
-    def rounded(self, x: Tensor, bits: int) -> Tensor:
-        return round_activations_in_sets(x, bits)
+    def rounded(self, x: Tensor, layout: Layout) -> Tensor:
+        return round_activations_in_sets(x, layout)
 
 
 def _values_of(instruction: code.Instruction) -> list[code.Value]:

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from predictor.ops.formats import LAYOUTS, Layout
 from predictor.ops.framework import paddle, share
-from predictor.ops.operands import GROUP, SIGN_GROUP, Tensor, round_up
+from predictor.ops.operands import GROUP, Tensor, round_up
 
 LARGEST_HALF = 65504.0
 SCALE_OFFSETS = (0.0, -0.25, 0.25, -0.5, 0.5, -0.75, 0.75, -1.0)
@@ -44,7 +45,7 @@ def round_weights(weights: Tensor, bits: int) -> Tensor:
 
 
 def round_to_signs(weights: Tensor) -> Tensor:
-    groups = weights.reshape([weights.shape[0], weights.shape[1] // SIGN_GROUP, SIGN_GROUP])
+    groups = weights.reshape([weights.shape[0], -1, LAYOUTS["int1"].block])
     scale = round_to_half(groups.abs().mean(-1, keepdim=True))
     return paddle.where(groups >= 0, scale, -scale).flatten(1)
 
@@ -55,9 +56,10 @@ def round_activations(x: Tensor) -> Tensor:
     return ((groups * _reciprocal(scale)).round() * scale).flatten(1)[:, : x.shape[1]]
 
 
-def round_activations_in_sets(x: Tensor, bits: int) -> Tensor:
-    """As the avx2 kernels do, for weights of `bits`: custom_ops/cpu/kernels/dots_narrow.h."""
-    run = 4 if bits == 8 else 8
+def round_activations_in_sets(x: Tensor, layout: Layout) -> Tensor:
+    """As the avx2 kernels do, for such weights: custom_ops/cpu/kernels/dots_narrow.h."""
+    bits = 8 if layout.has_table else layout.bits
+    run = 4 if bits == 8 or layout.scale_run == 16 else 8
     sets = _groups(x).reshape([-1, GROUP // 4 // run, run, 2, 2])  # a set lies along axes 2 and 4
     most = sets.abs().max([2, 4], keepdim=True)
     if bits == 8:

@@ -5,7 +5,7 @@ loaded, a weight's field holds its description: see predictor/graph.
 """
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias, get_args
@@ -13,7 +13,11 @@ from typing import Any, NamedTuple, TypeAlias, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from predictor.ops.formats import NUMBERS
 from predictor.ops.operands import Cache, LowRank, Matrix, Plan, Tensor
+
+# What an elementwise step does. GELU is its tanh form.
+ADD, MULTIPLY, SILU, GELU, SIGMOID, TANH = range(6)
 
 
 class Value(NamedTuple):
@@ -54,9 +58,9 @@ class Take(NamedTuple):
 
 
 class Linear(NamedTuple):
-    """`norm(x) @ matrix.T + adapter(norm(x))`, and then either SwiGLU or `+ add + bias`.
+    """`norm(x) @ matrix.T + adapter(norm(x))`, and then either the gate or `+ add + bias`.
 
-    For SwiGLU, silu(gate) * up, the matrix alternates GATE_RUN gate rows with as many up rows.
+    A gate, SILU or GELU, gives gate(g) * u. The matrix then alternates GATE_RUN rows of g with as many of u.
 
     On the CPU, an integer matrix has each group of x first rounded to 8 bits, and on avx512_bf16 a bfloat16
     one has x rounded to bfloat16. On a GPU, x is rounded to a 16-bit matrix's type, and an integer matrix is
@@ -68,28 +72,29 @@ class Linear(NamedTuple):
     matrix: Matrix
     norm: RmsNorm | None = None
     adapter: LowRank | None = None
-    is_swiglu: bool = False
+    gate: int | None = None
     add: Value | None = None
     bias: Tensor | None = None
 
 
 class Norm(NamedTuple):
-    """The RMSNorm of each run of `size` values in a row. Its weight is as wide as the row."""
+    """The RMSNorm of each run of `size` values in a row. Its weight is as wide as the row.
+
+    With a bias it is a LayerNorm: the run's mean is first taken off.
+    """
 
     width: int
     x: Value
     norm: RmsNorm
     size: int
-
-
-ADD, MULTIPLY = range(2)
+    bias: Tensor | None = None
 
 
 class Elementwise(NamedTuple):
-    """x with either another value, or one vector for all rows."""
+    """A function of x. ADD and MULTIPLY take either another value, or one vector for all rows."""
 
     width: int
-    operation: int
+    function: int
     x: Value
     y: Value | None = None
     vector: Tensor | None = None
@@ -123,10 +128,54 @@ class Attention(NamedTuple):
     query_norm: RmsNorm | None = None
     key_norm: RmsNorm | None = None
     window: int = 0  # if not 0, a row attends only to that many of the last keys that the plan lets it see
+    scale: float = 0.0  # of scores; 0 stands for 1 / sqrt(head_dim)
+    soft_cap: float = 0.0  # if not 0, a score becomes soft_cap * tanh(score / soft_cap)
+    magnitude: float = 1.0  # of RoPE's rotations, where the frequency is not 0
+    long_frequencies: Tensor | None = None  # LongRoPE's, for the rows that the plan marks
+
+
+class Permute(NamedTuple):
+    """Any of x's columns, in any order."""
+
+    width: int
+    x: Value
+    columns: Tensor  # float32 [width]
+
+
+class Experts(NamedTuple):
+    """`add` + the sum, over a row's `chosen` best experts and in that order, of weight * down(gate_up(x)).
+
+    Experts are chosen by softmax(logits) + bias. A weight is the softmax alone, or if it `renormalises`, its
+    share among the chosen. The matrices, an adapter's too, hold each expert's rows padded to EXPERT_RUN.
+    """
+
+    width: int
+    x: Value
+    logits: Value
+    chosen: int
+    renormalises: bool
+    bias: Tensor | None
+    inner: int
+    gate_up: Matrix
+    down: Matrix
+    gate_up_adapter: LowRank | None = None
+    down_adapter: LowRank | None = None
+    gate: int = SILU
+    add: Value | None = None
 
 
 # An opcode is a place in this list, as in custom_ops/common/program.h.
-Instruction: TypeAlias = Input | Embed | Take | Linear | Norm | Elementwise | Join | Attention
+Instruction: TypeAlias = (
+    Input | Embed | Take | Linear | Norm | Elementwise | Join | Attention | Permute | Experts
+)
+
+
+def with_values(own: Instruction, replace: Callable[[Value], Value]) -> Instruction:
+    """The instruction with each value that it reads replaced."""
+    if isinstance(own, Join):
+        return own._replace(parts=[*map(replace, own.parts)])
+    fields: Any = (replace(field) if isinstance(field, Value) else field for field in own)
+    return type(own)(*fields)
 
 
 class Call(NamedTuple):
@@ -149,11 +198,16 @@ class Program:
         """Whose result is the last one's."""
         return cls(instructions, Value(len(instructions) - 1, instructions[-1].width))
 
-    def matrices_per_pass(self) -> Iterator[Matrix]:
-        """Those that are read whole."""
+    def matrices_per_pass(self) -> Iterator[tuple[Matrix, float]]:
+        """Each with the share of it that one row reads."""
         for own in self.instructions:
             if isinstance(own, Linear):
-                yield from (own.matrix, *(own.adapter or ()))
+                yield from ((matrix, 1) for matrix in (own.matrix, *(own.adapter or ())))
+            elif isinstance(own, Experts):
+                adapters = (*(own.gate_up_adapter or ()), *(own.down_adapter or ()))
+                yield from (
+                    (matrix, own.chosen / own.logits.width) for matrix in (own.gate_up, own.down, *adapters)
+                )
 
     @cached_property
     def code(self) -> tuple[NDArray[np.int32], list[Tensor]]:
@@ -178,10 +232,8 @@ class Program:
                     words.extend(struct.unpack("i", struct.pack("f", field)))
                 case Value(place):
                     words.append(place)
-                case Matrix(data, _, outputs):
-                    write((data, outputs))
-                case LowRank(down, up):
-                    write((down.data, up.data))
+                case Matrix(data, format, outputs):
+                    write((data, NUMBERS[format], outputs))
                 case Group(number):
                     after_weights.extend(range(len(words), len(words) + 4))
                     words.extend(first_weight + at for at in (2 + 2 * number, 0, 3 + 2 * number, 1))

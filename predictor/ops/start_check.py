@@ -106,7 +106,7 @@ class _TinyModel:
             code.Attention(out.inputs, self._add(qkv), frequencies, HEADS, code.Group(0), 0, *variant)
         )
         x = self._add(code.Linear(HIDDEN, mixed, out, add=x))
-        inner = self._add(code.Linear(case.inner, x, gate_up, norm, adapter, is_swiglu=True))
+        inner = self._add(code.Linear(case.inner, x, gate_up, norm, adapter, code.SILU))
         x = self._add(code.Linear(HIDDEN, inner, down, add=x))
         if case.is_varied:
             normed = self._add(code.Norm(HIDDEN, self._add(code.Join(HIDDEN, [x])), norm, HIDDEN // 2))

@@ -14,12 +14,12 @@ PREDICTOR_INLINE Floats DotPairs(Floats sums, Words weights, Words x) {
   return _mm512_dpbf16_ps(sums, __m512bh(weights), __m512bh(x));
 }
 
-#include "cpu/kernels/all.h"
+#include "cpu/kernels/products.h"
 
 }  // namespace
 PREDICTOR_TARGET_END
 
-extern const Kernels kAvx512Bf16 = PREDICTOR_KERNELS("avx512_bf16");
+extern const Kernels kAvx512Bf16 = kAvx512.With("avx512_bf16", &Kernels::float_linear, Linear<false>);
 
 }  // namespace predictor::cpu
 #endif

@@ -16,12 +16,12 @@ PREDICTOR_INLINE Ints Dot(Ints sums, Words codes, Words x) {
 }
 
 #define PREDICTOR_DOTS "cpu/kernels/dots_wide.h"
-#include "cpu/kernels/all.h"
+#include "cpu/kernels/products.h"
 
 }  // namespace
 PREDICTOR_TARGET_END
 
-extern const Kernels kAvxVnni = PREDICTOR_KERNELS("avx_vnni");
+extern const Kernels kAvxVnni = kAvx2.With("avx_vnni", &Kernels::integer_linear, Linear<true>);
 
 }  // namespace predictor::cpu
 #endif

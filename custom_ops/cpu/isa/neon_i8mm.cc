@@ -39,12 +39,12 @@ PREDICTOR_INLINE TwoWords SeparateWords(Words a, Words b) {
 }
 
 #define PREDICTOR_DOTS "cpu/kernels/dots_matrix.h"
-#include "cpu/kernels/all.h"
+#include "cpu/kernels/products.h"
 
 }  // namespace
 PREDICTOR_TARGET_END
 
-extern const Kernels kNeonI8mm = PREDICTOR_KERNELS("neon_i8mm");
+extern const Kernels kNeonI8mm = kNeon.With("neon_i8mm", &Kernels::integer_linear, Linear<true>);
 
 }  // namespace predictor::cpu
 #endif

@@ -26,7 +26,6 @@
 #include <arm_neon.h>
 #endif
 
-#include "common/gguf_blocks.h"
 #include "cpu/kernels.h"
 #include "cpu/ranking.h"
 #include "cpu/scratch.h"
@@ -47,4 +46,4 @@
 // For loops over an array of accumulators, which stays in registers only if they are fully unrolled.
 #define PREDICTOR_UNROLL PREDICTOR_PRAGMA(GCC unroll 32)
 
-#define PREDICTOR_KERNELS(name) {name, Linear, Attention, Pack, Embed, Sample, ReadMemory}
+#define PREDICTOR_KERNELS(name) {name, Linear<false>, Linear<true>, Norm, Elementwise, Mix, Attention, Pack, Embed, Sample, ReadMemory}

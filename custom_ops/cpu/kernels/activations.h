@@ -2,13 +2,13 @@
 struct FloatInputs {
   float values[kGroup];
 
-  PREDICTOR_INLINE void Fill(const Floats* x) { std::memcpy(values, x, sizeof(values)); }
+  PREDICTOR_INLINE void Fill(const Floats* x, float*) { std::memcpy(values, x, sizeof(values)); }
 };
 
 struct Bf16Inputs {
   uint16_t values[kGroup];
 
-  PREDICTOR_INLINE void Fill(const Floats* x) {
+  PREDICTOR_INLINE void Fill(const Floats* x, float*) {
     PREDICTOR_UNROLL
     for (int v = 0; v < kGroupVectors; ++v) {
       Store(values + v * kLanes, __builtin_convertvector(RoundToBf16(x[v]) >> 16, Shorts));
@@ -18,7 +18,7 @@ struct Bf16Inputs {
 
 template <Format kFormat>
 using InputsFor = std::conditional_t<
-    IsInteger(kFormat), IntegerInputs<Bits(kFormat)>,
+    IsInteger(kFormat), IntegerInputs<LayoutOf(kFormat).LevelBits(), LayoutOf(kFormat).parts>,
     std::conditional_t<kFormat == Format::kBfloat16 && kHasBf16Dot, Bf16Inputs, FloatInputs>>;
 
 // What an RMSNorm multiplies these values by, before its weights.
@@ -31,12 +31,14 @@ PREDICTOR_INLINE float NormFactor(const float* x, int count, float epsilon) {
   return 1 / std::sqrt(FoldSum(squares) / count + epsilon);
 }
 
-// Normalises a row if the job asks for it, and writes group b of it to prepared[b * stride].
+// Normalises a row if the job asks for it, and writes group b of it to prepared[b * stride]. For integer
+// weights, `totals` gets the sum of each part.
 template <typename Inputs>
-void PrepareRow(const LinearJob& job, int row, Inputs* prepared, int stride) {
-  const float* x = job.x + static_cast<size_t>(row) * job.inputs;
+void PrepareRow(const LinearJob& job, int row, Inputs* prepared, int stride, float* totals) {
+  const float* x = job.x + static_cast<size_t>(job.sources ? job.sources[row] : row) * job.inputs;
   const float factor = job.norm.weight ? NormFactor(x, job.inputs, job.norm.epsilon) : 1;
-  for (int group = 0; group < job.weight.groups; ++group) {
+  const int parts = LayoutOf(job.weight.format).parts;
+  for (int group = 0; group < job.weight.groups; ++group, totals += parts) {
     Floats values[kGroupVectors];
     PREDICTOR_UNROLL
     for (int v = 0; v < kGroupVectors; ++v) {
@@ -44,6 +46,6 @@ void PrepareRow(const LinearJob& job, int row, Inputs* prepared, int stride) {
       values[v] = LoadUpTo(x + i, job.inputs - i);
       if (job.norm.weight) values[v] = values[v] * factor * LoadUpTo(job.norm.weight + i, job.inputs - i);
     }
-    prepared[static_cast<size_t>(group) * stride].Fill(values);
+    prepared[static_cast<size_t>(group) * stride].Fill(values, totals);
   }
 }

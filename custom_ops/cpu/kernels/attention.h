@@ -163,7 +163,6 @@ class AttentionPass {
 
   void RotateAndStore(const RowTile& tile, int head) const {
     const int head_dim = job_.head_dim, dims = job_.cache.padded_dim;
-    const float scale = 1 / std::sqrt(static_cast<float>(head_dim));
     for (int r = 0; r < tile.rows; ++r) {
       const size_t index = tile.first_row + r;
       const Row& row = job_.plan.rows[index];
@@ -176,7 +175,7 @@ class AttentionPass {
       };
       for (int g = 0; g < group_; ++g) {
         float* query = queries_ + QueryOffset(tile, head, r * group_ + g);
-        rotate(head * group_ + g, job_.variant.query_norm, scale, query);
+        rotate(head * group_ + g, job_.variant.query_norm, job_.variant.scale, query);
       }
       float key[kLargestHead];
       rotate(job_.heads + head, job_.variant.key_norm, 1, key);

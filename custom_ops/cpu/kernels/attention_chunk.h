@@ -134,6 +134,10 @@ void WeighValues(const Query* queries, const T* const* pages, const T* const* ne
   }
 }
 
+inline void CapScores(float* scores, int count, float cap) {
+  for (int i = 0; i < count; i += kLanes) Store(scores + i, Tanh(Load<Floats>(scores + i) * (1 / cap)) * cap);
+}
+
 // Turns `count` scores into unnormalised weights, and records their max and sum in `tail`.
 PREDICTOR_INLINE void Exponentiate(float* scores, int count, float* tail) {
   const int last = (count - 1) / kLanes * kLanes;
@@ -202,6 +206,7 @@ void AttendChunk(const AttentionJob& job, const HeadCache<T>& head, const Query*
     const int hidden = std::max(row.First(job.variant.window) - first, 0);
     ends[q] = hidden < count ? first + count : first;
     if (hidden >= count) continue;
+    if (job.variant.soft_cap) CapScores(scores[q], count, job.variant.soft_cap);
     std::fill_n(scores[q], hidden, -kInfinity);
     Exponentiate(scores[q], count, queries[q].partial + dims);
     if constexpr (sizeof(T) == 1) {  // a value's scale goes into its weight

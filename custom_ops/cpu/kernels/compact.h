@@ -105,7 +105,7 @@ PREDICTOR_INLINE Octets EveryOther(Octets first, Octets second, std::index_seque
 #endif
 }
 
-void Compact(const uint8_t* plain, uint8_t* group, uint8_t* spill) {
+inline void Compact(const uint8_t* plain, uint8_t* group, uint8_t* spill) {
   constexpr int kLineVectors = kLine / sizeof(Octets);
   constexpr auto kBytes = std::make_index_sequence<sizeof(Octets)>();
   auto line = [&](int unit, int which) { return group + kTableBytes + unit * kUnitBytes + which * kLine; };

@@ -2,13 +2,13 @@
 #include "cpu/kernels/integer_inputs.h"
 
 // As in dots_wide.h. The dots are exact, so the odd row, which has no mate, gets the same bits from Dot.
-template <int kBits, int kRows, int kVectors, typename Codes>
-PREDICTOR_INLINE void GroupDots(const IntegerInputs<kBits>* x, const Codes& load,
+template <int kBits, int kParts, int kRows, int kVectors, typename Codes>
+PREDICTOR_INLINE void PartDots(const IntegerInputs<kBits, kParts>* x, int part, const Codes& load,
                                 Ints (&dots)[kRows][kVectors]) {
   // For two rows r and s, [r] is (r0 s0 r1 s1) and [s] is (r2 s2 r3 s3), by output.
   Ints sums[kRows][kVectors] = {};
   PREDICTOR_UNROLL
-  for (int quad = 0; quad < kQuads; quad += 2) {
+  for (int at = 0, quad = part * kQuads / kParts; at < kQuads / kParts; at += 2, quad += 2) {
     Words first[kVectors], second[kVectors];
     load(quad, first);
     load(quad + 1, second);
@@ -33,9 +33,9 @@ PREDICTOR_INLINE void GroupDots(const IntegerInputs<kBits>* x, const Codes& load
     PREDICTOR_UNROLL
     for (int r = 0; r + 1 < kRows; r += 2) {
       const TwoWords rows = SeparateWords(Words(sums[r][v]), Words(sums[r + 1][v]));
-      dots[r][v] = Ints(rows.first) + x[r].bias;
-      dots[r + 1][v] = Ints(rows.second) + x[r + 1].bias;
+      dots[r][v] = Ints(rows.first) + x[r].biases[part];
+      dots[r + 1][v] = Ints(rows.second) + x[r + 1].biases[part];
     }
-    if constexpr (kRows % 2) dots[kRows - 1][v] = sums[kRows - 1][v] + x[kRows - 1].bias;
+    if constexpr (kRows % 2) dots[kRows - 1][v] = sums[kRows - 1][v] + x[kRows - 1].biases[part];
   }
 }

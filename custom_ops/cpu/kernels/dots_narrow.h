@@ -4,9 +4,9 @@
 // activations are rounded so that the sum fits. A "set" is the inputs of one such sum: the first two, or the
 // last two, of each quad of the run. The instruction that widens the sum multiplies it by the set's own scale
 // at no cost, so an outlier coarsens only its set.
-template <int kBits>
+template <int kBits, int kParts>
 struct IntegerInputs {
-  static constexpr int kRun = kBits == 8 ? 4 : 8, kRuns = kQuads / kRun;
+  static constexpr int kRun = kBits == 8 || kParts == 2 ? 4 : 8, kRuns = kQuads / kRun;
   static constexpr int kZeroPoint = 1 << (kBits - 1);
 
   int8_t values[kGroup];
@@ -15,7 +15,8 @@ struct IntegerInputs {
   uint16_t multipliers[kRuns][2];  // of `scale`, from 1 to 256
   float scale;
 
-  PREDICTOR_INLINE void Fill(const Floats* x) {
+  // `totals` gets the sum of each part's rounded activations.
+  PREDICTOR_INLINE void Fill(const Floats* x, float* totals) {
     static_assert(kLanes == 8, "a vector is two quads");
     constexpr int kRunVectors = kRun / 2;
     constexpr float kMostTotal = 32767 / kZeroPoint - kRun;  // rounding may add a half to each
@@ -45,7 +46,10 @@ struct IntegerInputs {
         Store(values + v * kLanes, Narrow(RoundToInts(x[v] * factor)));
         sum += Round(x[v] * factor);
       }
-      const Words start = Words(RoundToInts(SumOfSet(sum))) * static_cast<uint32_t>(-kZeroPoint);
+      sum = SumOfSet(sum);
+      const Floats of_sets = sum * multiplier;
+      totals[run % kParts] = (run < kParts ? 0 : totals[0]) + (of_sets[0] + of_sets[2]) * unit;
+      const Words start = Words(RoundToInts(sum)) * static_cast<uint32_t>(-kZeroPoint);
       for (int set = 0; set < 2; ++set) {
         starts[run][set] = static_cast<uint16_t>(start[2 * set]);
         multipliers[run][set] = static_cast<uint16_t>(RoundToInts(multiplier)[2 * set]);
@@ -61,13 +65,13 @@ struct IntegerInputs {
   }
 };
 
-template <int kBits, int kRows, int kVectors, typename Codes>
-PREDICTOR_INLINE void GroupDots(const IntegerInputs<kBits>* x, const Codes& load,
+template <int kBits, int kParts, int kRows, int kVectors, typename Codes>
+PREDICTOR_INLINE void PartDots(const IntegerInputs<kBits, kParts>* x, int part, const Codes& load,
                                 Ints (&dots)[kRows][kVectors]) {
-  constexpr int kRun = IntegerInputs<kBits>::kRun;
+  constexpr int kRun = IntegerInputs<kBits, kParts>::kRun;
   Halves sums[kRows][kVectors] = {};
   PREDICTOR_UNROLL
-  for (int quad = 0; quad < kQuads; ++quad) {
+  for (int at = 0, quad = part * kQuads / kParts; at < kQuads / kParts; ++at, ++quad) {
     const int run = quad / kRun;
     Words codes[kVectors];
     load(quad, codes);
@@ -85,7 +89,7 @@ PREDICTOR_INLINE void GroupDots(const IntegerInputs<kBits>* x, const Codes& load
       PREDICTOR_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const Ints wide = MultiplyHalves(sums[r][v], Halves(SplatWord(x[r].multipliers[run])));
-        dots[r][v] = run ? Ints(Words(dots[r][v]) + Words(wide)) : wide;  // after a NaN, it may wrap
+        dots[r][v] = at >= kRun ? Ints(Words(dots[r][v]) + Words(wide)) : wide;  // after a NaN, it may wrap
       }
     }
   }

@@ -3,16 +3,16 @@
 
 // `load(quad, codes)` gives a quad's codes for each vector of outputs. The dots are exact, so the shape of a
 // tile changes no bit.
-template <int kBits, int kRows, int kVectors, typename Codes>
-PREDICTOR_INLINE void GroupDots(const IntegerInputs<kBits>* x, const Codes& load,
+template <int kBits, int kParts, int kRows, int kVectors, typename Codes>
+PREDICTOR_INLINE void PartDots(const IntegerInputs<kBits, kParts>* x, int part, const Codes& load,
                                 Ints (&dots)[kRows][kVectors]) {
   PREDICTOR_UNROLL
   for (int r = 0; r < kRows; ++r) {
     PREDICTOR_UNROLL
-    for (int v = 0; v < kVectors; ++v) dots[r][v] = Splat<Ints>(x[r].bias);
+    for (int v = 0; v < kVectors; ++v) dots[r][v] = Splat<Ints>(x[r].biases[part]);
   }
   PREDICTOR_UNROLL
-  for (int quad = 0; quad < kQuads; ++quad) {
+  for (int at = 0, quad = part * kQuads / kParts; at < kQuads / kParts; ++at, ++quad) {
     Words codes[kVectors];
     load(quad, codes);
     PREDICTOR_UNROLL

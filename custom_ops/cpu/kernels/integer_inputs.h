@@ -3,13 +3,14 @@ template <int kBits>
 constexpr bool kCentresCodes = kBits == 8 && !kHasUnsignedDot;
 
 // A scale for each group, not each row: one outlier would otherwise flatten the rest of its row.
-template <int kBits>
+template <int kBits, int kParts>
 struct IntegerInputs {
   int8_t values[kGroup];
   float scale;
-  int32_t bias;  // -(the weights' zero point) * sum(values)
+  int32_t biases[kParts];  // -(the weights' zero point) * sum(values)
 
-  PREDICTOR_INLINE void Fill(const Floats* x) {
+  // `totals` gets the sum of each part's rounded activations.
+  PREDICTOR_INLINE void Fill(const Floats* x, float* totals) {
     Floats magnitudes = Abs(x[0]), poison = x[0] * 0.0f;
     PREDICTOR_UNROLL
     for (int v = 1; v < kGroupVectors; ++v) {
@@ -18,15 +19,19 @@ struct IntegerInputs {
     }
     const float largest = FoldMax(magnitudes);
     const float inverse = largest > 1e-30f ? 127 / largest : 0;
-    Floats sum{};
+    Floats sums[kParts] = {};
     PREDICTOR_UNROLL
     for (int v = 0; v < kGroupVectors; ++v) {
       Store(values + v * kLanes, Narrow(RoundToInts(x[v] * inverse)));
-      sum += Round(x[v] * inverse);
+      sums[v * kParts / kGroupVectors] += Round(x[v] * inverse);
     }
     // Rounding would hide a NaN or an infinity, so the scale carries it on.
     const bool is_finite = !Any(poison != poison);
     scale = is_finite ? largest / 127 : std::numeric_limits<float>::quiet_NaN();
-    bias = is_finite && !kCentresCodes<kBits> ? -static_cast<int32_t>(FoldSum(sum)) * (1 << (kBits - 1)) : 0;
+    for (int part = 0; part < kParts; ++part) {
+      const float sum = is_finite ? FoldSum(sums[part]) : 0;
+      biases[part] = kCentresCodes<kBits> ? 0 : -static_cast<int32_t>(sum) * (1 << (kBits - 1));
+      totals[part] = sum * scale;
+    }
   }
 };

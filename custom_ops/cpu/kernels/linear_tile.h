@@ -1,6 +1,5 @@
 // The inner loop of the matrix product: kRows rows times kVectors vectors of one panel's outputs.
 // Every output adds its inputs in index order, whatever the tile's shape.
-constexpr int kPanelVectors = kPanel / kLanes;
 
 // Where vector v of a tile lies in the panel. bfloat16 vectors come in twos, half a panel apart (compact.h).
 template <Format kFormat>
@@ -8,31 +7,10 @@ constexpr int OutputOf(int first_output, int v) {
   return first_output + (kFormat == Format::kBfloat16 ? v / 2 * kLanes + v % 2 * (kPanel / 2) : v * kLanes);
 }
 
-// Asks for weights ahead of their use. A panel that takes n tiles moves it at 1/n of the speed of reading,
-// so that the next panel arrives during all of this one's arithmetic. Weights go to the L2 cache: on Zen 4
-// that makes a small model's pass about a tenth quicker than fetching into L1, where the activations are.
-constexpr int kIntoL1 = 3, kIntoL2 = 2;
-
-struct Prefetcher {
-  uintptr_t address;
-  int stride;
-
-  template <int kLocality = kIntoL2>
-  PREDICTOR_INLINE void Lines(int count) {
-    PREDICTOR_UNROLL
-    for (int line = 0; line < count; ++line) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
-      address += stride;
-    }
-  }
-};
-
 // How many times a tile asks, for each step of weights that it reads a part of.
 constexpr int StepLines(int vectors) { return std::max(kStepBytes / 64 * vectors / kPanelVectors, 1); }
 
-constexpr int GroupLines(Format format, int vectors) {
-  return GroupBytes(format) / kStepBytes * StepLines(vectors) + IsInteger(format);
-}
+constexpr int GroupLines(Format format, int vectors) { return Bits(format) * StepLines(vectors); }
 
 template <int kRows, int kVectors, typename Weights>
 PREDICTOR_INLINE void AddInput(Floats (&sums)[kRows][kVectors], const Weights& weights, const FloatInputs* x,
@@ -113,43 +91,54 @@ PREDICTOR_INLINE void AddGroup(Floats (&sums)[kRows][kVectors], const uint8_t* g
   }
 }
 
-// Adds one of the groups of an integer span.
+// `scales` is [parts][kPanel]. `levels` is the format's table, if it has one.
 template <Format kFormat, int kRows, int kVectors>
-PREDICTOR_INLINE void AddCodes(Floats (&sums)[kRows][kVectors], const uint8_t* span, int group,
-                               int first_output, const InputsFor<kFormat>* x, Prefetcher& ahead) {
-  constexpr int kBits = Bits(kFormat);
-  const uint8_t* steps = span + kScaleBytes + group * kStepBytes + first_output * 4;
+PREDICTOR_INLINE void AddCodes(Floats (&sums)[kRows][kVectors], const uint8_t* steps, const float* scales,
+                               const uint8_t* levels, const InputsFor<kFormat>* x, Prefetcher& ahead) {
+  constexpr Layout kLayout = LayoutOf(kFormat);
   const auto load = [&](int quad, Words* codes) PREDICTOR_LAMBDA {
-    if (quad < kBits) ahead.Lines(StepLines(kVectors));
+    if (quad * kLayout.bits % kQuads < kLayout.bits) ahead.Lines(StepLines(kVectors));
     PREDICTOR_UNROLL
-    for (int v = 0; v < kVectors; ++v) codes[v] = LoadQuad<kBits>(steps + v * sizeof(Words), quad);
+    for (int v = 0; v < kVectors; ++v) {
+      codes[v] = LoadQuad<kLayout.bits>(steps + v * sizeof(Words), quad);
+      if constexpr (kLayout.HasTable()) codes[v] = LookUp(LoadTable(levels), codes[v]);
+    }
   };
-  Ints dots[kRows][kVectors];
-  GroupDots(x, load, dots);
-  ahead.Lines(1);  // for the scales
   PREDICTOR_UNROLL
-  for (int v = 0; v < kVectors; ++v) {
-    const Floats scales = LoadHalves(span + (first_output + v * kLanes) * 2);
+  for (int part = 0; part < kLayout.parts; ++part) {
+    Ints dots[kRows][kVectors];
+    PartDots(x, part, load, dots);
     PREDICTOR_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      sums[r][v] = MulAdd(ToFloats(dots[r][v]), scales * x[r].scale, sums[r][v]);
+    for (int v = 0; v < kVectors; ++v) {
+      const Floats own = Load<Floats>(scales + part * kPanel + v * kLanes);
+      PREDICTOR_UNROLL
+      for (int r = 0; r < kRows; ++r) sums[r][v] = MulAdd(ToFloats(dots[r][v]), own * x[r].scale, sums[r][v]);
     }
   }
 }
 
 enum class Reading { kPlain, kCompact, kCompactAndKeep };
 
-// x is [groups][kRows], and out is [kRows][kPanel]. `spill` is the panel's, if it is compact.
+// What the tiles of one panel read.
+struct PanelView {
+  const uint8_t* weights;  // or codes
+  int groups;
+  const uint8_t* spill;  // if it is compact
+  uint8_t* kept;
+  const float* scales;    // if it is an integer one
+  const uint8_t* levels;  // as 8-bit codes
+};
+
+// x is [groups][kRows], and out is [kRows][kPanel].
 template <Format kFormat, Reading kReading, int kRows, int kVectors>
-__attribute__((noinline)) void MultiplyTile(const uint8_t* group, const uint8_t* spill, uint8_t* kept,
-                                            int groups, int first_output, const InputsFor<kFormat>* x,
-                                            Prefetcher& prefetcher, float* out) {
+__attribute__((noinline)) void MultiplyTile(const PanelView& panel, int first_output,
+                                            const InputsFor<kFormat>* x, Prefetcher& prefetcher, float* out) {
   if constexpr (kVectors == kPanelVectors) first_output = 0;  // known, so that offsets fold
-  constexpr int kSpan = Span(kFormat);
+  auto [group, groups, spill, kept, scales, levels] = panel;
   constexpr bool kIsCompact = kReading != Reading::kPlain, kKeeps = kReading == Reading::kCompactAndKeep;
   Floats sums[kRows][kVectors] = {};
   Prefetcher ahead = prefetcher;
-  for (const auto* end = x + static_cast<size_t>(groups) * kRows; x != end; x += kSpan * kRows) {
+  for (const auto* end = x + static_cast<size_t>(groups) * kRows; x != end; x += kRows) {
     if constexpr (kIsCompact) {
       // A spill lies far off, so it is asked for as soon as its group's first bytes have arrived.
       constexpr int kLead = 3;
@@ -166,14 +155,12 @@ __attribute__((noinline)) void MultiplyTile(const uint8_t* group, const uint8_t*
     } else if constexpr (kFormat == Format::kBfloat16) {
       AddBf16Group<false>(sums, PlainGroup{group}, first_output, x, ahead, nullptr);
     } else if constexpr (IsInteger(kFormat)) {
-#pragma GCC unroll 1
-      for (int part = 0; part < kSpan; ++part) {
-        AddCodes<kFormat>(sums, group, part, first_output, x + part * kRows, ahead);
-      }
+      AddCodes<kFormat>(sums, group + first_output * 4, scales + first_output, levels, x, ahead);
+      scales += LayoutOf(kFormat).parts * kPanel;
     } else {
       AddGroup<kFormat>(sums, group, first_output, x, ahead);
     }
-    group += kIsCompact ? kCompactBytes : kSpan * GroupBytes(kFormat);
+    group += kIsCompact ? kCompactBytes : CodeBytes(kFormat);
   }
   prefetcher = ahead;
   PREDICTOR_UNROLL

@@ -1,4 +1,4 @@
-// Plain rows to packed groups, quantizing on the way, and back.
+// Plain rows to packed groups, quantizing on the way.
 
 // One group of the source, transposed so that a lane is an output.
 class SourceGroup {
@@ -101,18 +101,18 @@ Floats ChooseScales(const Floats* weights) {
 
 // Writes one vector of outputs, starting at `output`, of one group.
 template <Format kFormat>
-void WriteOutputs(const Floats* weights, uint8_t* group, int output) {
+void WriteOutputs(const Floats* weights, uint8_t* scales, uint8_t* group, int output) {
   if constexpr (IsInteger(kFormat)) {
     constexpr int kBits = Bits(kFormat), kHalf = 1 << (kBits - 1);
-    StoreHalves(group + output * 2, Clamp(ChooseScales<kBits>(weights), -kLargestHalf, kLargestHalf));
-    const Floats inverse = Reciprocal(LoadHalves(group + output * 2));
+    StoreHalves(scales + output * 2, Clamp(ChooseScales<kBits>(weights), -kLargestHalf, kLargestHalf));
+    const Floats inverse = Reciprocal(LoadHalves(scales + output * 2));
     Words quads[kQuads] = {};
     PREDICTOR_UNROLL
     for (int i = 0; i < kGroup; ++i) {
       const Words code = Words(RoundToInts(Clamp(weights[i] * inverse, -kHalf, kHalf - 1))) + kHalf;
       quads[i / 4] |= (code & (2 * kHalf - 1)) << (i % 4 * 8);
     }
-    StoreQuads<kBits>(group + kScaleBytes + output * 4, quads);
+    StoreQuads<kBits>(group + output * 4, quads);
   } else if constexpr (kFormat == Format::kBfloat16) {
     for (int i = 0; i < kGroup; i += 2) {
       Store(group + i / 2 * kStepBytes + output * 4,
@@ -130,7 +130,7 @@ void WriteOutputs(const Floats* weights, uint8_t* group, int output) {
 // A weight keeps its sign, and a span's scale is its mean magnitude.
 void PackSigns(const PackJob& job, int panel) {
   constexpr Format kFormat = Format::kInt1;
-  uint8_t* to = job.weight.Panel(job.first_panel + panel);
+  const int stored = job.first_panel + panel;
   for (int first = 0; first < job.weight.groups; first += Span(kFormat)) {
     Floats magnitudes[kPanelVectors] = {};
     for (int group = first; group < first + Span(kFormat); ++group) {
@@ -143,70 +143,36 @@ void PackSigns(const PackJob& job, int panel) {
           magnitudes[v] += Abs(weights[i]);
           quads[i / 4] |= Words(weights[i] >= 0) & 2U << (i % 4 * 8);
         }
-        StoreQuads<1>(to + WeightsAt(kFormat, group) + v * sizeof(Words), quads);
+        StoreQuads<1>(job.weight.Codes(stored, group) + v * sizeof(Words), quads);
       }
     }
     for (int v = 0; v < kPanelVectors; ++v) {
       const Floats mean = magnitudes[v] * (1.0f / (Span(kFormat) * kGroup));
-      StoreHalves(to + ScalesAt(kFormat, first) + v * kLanes * 2, Clamp(mean, 0, kLargestHalf));
+      StoreHalves(job.weight.Fields(stored, first / Span(kFormat)) + v * kLanes * 2, Clamp(mean, 0, kLargestHalf));
     }
-  }
-}
-
-// The weights of one vector of outputs, for one input of a span.
-template <Format kFormat>
-PREDICTOR_INLINE Floats ReadOutputs(const uint8_t* group, int output, int input) {
-  if constexpr (IsInteger(kFormat)) {
-    const Words quad = LoadQuad<Bits(kFormat)>(group + kScaleBytes + output * 4, input / 4);
-    const Ints level = Ints(quad >> (input % 4 * 8) & 0xff) - (1 << (Bits(kFormat) - 1));
-    return ToFloats(level) * LoadHalves(group + output * 2);
-  } else if constexpr (kFormat == Format::kBfloat16) {
-    return Floats(Load<Words>(group + input / 2 * kStepBytes + output * 4) >> (input % 2 * 16) << 16);
-  } else if constexpr (kFormat == Format::kFloat16) {
-    return LoadHalves(group + (input * kPanel + output) * 2);
-  } else {
-    return Load<Floats>(group + (input * kPanel + output) * 4);
   }
 }
 
 void Pack(const PackJob& job, Team& team) {
-  if (IsInteger(job.source_format)) return PackGguf(job, team);
+  if (IsInteger(job.source_format)) return PackBlocks(job, team);
   const Matrix& weight = job.weight;
+  void (*write)(const Floats*, uint8_t*, uint8_t*, int) = nullptr;
+  WithFormat(weight.format, [&](auto format) {
+    if constexpr (decltype(format)::value < Format::kInt1) write = WriteOutputs<decltype(format)::value>;
+  });
   team.ForEach(CeilDiv(job.rows, kPanel), [&](int panel) {
     if (weight.format == Format::kInt1) return PackSigns(job, panel);
-    uint8_t* to = weight.Panel(job.first_panel + panel);
-    for (int group = 0; group < weight.groups; ++group, to += weight.GroupStride()) {
+    const int stored = job.first_panel + panel;
+    for (int group = 0; group < weight.groups; ++group) {
       const SourceGroup source(job, panel, group);
       alignas(64) uint8_t plain[kPlainBytes];
+      uint8_t *scales = weight.Fields(stored, group), *to = weight.is_compact ? plain : weight.Codes(stored, group);
       for (int output = 0; output < kPanel; output += kLanes) {
         Floats weights[kGroup];
         source.Read(output, weights);
-        WithFormat(weight.format, [&](auto format) {
-          constexpr Format kFormat = decltype(format)::value;
-          if constexpr (kFormat != Format::kInt1)
-            WriteOutputs<kFormat>(weights, weight.is_compact ? plain : to, output);
-        });
+        write(weights, scales, to, output);
       }
-      if (weight.is_compact) Compact(plain, to, weight.Spill(job.first_panel + panel, group));
-    }
-  });
-}
-
-void Embed(const EmbedJob& job, Team& team) {
-  const Matrix& weight = job.weight;
-  team.ForEach(job.rows, [&](int row) {
-    const int token = job.tokens[row], panel = token / kPanel, lane = token % kLanes;
-    float* out = job.out + static_cast<size_t>(row) * job.inputs;
-    const int span = Span(weight.format);
-    for (int group = 0; group < weight.groups; group += span, out += span * kGroup) {
-      const uint8_t* from = weight.Panel(panel) + static_cast<size_t>(group) * weight.GroupStride();
-      alignas(64) uint8_t plain[kPlainBytes];
-      if (weight.is_compact) Expand(std::exchange(from, plain), weight.Spill(panel, group), plain);
-      WithFormat(weight.format, [&](auto format) {
-        for (int i = 0; i < std::min(span * kGroup, job.inputs - group * kGroup); ++i) {
-          out[i] = ReadOutputs<decltype(format)::value>(from, token % kPanel - lane, i)[lane];
-        }
-      });
+      if (weight.is_compact) Compact(plain, weight.CompactGroup(stored, group), weight.Spill(stored, group));
     }
   });
 }

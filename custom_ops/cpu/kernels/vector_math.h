@@ -4,6 +4,7 @@ constexpr float kLargestHalf = 65504.0f;
 
 PREDICTOR_INLINE Floats Max(Floats a, Floats b) { return a > b ? a : b; }
 PREDICTOR_INLINE Floats Abs(Floats a) { return Floats(Words(a) & 0x7fffffff); }
+PREDICTOR_INLINE Floats AsFloats(Words bits) { return Floats(bits); }
 PREDICTOR_INLINE Floats ToFloats(Ints a) { return __builtin_convertvector(a, Floats); }
 
 // NaN stays NaN.
@@ -112,20 +113,21 @@ PREDICTOR_INLINE Floats Exp(Floats x) {
   return x < -60.0f ? Floats{} : result;
 }
 
-PREDICTOR_INLINE Floats Silu(Floats x) { return x / (1.0f + Exp(Clamp(-x, -80.0f, 80.0f))); }
+// x * sigmoid(t)
+PREDICTOR_INLINE Floats TimesSigmoid(Floats x, Floats t) { return x / (1.0f + Exp(Clamp(-t, -80.0f, 80.0f))); }
+
+PREDICTOR_INLINE Floats Tanh(Floats x) { return TimesSigmoid(Splat<Floats>(2.0f), x + x) - 1.0f; }
+
+// SiLU, or GELU in its tanh form.
+PREDICTOR_INLINE Floats Activate(Function gate, Floats x) {
+  return TimesSigmoid(x, gate == Function::kGelu ? x * (kGeluLinear + kGeluCubic * x * x) : x);
+}
 
 // Calls visit(std::integral_constant<int, count>) for a count in [1, kMost].
 template <int kMost, typename Visit>
 PREDICTOR_INLINE void WithCount(int count, const Visit& visit) {
   if (count == kMost) return visit(std::integral_constant<int, kMost>());
   if constexpr (kMost > 1) WithCount<kMost - 1>(count, visit);
-}
-
-// Calls visit(std::integral_constant<Format, format>).
-template <Format kFirst = Format::kFloat32, typename Visit>
-PREDICTOR_INLINE void WithFormat(Format format, const Visit& visit) {
-  if (format == kFirst) return visit(std::integral_constant<Format, kFirst>());
-  if constexpr (kFirst != Format::kInt1) WithFormat<Format(static_cast<int>(kFirst) + 1)>(format, visit);
 }
 
 // `total` items cut into the fewest runs of at most `most`, with lengths as equal as can be.

@@ -6,7 +6,7 @@ typedef uint16_t Halves __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
 typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 
-constexpr int kGroupVectors = kGroup / kLanes;
+constexpr int kGroupVectors = kGroup / kLanes, kPanelVectors = kPanel / kLanes;
 
 struct TwoWords {
   Words first, second;

@@ -86,11 +86,10 @@ def read_head(path: str, target: Decoder) -> HeadFile:
 
 def _samples(target: Decoder) -> dict[str, NDArray[Any]]:
     """Some of the target's weights, to know it by in any type or file format."""
-    *in_layers, output = target.products
-    norms = [own.norm.weight for own in (output, *(own for own in in_layers if own.is_swiglu)) if own.norm]
-    last = in_layers[-1].matrix
+    in_layers = (f"model.layers.{n}.post_attention_layernorm.weight" for n in range(target.config.num_layers))
+    norms, last = target.stored_vectors(["model.norm.weight", *in_layers]), target.products[-2].matrix
     return {
-        "target_norms": np.array([norm.numpy() for norm in norms], np.float32),
+        "target_norms": np.array(norms, np.float32),
         "target_rows": target.ops.embed(range(min(8, last.outputs)), last).numpy(),
     }
 

@@ -23,6 +23,9 @@ inline __nv_bfloat162 __high2bfloat162(__nv_bfloat162 pair) { return {pair.y, pa
 inline __nv_bfloat162 __hmul2_rn(__nv_bfloat162 a, __nv_bfloat162 b) {
   return __floats2bfloat162_rn(a.x * b.x, a.y * b.y);
 }
+inline __nv_bfloat162 __hfma2(__nv_bfloat162 a, __nv_bfloat162 b, __nv_bfloat162 c) {
+  return __floats2bfloat162_rn(fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y));
+}
 inline __nv_bfloat162 __hsub2_rn(__nv_bfloat162 a, __nv_bfloat162 b) {
   return __floats2bfloat162_rn(a.x - b.x, a.y - b.y);
 }

@@ -1,0 +1,32 @@
+"""A product of several modules as several products, where one matrix can't hold them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from predictor.graph.weights import Joined, Vector
+from predictor.ops import program as code
+from predictor.ops.program import Instruction, Value
+
+
+def record_apart(
+    add: Callable[[Instruction], Value], own: code.Linear, runs: Sequence[Sequence[str]]
+) -> Value:
+    """Records the same result, with a product for each run of the matrix's modules."""
+    whole: Any = own.matrix
+    parts = []
+    for run in runs:
+        matrix: Any = whole._replace(modules={module: whole.modules[module] for module in run}, gate=None)
+        bias = own.bias and own.bias._replace(lengths=biases_of(matrix).lengths)
+        parts.append(add(code.Linear(matrix.width, own.x, matrix, own.norm, bias=bias)))
+    if own.gate is not None:
+        gate = add(code.Elementwise(own.width, own.gate, parts[0]))
+        return add(code.Elementwise(own.width, code.MULTIPLY, gate, parts[1]))
+    joined = add(code.Join(own.width, parts))
+    return add(code.Elementwise(own.width, code.ADD, joined, own.add)) if own.add else joined
+
+
+def biases_of(matrix: Joined) -> Vector:
+    return Vector(
+        {f"{module}.bias": rows for module, rows in matrix.modules.items()},
+        orders={f"{module}.bias": order for module, order in matrix.orders.items()},
+    )
