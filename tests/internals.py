@@ -1,6 +1,7 @@
 """Every reach of the tests into private members."""
 
 import ctypes
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,6 +21,44 @@ def poison_cache(predictor):
         fill_with_nan(group.storage)
 
 
+def poison_windows(predictor):
+    """From now on, a window's block is NaN at any pass that finds it released, and when it is taken anew."""
+    runner = engine_of(predictor).runner
+    logits = runner.logits
+
+    def poison(group, frame):
+        ctypes.memset(group.storage.data.data_ptr() + frame * group.block_bytes, 0xFF, group.block_bytes)
+
+    def hold(group, block):
+        is_new = not group.holds(block)
+        type(group)._hold(group, block)
+        if is_new:
+            poison(group, group._frames[block])
+
+    def run(feeds):
+        for group in runner.cache.pooled:
+            for frame in group._released:
+                poison(group, frame)
+        return logits(feeds)
+
+    poison_cache(predictor)
+    runner.logits = run
+    for group in runner.cache.pooled:
+        group._hold = partial(hold, group)
+
+
+def loses_no_window_block(predictor):
+    """Of an idle one: each is released, or else kept for one block that a prompt may find."""
+    cache = engine_of(predictor).runner.cache
+    return all(
+        sorted([*group._released, *group._frames.values()]) == list(range(group.touched_blocks))
+        and sorted(group._frames) == sorted([*group._likely, *group._unlikely])
+        and all(block in cache.prefixes for block in group._frames)
+        and not group._runs
+        for group in cache.pooled
+    )
+
+
 def block_bytes(predictor):
     return engine_of(predictor).runner.cache.block_bytes
 
@@ -27,7 +66,7 @@ def block_bytes(predictor):
 def is_idle(predictor):
     """No request is left, and every block is free."""
     scheduler, cache = engine_of(predictor).scheduler, engine_of(predictor).runner.cache
-    is_free = cache.free_blocks == cache.total_blocks and not cache.tables
+    is_free = all(own.free_blocks == own.total_blocks for own in (cache, *cache.pooled)) and not cache.tables
     return is_free and not scheduler.running and not scheduler.waiting
 
 

@@ -49,6 +49,13 @@ def write_tiny_model(folder, *, seed=0, dtype="float32", shards=1, **config_over
     return folder
 
 
+def write_sliding_model(folder, layers=("sliding", "full"), window=40, **overrides):
+    """A Mistral, whose layers are of these kinds."""
+    family = {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": window}
+    kinds = {"layer_types": [f"{kind}_attention" for kind in layers], "num_hidden_layers": len(layers)}
+    return write_tiny_model(folder, **family, **kinds, max_position_embeddings=4096, **overrides)
+
+
 def _write_json(path, value):
     path.write_text(json.dumps(value, indent=1), encoding="utf-8")
 

@@ -32,7 +32,9 @@ def random_tree(seed, count):
 def compare(rig, config, storage, length, chunks, trees):
     """`trees` has the context and the node count of each."""
     load = random_model(rig, config, storage)
-    runner = engine_of(load(speculate_method="none", batch_size=3, total_max_length=length + 128)).runner
+    # With a prefill chunk of the whole text, sliding layers keep every token, and go by these tables.
+    sizes = {"batch_size": 3, "total_max_length": length + 128, "prefill_chunk_size": length}
+    runner = engine_of(load(speculate_method="none", **sizes)).runner
     order = np.random.default_rng(0).permutation(runner.cache.total_blocks)
     first, second, third = (blocks.tolist() for blocks in np.split(order, 3))
     tokens, compared = random_tokens(1, length), 0

@@ -131,7 +131,7 @@ class Engine:
         runner = engine_of(self._sides[side][0]).runner
         return {
             "peak": int(words[words.index("VmHWM:") + 1]) * 1024,
-            "cache": runner.cache.touched_blocks * runner.cache.block_bytes,
+            "cache": runner.cache.touched_bytes,
         }
 
     def _logits(self, windows: list[list[int]]) -> Iterator[NDArray[Any]]:

@@ -47,6 +47,7 @@ class Job:
         self.top_logprob_count = 0
         self.top_logprobs: list[list[tuple[int, float]]] = []  # for each token, if any are asked for
         self.reused = 0  # tokens of the prompt that the cache already held
+        self.matched = 0  # those that it knew, even if sliding layers had dropped them
         self.blocks: list[int] = []
         self.cached = 0  # leading tokens whose keys and values are in `blocks`
         self.fresh = 0  # last tokens that its next decoding step feeds: those that no pass has stored

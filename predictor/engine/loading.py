@@ -55,6 +55,7 @@ class LoadedModel:
             self.strategies = Strategies(arguments, model.is_batch_invariant)
         vocabulary, context = model.config.vocab_size, model.config.context_length
         self.wanted_context = min(arguments.total_max_length or context, context)
+        prefill_chunk_size = arguments.prefill_chunk_size or ops.prefill_chunk_size
         runner, *_ = runners = runners_on_one_cache(
             [model, *self.strategies.draft_models(model, self.tokenizer, {} if drafts is None else drafts)],
             self.wanted_context,
@@ -62,13 +63,12 @@ class LoadedModel:
             arguments.block_size,
             arguments.kv_cache_memory,
             in_int8=bool(arguments.cachekv_int8_type),
+            prefill_chunk_size=prefill_chunk_size,
         )
         self.engine = Engine(
             runner,
             Sampler(ops, vocabulary, self.end_tokens),
-            Scheduler(
-                runner.cache, arguments.batch_size, arguments.prefill_chunk_size or ops.prefill_chunk_size
-            ),
+            Scheduler(runner.cache, arguments.batch_size, prefill_chunk_size),
             self.strategies.speculation(runners, self.tokenizer, self.end_tokens, checkpoint.config),
         )
         self.info = ModelInfo(

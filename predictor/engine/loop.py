@@ -107,6 +107,7 @@ class Engine:
         is_decoding = all(one.is_decoding for one in scheduled)
         clock.start_pass(self.scheduler.running)
         steps = self._run(scheduled)
+        self.scheduler.advance(scheduled)
         clock.end_pass()
         for job, step in steps.items():
             with fail_on_error(job):

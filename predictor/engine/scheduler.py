@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from predictor.engine.job import Job
+from predictor.state.cache_groups import Branches
 from predictor.state.draft import NO_DRAFT, Draft
 from predictor.state.kv_cache import KVCache
 from predictor.state.prefix_index import Prefix
@@ -36,7 +37,7 @@ class ScheduledRequest:
 
 
 class Scheduler:
-    """Older running jobs come first. The oldest always fits, since a context is no longer than the cache."""
+    """Older running jobs come first. The oldest always fits, since every group has room for one context."""
 
     def __init__(self, cache: KVCache, batch_size: int, prefill_chunk_size: int) -> None:
         self._cache = cache
@@ -98,6 +99,20 @@ class Scheduler:
                 placed.append(one)
         return placed
 
+    def advance(self, scheduled: Sequence[ScheduledRequest]) -> None:
+        """After their pass: frees what only it read, except for what later prompts may want."""
+        if not self._cache.pooled:
+            return
+        awaited = {id(job.prompt) for job in self.waiting}
+        for one in scheduled:
+            job, length = one.job, one.job.request.prompt_length
+            if job.request.settings.cache_prompt:
+                messages = job.prompt.boundaries  # the first is usually a system prompt's
+                branches = Branches([*messages[:1], *messages[-1:], job.matched, length], length)
+            else:
+                branches = Branches([length] if id(job.prompt) in awaited else ())
+            self._cache.advance(job.blocks, job.cached, branches)
+
     def remove(self, job: Job) -> None:
         """Frees the job's place and blocks."""
         for queue in (self.running, self.waiting):
@@ -124,8 +139,7 @@ class Scheduler:
         if not is_full:
             prefix = self._known_prefix(job)
             # A spare block for each running job, so that a newcomer is not preempted at once.
-            spare = len(self.running) * self._cache.block_size
-            if len(job.request.tokens) + spare <= self._cache.room_with(prefix):
+            if len(job.request.tokens) <= self._cache.room_with(prefix, spare=len(self.running)):
                 self._start(job, prefix)
                 return True
         if unread:
@@ -141,16 +155,25 @@ class Scheduler:
         return not job.is_paused and all(sibling.cached >= last for sibling in _siblings(job, self.running))
 
     def _known_prefix(self, job: Job) -> Prefix:
-        tokens = job.request.tokens
+        cache, tokens = self._cache, job.request.tokens
+        most = len(tokens) - max(job.fresh, 1)  # the rest gives logits
         for other in self.running if job.request.settings.cache_prompt else ():
             if _scope(other) == _scope(job):  # its last block is still being written
-                self._keep(other, other.cached - other.cached % self._cache.block_size)
-        known = [self._cache.prefixes.find(_scope(job), tokens)]
-        known += [
-            Prefix(sibling.blocks, job.request.prompt_length - 1) for sibling in _siblings(job, self.running)
+                self._keep(other, other.cached - other.cached % cache.block_size)
+
+        def reusable(blocks: Sequence[int], length: int) -> Prefix:
+            return cache.reusable(Prefix(blocks, min(length, most)))
+
+        found = cache.prefixes.find(_scope(job), tokens)
+        if not job.request.output_length:
+            job.matched = max(job.matched, found.length)
+        # The index is asked again, since the scope decides where a shorter match may end.
+        while (stored := reusable(*found)).length < min(found.length, most):
+            found = cache.prefixes.find(_scope(job), tokens[: stored.length])
+        shared = [
+            reusable(other.blocks, job.request.prompt_length - 1) for other in _siblings(job, self.running)
         ]
-        blocks, length = max(known, key=lambda prefix: prefix.length)
-        return Prefix(blocks, min(length, len(tokens) - max(job.fresh, 1)))  # the rest gives logits
+        return max([stored, *shared], key=lambda prefix: prefix.length)
 
     def _start(self, job: Job, prefix: Prefix) -> None:
         self.waiting.remove(job)

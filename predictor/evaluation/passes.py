@@ -12,6 +12,7 @@ from predictor.ops.machine import free_memory, reserve_memory
 from predictor.ops.operands import Tensor
 from predictor.runtime.runner import ModelRunner
 from predictor.state.batch import Feed
+from predictor.state.cache_groups import Branches
 
 ROW_COUNTS = (1, 2, 4, 8, 16)
 COST_CONTEXT = 128
@@ -26,7 +27,9 @@ def prefilled(runner: ModelRunner, prefix: Sequence[int], capacity: int) -> Iter
     runner.cache.resize(blocks, capacity)
     try:
         for start in range(0, len(prefix), PREFILL_ROWS):
-            runner.logits([Feed(prefix[start : start + PREFILL_ROWS], start, blocks, scored=0)])
+            fed = prefix[start : start + PREFILL_ROWS]
+            runner.logits([Feed(fed, start, blocks, scored=0)])
+            runner.cache.advance(blocks, start + len(fed), Branches())
         yield blocks
     finally:
         runner.cache.resize(blocks, 0)
@@ -38,6 +41,7 @@ def forced_logits(runner: ModelRunner, tokens: Sequence[int], first: int) -> Ite
         for start in range(first, len(tokens), SCORED_ROWS):
             positions = range(start, min(start + SCORED_ROWS, len(tokens)))
             fed = tokens[start - 1 : positions.stop]
+            runner.cache.advance(blocks, start - 1, Branches())
             yield positions, runner.logits([Feed(fed, start - 1, blocks, scored=len(fed))])
 
 

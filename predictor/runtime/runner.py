@@ -3,16 +3,17 @@
 import math
 from collections.abc import Sequence
 
+from predictor.arguments import LONGEST_DRAFT
 from predictor.errors import PredictorError
 from predictor.model_loader.base import Model
 from predictor.model_loader.decoder import Decoder
-from predictor.ops.operands import Tensor
+from predictor.ops.operands import CacheShape, Tensor
+from predictor.runtime.cache_budget import divide_memory
 from predictor.runtime.hidden_states import HiddenStates
 from predictor.state.batch import Feed, flatten
 from predictor.state.cache_groups import CacheGroup, OpaqueGroup, TrailingGroup
 from predictor.state.kv_cache import KVCache
-
-MOST_SLOTS = 1 << 28  # what the ops can index
+from predictor.state.window_group import WindowGroup
 
 
 class ModelRunner:
@@ -22,7 +23,6 @@ class ModelRunner:
         self.cache = cache
         self.groups = groups
         self.context = min(context, model.config.context_length, cache.total_blocks * cache.block_size)
-        self._storages = [group.storage for group in groups]
         self._depths: tuple[int, ...] = ()
         self.hidden: list[HiddenStates] = []
         """After `tap`: for each feed of the last pass, its rows."""
@@ -37,7 +37,8 @@ class ModelRunner:
     def logits(self, feeds: Sequence[Feed]) -> Tensor | None:
         """One pass. Returns the logits of each feed's scored rows, in order, or None if there are none."""
         batch = flatten(feeds, self.ops)
-        logits, tapped = self.model.forward(batch, self._storages, self._depths)
+        caches = [group.for_pass(feeds) for group in self.groups]
+        logits, tapped = self.model.forward(batch, caches, self._depths)
         if depths := len(self._depths):
             self.hidden = [HiddenStates(tapped, depths, rows) for rows in batch.feed_rows]
             self.scored_hidden = HiddenStates(tapped, depths, batch.scored_rows)
@@ -61,6 +62,7 @@ def runners_on_one_cache(
     block_size: int,
     memory: int | None,
     in_int8: bool = False,
+    prefill_chunk_size: int = 0,
 ) -> list[ModelRunner]:
     """For the target and then any model that drafts for it.
 
@@ -73,15 +75,18 @@ def runners_on_one_cache(
                 "cachekv_int8_type is not supported for a model that PaddleNLP runs; leave it out"
             )
         shapes = [[shape._replace(dtype="int8") for shape in own] for own in shapes]
-    block_bytes = sum(ops.block_bytes(shape) for own in shapes for shape in own)
     memory = ops.free_memory() // 2 if memory is None else memory
-    blocks = min(sequences * math.ceil(context / block_size), memory // block_bytes, MOST_SLOTS // block_size)
-    if blocks < 1:
-        raise PredictorError(
-            f"the KV cache has {memory} bytes, and one block takes {block_bytes}; "
-            "raise kv_cache_memory or lower block_size"
-        )
-    kinds = [CacheGroup if models[0].takes_trees else OpaqueGroup, *[TrailingGroup] * len(models[1:])]
-    groups = [[kind(ops, shape, blocks) for shape in own] for kind, own in zip(kinds, shapes, strict=True)]
-    cache = KVCache([group for own in groups for group in own])
+    # A pass feeds a prefill chunk, or the tokens that a mask block gave, and then a draft.
+    pass_blocks = math.ceil((max(prefill_chunk_size, LONGEST_DRAFT) + LONGEST_DRAFT) / block_size)
+    context_blocks = math.ceil(context / block_size)
+    blocks, windows = divide_memory(ops, shapes, memory, sequences, context_blocks, pass_blocks)
+
+    def target_group(shape: CacheShape) -> CacheGroup:
+        if shape in windows:
+            return WindowGroup(ops, shape, windows[shape], pass_blocks)
+        return (CacheGroup if models[0].takes_trees else OpaqueGroup)(ops, shape, blocks)
+
+    groups = [[target_group(shape) for shape in shapes[0]]]
+    groups += [[TrailingGroup(ops, shape, blocks) for shape in own] for own in shapes[1:]]
+    cache = KVCache([group for own in groups for group in own], blocks)
     return [ModelRunner(model, cache, own, context) for model, own in zip(models, groups, strict=True)]

@@ -43,6 +43,7 @@ class Ready(NamedTuple):
     speculates: bool  # at the server's own settings
     refusals: dict[str, str]  # by decode_strategy: why the model can't take it
     arguments: PredictorArgument  # with the model's own settings filled in
+    window_blocks: int = 0
 
 
 class LoadFailed(NamedTuple):
@@ -85,6 +86,7 @@ class Status:
     waiting: int = 0
     used_blocks: int = 0
     kept_blocks: int = 0
+    used_window_blocks: int = 0
     # Since the start:
     prompt_tokens: int = 0
     cached_tokens: int = 0

@@ -20,7 +20,7 @@ _TOTALS = {
 class Metrics(Collector):
     def __init__(self, status: Callable[[], Status]) -> None:
         self._status = status
-        self.total_blocks = 0
+        self.total_blocks = self.window_blocks = 0
         self.responses = Counter(
             "predictor_responses", "Responses begun, by HTTP status.", ["status"], registry=None
         )
@@ -41,6 +41,8 @@ class Metrics(Collector):
             ("kv_cache_blocks", "Blocks that the KV cache may grow to.", self.total_blocks),
             ("kv_cache_used_blocks", "Blocks that running requests hold.", status.used_blocks),
             ("kv_cache_kept_blocks", "Free blocks that hold a prefix for later.", status.kept_blocks),
+            ("kv_cache_window_blocks", "Blocks that sliding layers have of their own.", self.window_blocks),
+            ("kv_cache_used_window_blocks", "Those that running requests hold.", status.used_window_blocks),
         ):
             yield GaugeMetricFamily(f"predictor_{name}", meaning, value)
         for name, meaning in _TOTALS.items():

@@ -15,4 +15,5 @@ def ready_message(pipeline: Pipeline) -> Ready:
         engine.speculation.speculates(pipeline.arguments),
         pipeline.strategies.refusals,
         pipeline.arguments,
+        sum(group.total_blocks for group in engine.runner.cache.pooled),
     )

@@ -78,6 +78,7 @@ class Reporter:
             status.slots[number] = messages.Slot(entry.key, entry.speculates, entry.reported, job.remaining)
         status.waiting = len(scheduler.waiting)
         status.used_blocks, status.kept_blocks = cache.total_blocks - cache.free_blocks, cache.kept_blocks
+        status.used_window_blocks = sum(group.total_blocks - group.free_blocks for group in cache.pooled)
         return messages.Report(updates, status)
 
     def _assign_slots(self, active: list[Job]) -> None:

@@ -76,6 +76,7 @@ class Service:
     async def load(self) -> None:
         self.model = await self.link.start(self.arguments)
         self.metrics.total_blocks = self.model.total_blocks
+        self.metrics.window_blocks = self.model.window_blocks
         # After the engine, which has then fetched the files.
         self.texts = await asyncio.to_thread(Texts, self.model)
         self.is_loaded = True

@@ -26,6 +26,11 @@ class FlatBatch(NamedTuple):
     plan: Plan
     scored_rows: list[int]
     feed_rows: list[range]
+    rows: list[int]  # the plan's, flat
+
+    @property
+    def positions(self) -> list[int]:
+        return self.rows[1::6]
 
 
 def flatten(feeds: Sequence[Feed], ops: Ops) -> FlatBatch:
@@ -52,4 +57,4 @@ def flatten(feeds: Sequence[Feed], ops: Ops) -> FlatBatch:
         ops.tensor(tables),
         ops.tensor(np.array(extras, np.int32)),
     )
-    return FlatBatch(tokens, plan, scored, feed_rows)
+    return FlatBatch(tokens, plan, scored, feed_rows, rows)

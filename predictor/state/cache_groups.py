@@ -1,15 +1,27 @@
 """The kinds of group that a KV cache is made of.
 
 A group is like layers of one model. All groups go by the same blocks, so one block table serves a sequence in
-all of them, and a block that is shared, kept or evicted is so in each.
+all of them, and a block that is shared, kept or evicted is so in each. Most store every block, at its own
+number. A pooled group stores only some.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from predictor.ops.interface import Ops
-from predictor.ops.operands import CacheShape
+from predictor.ops.operands import Cache, CacheShape
+from predictor.state.batch import Feed
+from predictor.state.prefix_index import Prefix
 
 Move = tuple[int, int]  # from and to a slot of the whole cache
+
+
+class Branches(NamedTuple):
+    """Where later prompts may part from a sequence's text, as counts of its tokens."""
+
+    likely: Sequence[int] = ()
+    last: int = 0  # they may also part anywhere up to here
 
 
 class CacheGroup:
@@ -24,6 +36,9 @@ class CacheGroup:
         self.total_blocks = blocks
         self.block_bytes = ops.block_bytes(shape)
 
+    def for_pass(self, feeds: Sequence[Feed]) -> Cache:
+        return self.storage
+
     def reserve(self, block: int) -> None:
         """A sequence has taken the block, and what it held is void."""
 
@@ -36,6 +51,58 @@ class CacheGroup:
         if count:
             moves = [(source * self.block_size + at, target * self.block_size + at) for at in range(count)]
             self._ops.move_slots(self.storage, moves)
+
+
+class PooledGroup(CacheGroup, ABC):
+    """Has a pool of storage of its own, which `total_blocks` counts, and lends it to the cache's blocks.
+
+    So it may limit a sequence's room, and how much of a prefix can be reused.
+    """
+
+    def __init__(self, ops: Ops, shape: CacheShape, blocks: int) -> None:
+        super().__init__(ops, shape, blocks)
+        self.touched_blocks = 0
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Frees all of the pool, whatever state it was left in. This is also the first call."""
+
+    @property
+    @abstractmethod
+    def free_blocks(self) -> int:
+        """Of the pool, including what is kept."""
+
+    @abstractmethod
+    def holds(self, block: int) -> bool:
+        """Whether it stores this block of the cache."""
+
+    @abstractmethod
+    def room(self, blocks: Sequence[int]) -> int:
+        """As `KVCache.room`. For a sequence that is alone, it is no limit."""
+
+    @abstractmethod
+    def room_with(self, prefix: Prefix, spare: int) -> int:
+        """As `KVCache.room_with`."""
+
+    @abstractmethod
+    def reusable(self, prefix: Prefix) -> int:
+        """The prefix's length if a sequence can go on from there, or else the next shorter one to try."""
+
+    @abstractmethod
+    def begin(self, blocks: Sequence[int], length: int) -> None:
+        """A new sequence shares the full blocks of a reusable prefix. `reuse` and `resize` follow."""
+
+    @abstractmethod
+    def resize(self, blocks: Sequence[int], count: int) -> None:
+        """The table has grown to `count` blocks, or is about to shrink to that."""
+
+    @abstractmethod
+    def advance(self, blocks: Sequence[int], length: int, branches: Branches) -> None:
+        """As `KVCache.advance`."""
+
+    @abstractmethod
+    def release(self, block: int) -> None:
+        """No sequence has the block, and none can find it."""
 
 
 class OpaqueGroup(CacheGroup):

@@ -4,7 +4,7 @@ import heapq
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Sequence
 
-from predictor.state.cache_groups import CacheGroup
+from predictor.state.cache_groups import Branches, CacheGroup, PooledGroup
 from predictor.state.prefix_index import Prefix, PrefixIndex
 from predictor.state.request import Request
 
@@ -12,11 +12,14 @@ from predictor.state.request import Request
 class KVCache:
     """A sequence's block table is a plain list, which the methods here grow and shrink."""
 
-    def __init__(self, groups: Sequence[CacheGroup]) -> None:
+    def __init__(self, groups: Sequence[CacheGroup], blocks: int | None = None) -> None:
+        """`blocks` is needed if a group is pooled. The others have that many."""
         self.groups = groups
+        self.pooled = [group for group in groups if isinstance(group, PooledGroup)]
         self.block_size = groups[0].block_size
-        self.total_blocks = groups[0].total_blocks
+        self.total_blocks = blocks or groups[0].total_blocks
         self.block_bytes = sum(group.block_bytes for group in groups)
+        """Of a block that every group stores."""
         self.touched_blocks = 0
         self.reset()
 
@@ -24,12 +27,21 @@ class KVCache:
         """Frees every block, whoever holds it."""
         # A block takes memory from its first use, so released ones are reused before any new one.
         self._released = list(range(self.touched_blocks))
-        self.prefixes = PrefixIndex(self.block_size)
+        self.prefixes = PrefixIndex(self.block_size, self._gaps if self.pooled else None)
         """The blocks that are offered to other sequences. They must not be written again."""
         self.tables: dict[Request, list[int]] = {}
         """The block table of each running request, for a drafter that has a group here."""
         self._sharers: Counter[int] = Counter()  # a block's users beyond the first
         self._kept: OrderedDict[int, None] = OrderedDict()  # unused but indexed; the oldest goes first
+        for group in self.pooled:
+            group.reset()
+
+    @property
+    def touched_bytes(self) -> int:
+        return sum(
+            (group if isinstance(group, PooledGroup) else self).touched_blocks * group.block_bytes
+            for group in self.groups
+        )
 
     @property
     def kept_blocks(self) -> int:
@@ -42,18 +54,28 @@ class KVCache:
 
     def room(self, blocks: Sequence[int]) -> int:
         """The most tokens that this sequence could hold now."""
-        return (len(blocks) + self.free_blocks) * self.block_size
+        room = (len(blocks) + self.free_blocks) * self.block_size
+        for group in self.pooled:
+            room = min(room, group.room(blocks))
+        return room
 
     def resize(self, blocks: list[int], tokens: int) -> None:
         """Reserves or releases blocks so that just `tokens` fit. There must be room."""
         needed = -(-tokens // self.block_size)
         assert needed <= len(blocks) + self.free_blocks
-        while len(blocks) > needed:  # from the end, so that a prefix outlasts what follows it
-            self._release(blocks.pop())
         while len(blocks) < needed:
             blocks.append(self._take())
             for group in self.groups:
                 group.reserve(blocks[-1])
+        for group in self.pooled:
+            group.resize(blocks, needed)
+        while len(blocks) > needed:  # from the end, so that a prefix outlasts what follows it
+            self._release(blocks.pop())
+
+    def advance(self, blocks: Sequence[int], length: int, branches: Branches) -> None:
+        """The sequence has stored this many tokens, and none of its passes will begin before that."""
+        for group in self.pooled:
+            group.advance(blocks, length, branches)
 
     def keep_path(self, blocks: Sequence[int], start: int, path: Sequence[int]) -> None:
         """Moves accepted nodes, stored at `start + node`, to their positions from `start` on."""
@@ -69,15 +91,24 @@ class KVCache:
         for block in self.prefixes.blocks_of(scope):
             self.prefixes.forget(block)
             if self._kept.pop(block, True) is None:
-                heapq.heappush(self._released, block)
+                self._free(block)
 
-    def room_with(self, prefix: Prefix) -> int:
-        """The most tokens that a new sequence could hold, if it began with this."""
-        shared = prefix.blocks[: prefix.length // self.block_size]
-        return self.room([block for block in shared if block not in self._kept])
+    def reusable(self, prefix: Prefix) -> Prefix:
+        """The longest start of the prefix from which every group can go on."""
+        while True:
+            length = min((group.reusable(prefix) for group in self.pooled), default=prefix.length)
+            if length == prefix.length:
+                return prefix
+            prefix = Prefix(prefix.blocks, length)
+
+    def room_with(self, prefix: Prefix, spare: int) -> int:
+        """The most tokens that a new sequence could hold, if it began with this and left `spare` blocks."""
+        in_use = sum(block not in self._kept for block in prefix.blocks[: prefix.length // self.block_size])
+        room = (in_use + self.free_blocks - spare) * self.block_size
+        return min([room, *(group.room_with(prefix, spare) for group in self.pooled)])
 
     def reuse(self, blocks: list[int], prefix: Prefix) -> int:
-        """Starts an empty sequence with the prefix, and returns how many tokens that gave it.
+        """Starts an empty sequence with a reusable prefix, and returns how many tokens that gave it.
 
         Full blocks are shared, and the part of one is copied. There must be room for all of it.
         """
@@ -87,12 +118,18 @@ class KVCache:
             if self._kept.pop(block, True):
                 self._sharers[block] += 1
             blocks.append(block)
+        for pooled in self.pooled:
+            pooled.begin(blocks, length)
         if not (rest and all(group.copies_slots for group in self.groups)):
             return length - rest
         blocks.append(self._take())  # perhaps the very block that is copied
         for group in self.groups:
             group.reuse(found[whole], blocks[-1], rest)
+        self.resize(blocks, length)
         return length
+
+    def _gaps(self, block: int) -> int:
+        return sum(not group.holds(block) for group in self.pooled)
 
     def _take(self) -> int:
         if self._released:
@@ -110,4 +147,9 @@ class KVCache:
         elif block in self.prefixes:
             self._kept[block] = None
         else:
-            heapq.heappush(self._released, block)
+            self._free(block)
+
+    def _free(self, block: int) -> None:
+        heapq.heappush(self._released, block)
+        for group in self.pooled:
+            group.release(block)

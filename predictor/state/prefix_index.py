@@ -2,7 +2,7 @@
 
 import itertools
 from bisect import bisect_right
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -33,8 +33,10 @@ class PrefixIndex:
     a nearly right guess at a message finds no more than a wrong one.
     """
 
-    def __init__(self, block_size: int) -> None:
+    def __init__(self, block_size: int, gaps: Callable[[int], int] | None = None) -> None:
+        """`gaps` counts the groups that no longer store a block, where any may drop one."""
         self._block_size = block_size
+        self._gaps = gaps
         self._roots: dict[Hashable, _Node] = {}
         self._nodes: dict[int, _Node] = {}
 
@@ -44,9 +46,9 @@ class PrefixIndex:
     def add(
         self, scope: Hashable, blocks: Sequence[int], tokens: Sequence[int], boundaries: Sequence[int]
     ) -> None:
-        """`blocks` hold `tokens`, and won't be written again. Text that is here already keeps its block.
+        """`blocks` hold `tokens`, and won't be written again. `boundaries` are rising counts of tokens.
 
-        `boundaries` are rising counts of tokens.
+        Text that is here already keeps its block, unless the new one is stored by more groups.
         """
         node = self._roots.get(scope) or _Node(-1, (), None, scope)
         for block, start in zip(blocks, range(0, len(tokens), self._block_size), strict=False):
@@ -54,7 +56,9 @@ class PrefixIndex:
             if text not in node.children:
                 self.forget(block)  # it may still hang under a parent that has gone
                 node.children[text] = self._nodes[block] = _Node(block, text, node, scope)
-            elif scope is None and block not in self._nodes:
+            elif self._gaps and node.children[text].block != block:
+                self._offer(node.children[text], block, self._gaps)
+            if scope is None and block not in self._nodes:
                 # Kept like a new one, though nothing finds it, or the count of kept blocks shows the match.
                 self._nodes[block] = _Node(block, text, None, scope)
             if not start:
@@ -63,6 +67,14 @@ class PrefixIndex:
             if scope is None:
                 within = slice(bisect_right(boundaries, start), bisect_right(boundaries, start + len(text)))
                 node.boundaries.update(end - start for end in boundaries[within])
+
+    def _offer(self, node: _Node, block: int, gaps: Callable[[int], int]) -> None:
+        """Another block with the node's text. One that it replaces stays kept, though nothing finds it."""
+        # Without a scope it wins a tie too, or else the old one's being dropped sooner would show the match.
+        if gaps(block) < gaps(node.block) + (node.scope is None):
+            self.forget(block)
+            self._nodes[node.block] = _Node(node.block, node.tokens, None, node.scope)
+            self._nodes[block], node.block = node, block
 
     def forget(self, block: int) -> None:
         if (node := self._nodes.pop(block, None)) and (parent := node.parent):
@@ -91,7 +103,11 @@ class PrefixIndex:
             newest = itertools.islice(reversed(path[depth].children.values()), SIBLINGS_SEARCHED)
             candidates = [*path[depth + 1 : depth + 2], *newest]
             text = tuple(tokens[start : start + size])
-            count, block = max(((_usable(node, text), node.block) for node in candidates), default=(0, -1))
+            gaps = self._gaps
+            count, _, block = max(
+                ((_usable(node, text), -gaps(node.block) if gaps else 0, node.block) for node in candidates),
+                default=(0, 0, -1),
+            )
             if count:
                 return Prefix([*(node.block for node in path[1 : depth + 1]), block], start + count)
         return Prefix()

@@ -10,6 +10,7 @@ from predictor.server.channel import Unframer, Unreadable, framed
 from predictor.server.messages import Cancel, Submit
 from predictor.server.worker import Worker
 from predictor.text.prompt import EncodedPrompt
+from tests.tiny_model import write_sliding_model
 
 
 class Script:
@@ -53,6 +54,19 @@ def test_a_request_that_fails_and_is_preempted_in_one_step(model):
     assert "broken" in last[1].fault
     status = channel.reports[-1].status
     assert (status.waiting, status.used_blocks) == (0, 0)
+
+
+def test_the_blocks_of_sliding_layers_are_counted_apart(tmp_path):
+    model, used = write_sliding_model(tmp_path), []
+    arguments = PredictorArgument(model_name_or_path=model, num_threads=1, kv_cache_memory=48 * 64 * 256)
+    worker = Worker(arguments)
+    assert (worker.ready.total_blocks, worker.ready.window_blocks, worker.ready.context) == (35, 13, 35 * 64)
+    settings = request_settings(arguments, {"max_length": 3, "ignore_eos": True})
+    channel = Script(Submit(0, [EncodedPrompt([1] * 1000, False)], 1, settings, 0, [], False))
+    channel.send = lambda report: used.append((report.status.used_blocks, report.status.used_window_blocks))
+    with pytest.raises(EOFError):
+        worker.run(channel)
+    assert used[-2:] == [(16, 2), (0, 0)]
 
 
 def run_out_of_memory(*_):

@@ -29,6 +29,7 @@ def test_a_parent_must_come_earlier(parents):
 def test_a_node_sees_the_text_and_its_ancestors_alone():
     batch = flatten([Feed([1, 2], 0, [4], scored=0), Feed([3], 2, [0, 1], TREE, scored=6)], load_ops(1))
     assert batch.tokens == [1, 2, 3, *TREE.tokens]
+    assert batch.positions == [0, 1, 2, 3, 3, 4, 4, 5]
     assert batch.scored_rows == [2, 3, 4, 5, 6, 7]
     extras = batch.plan.extras.tolist()
     for path, row in zip(TREE.paths, batch.plan.rows.tolist()[3:], strict=True):
