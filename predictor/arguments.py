@@ -26,6 +26,7 @@ from predictor.options.kinds import (
     Location,
     Number,
     OptionalChoice,
+    Revision,
     Several,
     Strings,
     Text,
@@ -241,7 +242,14 @@ class _OwnOptions(GenerationSettings):
     model_name_or_path: str = MODEL.option(
         "HuggingFaceTB/SmolLM2-360M-Instruct",
         Location("a folder, a GGUF file or a hub name"),
-        "The model's folder or GGUF file, or its name on the Hugging Face hub.",
+        "The model's folder or GGUF file, or its name on the Hugging Face hub. There a GGUF model is "
+        "owner/repository:Q4_K_M or owner/repository/file.gguf.",
+    )
+    revision: str | None = MODEL.option(
+        None,
+        Revision(),
+        "For a model_name_or_path on the hub: its branch, tag or commit, main unless given. "
+        "An adapter or a draft model does not get it.",
     )
     device: str | None = MODEL.option(
         None,
@@ -308,7 +316,7 @@ class _OwnOptions(GenerationSettings):
     )
     draft_model_name_or_path: str | None = SPECULATION.option(
         None,
-        Location("a folder or a hub name"),
+        Location("a folder, a GGUF file or a hub name"),
         "For auto and draft_model: a smaller model with the same tokenizer, or the target itself, quantized. "
         "For auto and draft_head: the folder of a head from `predictor train-head`.",
     )

@@ -55,7 +55,7 @@ def stand_in(tmp_path_factory):
     "page", [p for p in PAGES if p not in TRANSLATIONS and blocks(p, "python", "bash")], ids=lambda p: p.stem
 )
 def test_a_page_runs(page, stand_in, tmp_path, monkeypatch):
-    monkeypatch.setattr(hub, "fetch_model", lambda name, check: stand_in)
+    monkeypatch.setattr(hub, "fetch_model", lambda *_: stand_in)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
     shutil.copytree(ROOT / "configs", "configs")

@@ -1,16 +1,17 @@
 """Finds a model by its folder, file or hub name."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from predictor.checkpoints import files, generation, paddlenlp
 from predictor.checkpoints.base import EMBEDDING, OUTPUT, Checkpoint, TensorSource
-from predictor.checkpoints.gguf.checkpoint import open_gguf
-from predictor.checkpoints.naming import Naming
+from predictor.checkpoints.gguf.checkpoint import check_gguf, open_gguf
+from predictor.checkpoints.hub_name import parse_hub_name
+from predictor.checkpoints.naming import CheckConfig, CheckNames, Naming
 from predictor.checkpoints.safetensors import SafetensorsWeights
 from predictor.errors import PredictorError
 
@@ -18,17 +19,35 @@ _COMPARED_ROWS = 1024
 
 
 def read_checkpoint(
-    name_or_path: str, families: Sequence[Naming], check: Callable[[dict[str, Any]], object]
+    name_or_path: str,
+    families: Sequence[Naming],
+    check_config: CheckConfig,
+    check_names: CheckNames,
+    revision: str | None = None,
 ) -> Checkpoint:
-    """`check` sees config.json before any weights are fetched."""
+    """The checks run before any weights are fetched; `check_names` only then, where the names can be had."""
     name = os.fspath(name_or_path)
-    if files.is_gguf(name):
-        return open_gguf(name, families, check)
-    folder = _local_folder(name)
-    if folder is None:
-        from predictor.checkpoints.hub import fetch_model  # a folder need not wait for the hub's imports
+    if hub_name := parse_hub_name(name):
+        from predictor.checkpoints.hub import fetch_model  # a path need not wait for the hub's imports
 
-        folder = fetch_model(name, check)
+        check = partial(check_gguf, families=families, check_config=check_config, check_names=check_names)
+        path = fetch_model(hub_name, revision, check_config, check_names, check)
+    elif revision is not None:
+        raise PredictorError(f"revision is for a name on the hub, and {name} is a local path; leave it out")
+    else:
+        path = Path(os.path.expanduser(name)).absolute()
+    if files.is_gguf(str(path)):
+        return open_gguf(name, path, families, check_config)
+    if not os.path.isdir(path):
+        raise PredictorError(
+            f"{name} is a file, but not GGUF; give the folder that holds {files.CONFIG} and the weights"
+        )
+    if not os.access(path, os.R_OK | os.X_OK):
+        raise PredictorError(f"cannot read the model folder {name}; check its permissions")
+    return _open_folder(name, path, families, check_config)
+
+
+def _open_folder(name: str, folder: Path, families: Sequence[Naming], check: CheckConfig) -> Checkpoint:
     config = files.read_json(_require(folder, files.CONFIG))
     model_types = [family.model_type for family in families]
     is_paddlenlp = paddlenlp.holds_its_weights(folder, model_types)
@@ -60,24 +79,6 @@ def _stores_two_tables(weights: TensorSource) -> bool:
         if pair[0].tobytes() != pair[1].tobytes():
             return True
     return False
-
-
-def _local_folder(name: str) -> Path | None:
-    """None if `name` may be a hub name."""
-    if not name.strip():
-        raise PredictorError("model_name_or_path is empty; give a model's folder or hub name")
-    path = os.path.expanduser(name)
-    if os.path.isdir(path):
-        if not os.access(path, os.R_OK | os.X_OK):
-            raise PredictorError(f"cannot read the model folder {name}; check its permissions")
-        return Path(path).absolute()
-    if os.path.exists(path):
-        raise PredictorError(
-            f"{name} is a file, but not GGUF; give the folder that holds {files.CONFIG} and the weights"
-        )
-    if name.startswith((".", "/", "~")) or name.endswith("/") or "\\" in name or name.count("/") > 1:
-        raise PredictorError(f"the model folder {name!r} does not exist; check the path")
-    return None
 
 
 def _require(folder: Path, *alternatives: str) -> Path:

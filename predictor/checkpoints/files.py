@@ -60,10 +60,19 @@ def check_file(path: Path) -> None:
         raise PredictorError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull` in its folder")
 
 
+def has_gguf_suffix(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def has_folder_weights(names: Iterable[str]) -> bool:
+    """Whether any of the files is of a kind that a model's folder holds its weights in."""
+    return any(name.endswith((".safetensors", ".pdparams")) for name in names)
+
+
 def is_gguf(name: str) -> bool:
     """By its suffix, or by its first bytes, since Ollama names a file after its hash."""
     path = os.path.expanduser(name)
-    if name.lower().endswith(".gguf"):
+    if has_gguf_suffix(name):
         return not os.path.isdir(path)
     if not os.path.isfile(path):
         return False
@@ -106,18 +115,22 @@ def first_present(folder: Path, names: Iterable[str]) -> Path | None:
     return next((folder / name for name in names if os.path.lexists(folder / name)), None)
 
 
-def shard_names(index: Path) -> list[str]:
-    """The weight files that an index lists. They must lie beside it."""
+def weight_map(index: Path) -> dict[str, str]:
+    """The file of each tensor that an index lists. They must lie beside it."""
     kind = "pdparams" if ".pdparams." in index.name else "safetensors"
-    weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
         raise PredictorError(f"{index} has no weight_map; download it again")
-    for name in weight_map.values():
+    for name in shards.values():
         if not isinstance(name, str) or not name.endswith(f".{kind}") or set(name) & set("/\\:\0\n"):
             raise PredictorError(
                 f"{index} lists {name!r:.80}, which is not a {kind} file beside it; download it again"
             )
-    return sorted(set(weight_map.values()))
+    return shards
+
+
+def shard_names(index: Path) -> list[str]:
+    return sorted(set(weight_map(index).values()))
 
 
 def weight_files(first: Path) -> list[Path]:
@@ -150,12 +163,12 @@ def lacks_file(model: str, wanted: str, present: Iterable[str]) -> PredictorErro
         )
     if wanted in (CONFIG, WEIGHTS) and {PEFT_CONFIG, PADDLENLP_LORA_CONFIG} & set(names):
         return adapter_as_model(model)
-    has_weights = any(name.endswith((".safetensors", ".pdparams")) for name in names)
-    ggufs = [name for name in names if name.lower().endswith(".gguf")]
-    if ggufs and (wanted.lower().endswith(".gguf") or not has_weights):
-        lack = f"no {wanted}" if wanted.lower().endswith(".gguf") else "only GGUF weights"
+    has_weights, ggufs = has_folder_weights(names), list(filter(has_gguf_suffix, names))
+    if ggufs and not has_weights:
         example = min(ggufs, key=lambda name: ("mmproj" in name, "q8_0" not in name.lower()))
-        return PredictorError(f"{model} has {lack}; name one of its files, as in {model}/{example}")
+        return PredictorError(
+            f"{model} has only GGUF weights; name one of its files, as in {model}/{example}"
+        )
     if wanted == WEIGHTS and any(re.match(r"model.*[._-](tp|pp)\d\d", name) for name in names):
         return PredictorError(
             f"{model} has weights that are split for parallel training; merge them with PaddleNLP first"

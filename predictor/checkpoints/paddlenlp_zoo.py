@@ -3,11 +3,11 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from predictor.checkpoints import files
+from predictor.checkpoints.naming import CheckConfig
 from predictor.checkpoints.paddlenlp import standard_config
 from predictor.checkpoints.paddlenlp_package import import_paddlenlp, is_installed, quiet_paddlenlp
 from predictor.errors import PredictorError
@@ -24,19 +24,20 @@ _OPTIONAL_FILES = (
 )
 
 
+def may_have(name: str) -> bool:
+    """Whether the functions below may be given this name."""
+    return bool(_NAME.fullmatch(name)) and is_installed()
+
+
 def find_cached(name: str) -> Path | None:
     """The name's folder in PaddleNLP's cache, if the whole model is there. Imports nothing."""
-    if not (_NAME.fullmatch(name) and is_installed()):
-        return None
     folder = _folder(name)
     has_rest = os.path.isfile(folder / files.CONFIG) and files.first_present(folder, files.TOKENIZER_FILES)
     return folder if has_rest and files.has_whole_weights(folder) else None
 
 
-def download(name: str, check_config: Callable[[dict[str, Any]], object], refusal: PredictorError) -> Path:
+def download(name: str, check_config: CheckConfig, refusal: PredictorError) -> Path:
     """`refusal` says that the Hugging Face hub has no such model. It stands if the zoo lacks the name too."""
-    if not (_NAME.fullmatch(name) and is_installed()):
-        raise refusal
     try:
         model = _ZooModel(name)
         config = model.fetch(files.CONFIG)

@@ -21,7 +21,7 @@ START_OVER = "leave out --resume to start over"
 _MOST_RECORD_BYTES = 16 << 20  # the most stop strings, all escaped, take 12 MiB
 _OPTIONS = options_of(PredictorArgument)
 # The identity holds what these led to, such as a digest, and not their values.
-_SOURCES = ("model_name_or_path", "lora_path", "chat_template", "dtype", "reference")
+_SOURCES = ("model_name_or_path", "revision", "lora_path", "chat_template", "dtype", "reference")
 _DIGESTS = {
     "model": "the model",
     "weights": "the model's weights",
@@ -60,7 +60,10 @@ def resumed_arguments(output_path: str, given: Given) -> PredictorArgument:
     typed = given.config | given.flags
     recorded = {name: value for name, value in record.identity.items() if name not in _SOURCES}
     values = {name: value for name, value in given.values.items() if name in _OPTIONS}
-    for name, value in (recorded | record.sources).items():
+    recorded |= record.sources
+    if typed.get("model_name_or_path") not in (None, recorded.get("model_name_or_path")):
+        recorded.pop("revision", None)  # it goes with the name that the run began with
+    for name, value in recorded.items():
         if name not in _OPTIONS or value is None:
             continue
         if name in typed and typed[name] == values.get(name):

@@ -48,8 +48,10 @@ def submit(predictor: Predictor, prompt: Prompt, settings: Settings) -> Job:
 
 
 def model_key(arguments: PredictorArgument) -> tuple[object, ...]:
-    names = ("model_name_or_path", "lora_path", "lora_scale", "device", "dtype", "quant_type", "num_threads")
-    return tuple(getattr(arguments, name) for name in names)
+    files = ("model_name_or_path", "revision", "lora_path", "lora_scale")
+    return tuple(
+        getattr(arguments, name) for name in (*files, "device", "dtype", "quant_type", "num_threads")
+    )
 
 
 class SharedModels:

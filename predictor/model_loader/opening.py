@@ -23,7 +23,7 @@ class OpenedModel(NamedTuple):
 
 
 def open_model(arguments: PredictorArgument) -> OpenedModel:
-    checkpoint = open_target(arguments.model_name_or_path)
+    checkpoint = open_target(arguments.model_name_or_path, arguments.revision)
     name = arguments.lora_path or embedded_adapter(checkpoint)
     adapter = AdapterChoice(name, arguments.lora_scale) if name else None
     folder = adapter_folder(name) if name else None

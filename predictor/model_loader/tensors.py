@@ -1,6 +1,7 @@
 """Holds a checkpoint's tensors against those that its family's program reads: no fewer, and no more."""
 
 import re
+from collections.abc import Iterable
 
 from predictor.checkpoints.base import Checkpoint
 from predictor.checkpoints.gguf.checkpoint import GgufCheckpoint
@@ -36,14 +37,28 @@ def find_tensors(checkpoint: Checkpoint, recorded: Recorded) -> dict[str, Part]:
                 f"{tensors.stored_name(part.name)} in {checkpoint.name} has shape {list(part.shape)}, but "
                 f"{settings} implies {list(shapes[name])}; {mend}"
             )
+    for name in _unplaced(recorded, tensors):
+        raise PredictorError(
+            f"{checkpoint.name} has the tensor {tensors.stored_name(name)!r:.100}, which {settings} "
+            f"has no place for in a {family.name} model; {mend}, or a model without it"
+        )
+    return parts
+
+
+def check_names(recorded: Recorded, names: Iterable[str]) -> None:
+    """For weights that are not downloaded yet. The names are transformers'."""
+    for name in _unplaced(recorded, names):
+        raise PredictorError(
+            f"the weights have the tensor {name!r:.100}, which config.json has no place for in a "
+            f"{recorded.family.name} model; use a model without it"
+        )
+
+
+def _unplaced(recorded: Recorded, names: Iterable[str]) -> list[str]:
+    family, config, graph = recorded
+    shapes = graph.tensor_shapes()
     # Some checkpoints number their MTP layers on from the last of the model's own.
     mtp_layers = range(config.size("num_nextn_predict_layers", 0, least=0, most=64))
     after_the_last = (rf"model\.layers\.{config.num_layers + number}\..*" for number in mtp_layers)
     unused = re.compile("|".join([*_UNUSED, *after_the_last, *family.unused]))
-    for name in tensors:
-        if name not in shapes and not unused.fullmatch(name):
-            raise PredictorError(
-                f"{checkpoint.name} has the tensor {tensors.stored_name(name)!r:.100}, which {settings} "
-                f"has no place for in a {family.name} model; {mend}, or a model without it"
-            )
-    return parts
+    return [name for name in names if name not in shapes and not unused.fullmatch(name)]

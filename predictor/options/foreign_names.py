@@ -14,13 +14,14 @@ _THEIRS = {
     "logit_bias": "sequence_bias suppress_tokens",
     "cache_prompt": "enable_prefix_caching",
     "model_name_or_path": "model model_path model_id hf_repo pretrained_model_name_or_path",
+    "revision": "model_revision",
     "dtype": "torch_dtype",
     "device": "device_map n_gpu_layers gpu_layers ngl",
     "quant_type": "quantization quantize load_in_8bit load_in_4bit",
     "lora_path": "lora lora_modules adapter adapter_path",
     "chat_template": "chat_template_file",
     "speculate_method": "speculative_method spec_type",
-    "draft_model_name_or_path": "model_draft draft_model speculative_model assistant_model",
+    "draft_model_name_or_path": "model_draft draft_model speculative_model assistant_model hf_repo_draft",
     "speculate_max_draft_token_num": (
         "num_speculative_tokens num_assistant_tokens num_draft_tokens prompt_lookup_num_tokens "
         "draft draft_max draft_n"
@@ -45,6 +46,7 @@ SHORT_FLAGS = {
     "-m": "model_name_or_path",
     "-hf": "model_name_or_path",
     "-md": "draft_model_name_or_path",
+    "-hfd": "draft_model_name_or_path",
     "-p": "prompt",
     "-n": "max_length",
     "-c": "total_max_length",

@@ -107,6 +107,19 @@ class Location:
         return os.path.expanduser(value)
 
 
+class Revision:
+    """A name that Git allows. The hub's cache uses it as a path, so it must stay within its folder."""
+
+    accepts = "a branch, a tag or a commit"
+
+    def normalise(self, value: object) -> str:
+        if not isinstance(value, str) or not value.isprintable() or len(value.encode()) > 200:
+            raise ValueError
+        if re.search(r"[ ~^:?*\[\\]|\.\.|(\A|/)(\.|/|\Z)", value):
+            raise ValueError
+        return value
+
+
 @dataclass(frozen=True)
 class Several:
     """A list of one kind, or one such value. Its flag may be repeated."""

@@ -22,6 +22,8 @@ def layered(weaker: Mapping[str, Any], stronger: Mapping[str, Any]) -> dict[str,
         del values["temperature"]
     if "max_length" in stronger and "min_length" in weaker:
         values["min_length"] = min(weaker["min_length"], stronger["max_length"])
+    if len({own.get("model_name_or_path") for own in (weaker, stronger)} - {None}) > 1:
+        values.pop("revision", None)  # it is the other model's
     verifier = stronger.get("speculate_verify_strategy")
     is_ours = verifier in built_in_names("verifiers") or is_alias(verifier)
     if is_ours and weaker.get("speculate_verify_strategy") not in (None, verifier):

@@ -13,7 +13,7 @@ TRAINING = Group("Training", "files")
 # The predictor's options that say how the target is loaded and how its answers are written.
 TARGET_OPTIONS = (
     *("model_name_or_path", "device", "dtype", "quant_type", "lora_path", "lora_scale", "chat_template"),
-    "pre_tokenizer",
+    *("revision", "pre_tokenizer"),
     *("max_length", "src_length", "temperature", "top_p", "seed", "batch_size", "num_threads", "config"),
 )
 TARGET_DEFAULTS = {"max_length": 256, "src_length": 256, "seed": 0, "batch_size": 32}

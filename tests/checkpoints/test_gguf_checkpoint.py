@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from huggingface_hub import constants
@@ -145,12 +143,9 @@ def test_a_hub_file_is_fetched_with_its_parts_and_then_works_offline(hub, tiny_m
     assert not hub.requests
 
 
-def test_a_hub_file_may_lie_in_a_subfolder(hub, tiny_model, monkeypatch):  # noqa: F811
-    write_gguf(hub.folder / "m.gguf", tiny_model, split_max_tensors=12)
-    # The stand-in serves a file by its last name, wherever it is asked for.
-    listing = [f"Q4/{path.name}" for path in hub.folder.iterdir()]
-    info = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in listing])
-    monkeypatch.setattr("huggingface_hub.model_info", lambda *args, **kwargs: info)
+def test_a_hub_file_may_lie_in_a_subfolder(hub, tiny_model):  # noqa: F811
+    (hub.folder / "Q4").mkdir()
+    write_gguf(hub.folder / "Q4" / "m.gguf", tiny_model, split_max_tensors=12)
     checkpoint = open_checkpoint(f"{NAME}/Q4/m-00001-of-00002.gguf")
     assert checkpoint.folder.name == "Q4"
     assert QUERY in checkpoint.weights

@@ -4,12 +4,16 @@ import errno
 import hashlib
 import json
 import logging
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 import huggingface_hub
 import pytest
@@ -31,18 +35,31 @@ COMMIT = "c0" * 20
 class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
-        name = self.path.rpartition("/")[2] if "/resolve/" in self.path else "listing"
-        hub.requests.append((self.command, name))
+        revision, name = "main", "listing"
+        if asked := re.search("/(?:resolve|revision)/([^/]+)/?(.+)?", self.path):
+            revision, name = unquote(asked[1]), unquote(asked[2] or name)
+        span = hub.takes_ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        hub.requests.append(("RANGE" if span else self.command, name))
+        self.commit = hub.branches.get(revision, revision)
+        folder = hub.folder if self.commit == COMMIT else hub.other_commits.get(self.commit)
         if hub.faults.get(name):
             self.reply(hub.faults[name].pop(0), {"Retry-After": 3})
         elif hub.refusal:
             self.reply(401, {"X-Error-Code": hub.refusal})
+        elif folder is None:
+            self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         elif self.path.startswith("/api/"):
-            listing = [{"rfilename": path.name} for path in hub.folder.iterdir()]
-            self.reply(200, {}, json.dumps({"id": NAME, "sha": COMMIT, "siblings": listing}).encode())
-        elif (hub.folder / name).is_file():
-            body = (hub.folder / name).read_bytes()
-            self.reply(200, {"ETag": hashlib.sha256(body).hexdigest()}, body)
+            paths = filter(Path.is_file, folder.rglob("*"))
+            listing = [{"rfilename": path.relative_to(folder).as_posix()} for path in paths]
+            self.reply(200, {}, json.dumps({"id": NAME, "sha": self.commit, "siblings": listing}).encode())
+        elif (folder / name).is_file():
+            body = (folder / name).read_bytes()
+            if span:
+                part = body[int(span[1]) : int(span[2]) + 1]
+                hub.bytes_in_ranges += len(part)
+                self.reply(206, {"Content-Range": f"bytes {span[1]}-{span[2]}/{len(body)}"}, part)
+            else:
+                self.reply(200, {"ETag": hashlib.sha256(body).hexdigest()}, body)
         else:
             self.reply(*hub.absent)
 
@@ -50,12 +67,13 @@ class HubHandler(BaseHTTPRequestHandler):
 
     def reply(self, status, headers, body=b""):
         self.send_response(status)
-        common = {"X-Repo-Commit": COMMIT, "Content-Length": len(body), "X-HF-Warning": "some advice"}
+        common = {"X-Repo-Commit": self.commit, "Content-Length": len(body), "X-HF-Warning": "some advice"}
         for key, value in (common | headers).items():
             self.send_header(key, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # a client that wanted only a range hangs up
+                self.wfile.write(body)
 
     def log_message(self, *args):
         pass
@@ -66,14 +84,18 @@ def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), HubHandler)
     server.folder = write_tiny_model(tmp_path / "remote", shards=2)
     server.requests, server.refusal, server.faults, server.pauses = [], None, {}, []
+    server.branches, server.other_commits = {"main": COMMIT}, {}
+    server.takes_ranges, server.bytes_in_ranges = True, 0
     server.absent = (404, {"X-Error-Code": "EntryNotFound"})
     endpoint = f"http://127.0.0.1:{server.server_port}"
     download = partial(huggingface_hub.hf_hub_download, endpoint=endpoint, token=False)
     api = huggingface_hub.HfApi(endpoint=endpoint, token=False)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub, "model_info", api.model_info)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_url", partial(huggingface_hub.hf_hub_url, endpoint=endpoint))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     clock = SimpleNamespace(monotonic=time.monotonic, sleep=server.pauses.append)
-    for module in ("predictor.checkpoints.hub", "huggingface_hub.utils._http"):
+    for module in ("predictor.checkpoints.snapshot", "huggingface_hub.utils._http"):
         monkeypatch.setattr(f"{module}.time", clock)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(paddlenlp_zoo, "is_installed", lambda: False)
@@ -206,6 +228,7 @@ def test_only_offline_is_a_cache_that_may_lack_a_file_taken_as_it_is(hub, monkey
 
 @pytest.mark.parametrize("fault", ["RepoNotFound", "GatedRepo", "listing", files.CONFIG, "unsupported"])
 def test_only_a_name_that_the_hub_lacks_goes_to_the_zoo(hub, monkeypatch, fault):
+    monkeypatch.setattr(paddlenlp_zoo, "is_installed", lambda: True)
     monkeypatch.setattr(paddlenlp_zoo, "download", lambda *_: hub.folder)
     hub.refusal, hub.faults[fault] = fault if "Repo" in fault else None, [503] * 100
     if fault == "RepoNotFound":
@@ -248,11 +271,29 @@ def test_an_unsupported_architecture_is_refused_before_the_weights_come(hub):
     assert downloaded(hub) == {files.CONFIG}
 
 
+def test_a_tensor_that_has_no_place_is_refused_before_the_shards_come(hub):
+    index = files.read_json(hub.folder / files.WEIGHTS_INDEX)
+    shard = index["weight_map"]["model.norm.weight"]
+    index["weight_map"] |= {"model.visual.proj.weight": shard, "model.layers.0.mlp.gate.weight": shard}
+    (hub.folder / files.WEIGHTS_INDEX).write_text(json.dumps(index))
+    for _ in range(2):
+        with refused("'model.layers.0.mlp.gate.weight', which config.json has no place for in a Llama"):
+            open_checkpoint(NAME)
+    assert not files.has_folder_weights(downloaded(hub))
+
+
+def test_shards_in_paddlenlp_s_layout_are_not_held_against_transformers_names(hub):
+    index = files.read_json(hub.folder / files.WEIGHTS_INDEX)
+    renamed = {re.sub("^model", "llama", name): shard for name, shard in index["weight_map"].items()}
+    (hub.folder / files.WEIGHTS_INDEX).write_text(json.dumps({"weight_map": renamed}))
+    open_checkpoint(NAME)
+    assert downloaded(hub) >= set(renamed.values())
+
+
 @pytest.mark.parametrize(
     ("remove", "add", "pattern"),
     [
         ("model*", "pytorch_model.bin", "only .bin weights"),
-        ("*", "model.gguf", f"only GGUF weights.* as in {NAME}/model.gguf$"),
         ("config.json", "README.md", "has no config.json"),
         ("tokenizer.json", "qwen.tiktoken", "has no tokenizer.json"),
         ("model-00002*", "README.md", "has no model-00002-of-00002.safetensors"),

@@ -1,7 +1,7 @@
-"""A model in a GGUF file, on disk or in a hub repository."""
+"""A model in a GGUF file."""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ from predictor.checkpoints.generation import gguf_sampling
 from predictor.checkpoints.gguf.config import GgufSettings, architecture_of
 from predictor.checkpoints.gguf.naming import GgufNaming
 from predictor.checkpoints.gguf.vocabulary import GgufVocabulary
-from predictor.checkpoints.naming import Naming
+from predictor.checkpoints.naming import CheckConfig, CheckNames, Naming
 from predictor.errors import PredictorError
 
 if TYPE_CHECKING:
@@ -31,19 +31,29 @@ class GgufCheckpoint(Checkpoint):
         return gguf_sampling(self.vocabulary.metadata, self.vocabulary.path)
 
 
-def open_gguf(
-    name: str, families: Sequence[Naming], check_config: Callable[[dict[str, Any]], object]
-) -> GgufCheckpoint:
-    # These need the gguf package, whose absence is reported before anything is downloaded.
-    from predictor.checkpoints.gguf.file import GgufFile
-    from predictor.checkpoints.gguf.weights import GgufWeights
+def open_gguf(name: str, path: Path, families: Sequence[Naming], check_config: CheckConfig) -> GgufCheckpoint:
+    from predictor.checkpoints.gguf.file import GgufFile  # it needs the gguf package
 
-    file = GgufFile(find_gguf(name))
+    return _checkpoint(name, GgufFile(path), families, check_config)
+
+
+def check_gguf(
+    file: "GgufFile", families: Sequence[Naming], check_config: CheckConfig, check_names: CheckNames
+) -> None:
+    """For a file that is not downloaded yet."""
+    checkpoint = _checkpoint(str(file.path), file, families, check_config)
+    with _as_config(file):
+        check_names(checkpoint.config, checkpoint.weights)
+
+
+def _checkpoint(
+    name: str, file: "GgufFile", families: Sequence[Naming], check_config: CheckConfig
+) -> GgufCheckpoint:
+    from predictor.checkpoints.gguf.weights import GgufWeights  # it needs the gguf package
+
     config, naming = _read_config(file, families)
-    try:
+    with _as_config(file):
         check_config(config)
-    except PredictorError as error:
-        raise PredictorError(str(error).replace(files.CONFIG, str(file.path))) from error
     weights = GgufWeights(file, naming, config.get("head_dim", 0))
     vocabulary = GgufVocabulary(file.path, file.metadata)
     if len(vocabulary.tokens) > config["vocab_size"]:
@@ -73,32 +83,10 @@ def _read_config(file: "GgufFile", families: Sequence[Naming]) -> tuple[dict[str
     raise refusals[-1]
 
 
-def find_gguf(name: str) -> Path:
-    """A local path, or OWNER/REPOSITORY/FILE on the hub, which is downloaded with all its parts."""
-    path = os.path.expanduser(name)
-    if os.path.lexists(path):
-        return Path(path).absolute()
-    is_local = name.startswith((".", "/", "~")) or "\\" in name or os.path.isdir(os.path.dirname(path))
-    if is_local or name.count("/") < 2 or {"", ".", ".."} & set(name.split("/")):
-        raise PredictorError(
-            f"the file {name!r} does not exist; check the path, or name a file on the hub as "
-            "owner/repository/file.gguf"
-        )
-    owner, repository, file = name.split("/", 2)
-    return _fetch(f"{owner}/{repository}", file)
-
-
-def _fetch(repository: str, file: str) -> Path:
-    from predictor.checkpoints.gguf.file import part_names
-    from predictor.checkpoints.hub import Snapshot, quiet_hub  # a local file need not wait for this
-
-    paths = []
-    with quiet_hub():
-        for part in part_names(file):
-            path = Snapshot(repository).fetch(part)
-            if path is None:
-                raise PredictorError(
-                    f"{repository} has no file {part!r}; check the spelling against the repository's files"
-                )
-            paths.append(path)
-    return paths[0]
+@contextmanager
+def _as_config(file: "GgufFile") -> Iterator[None]:
+    """A check's error speaks of config.json, which here is the file."""
+    try:
+        yield
+    except PredictorError as error:
+        raise PredictorError(str(error).replace(files.CONFIG, str(file.path))) from error

@@ -6,6 +6,7 @@ Importing this module needs the `gguf` package, so import it where a GGUF file i
 import hashlib
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +38,9 @@ def part_names(name: str) -> list[str]:
 class GgufFile:
     """One file, or all parts of a split one. Nothing stays open or mapped between calls."""
 
-    def __init__(self, path: Path | str) -> None:
+    def __init__(self, path: Path | str, read_header: Callable[[Path], Header] = read_header) -> None:
         self.path = Path(path)
-        self._parts = _read_parts(self.path)
+        self._parts = _read_parts(self.path, read_header)
         self.paths = list(self._parts)
         self.metadata: dict[str, Any] = next(iter(self._parts.values())).metadata
         self._tensors = {name: t for part in self._parts.values() for name, t in part.tensors.items()}
@@ -91,7 +92,7 @@ class GgufFile:
         return self._tensors[name]
 
 
-def _read_parts(path: Path) -> dict[Path, Header]:
+def _read_parts(path: Path, read_header: Callable[[Path], Header]) -> dict[Path, Header]:
     given = read_header(path)
     count = given.metadata.get("split.count", 1)
     if count in (0, 1):  # merging the parts leaves 0

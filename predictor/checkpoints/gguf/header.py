@@ -7,8 +7,9 @@ vocabulary, and it trusts the header's counts. So the header is walked here, wit
 import math
 import os
 import struct
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -68,15 +69,19 @@ def read_header(path: Path) -> Header:
     check_file(path)
     try:
         with path.open("rb") as file:
-            return _Parser(path, file).header()
+            return parse_header(path, file.read, os.fstat(file.fileno()).st_size)
     except OSError as error:
         raise PredictorError(f"cannot read {path}: {error.strerror}; check its disk") from error
 
 
+def parse_header(path: Path, read: Callable[[int], bytes], file_size: int) -> Header:
+    """`read` gives the next bytes of the file, from its start."""
+    return _Parser(path, read, file_size).header()
+
+
 class _Parser:
-    def __init__(self, path: Path, file: BinaryIO) -> None:
-        self._path, self._file = path, file
-        self._file_size = os.fstat(file.fileno()).st_size
+    def __init__(self, path: Path, read: Callable[[int], bytes], file_size: int) -> None:
+        self._path, self._read, self._file_size = path, read, file_size
         self._end = min(self._file_size, MAX_HEADER_BYTES)
         self._position = self._values_read = 0
 
@@ -177,4 +182,4 @@ class _Parser:
         if self._position > self._end:
             limit = "the end of the file" if self._end == self._file_size else f"{MAX_HEADER_BYTES >> 20} MiB"
             raise damaged(self._path, f"its header runs past {limit}")
-        return self._file.read(size)
+        return self._read(size)
