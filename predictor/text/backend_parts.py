@@ -11,13 +11,18 @@ SPACE = "▁"  # as SentencePiece spells it
 # Alternatives of the patterns that cut text into words.
 WORD_LEAD = r"[^\r\n\p{L}\p{N}]?"
 SPACE_RUNS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+ASCII_ENDINGS = "'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
 
 
-def word_pattern(most_digits: int, ascii_case: bool = False) -> str:
-    """Qwen2's, with one digit to a word, or Llama 3's, with three. llama.cpp folds ASCII's case only."""
-    endings = "(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])" if ascii_case else "(?i:s|t|re|ve|m|ll|d)"
-    digits = rf"\p{{N}}{{1,{most_digits}}}"
-    return "|".join([f"'{endings}", WORD_LEAD + r"\p{L}+", digits, r" ?[^\s\p{L}\p{N}]+[\r\n]*", SPACE_RUNS])
+def word_pattern(most_digits: int, ascii_case: bool = False, joins_marks: bool = False) -> str:
+    """Qwen2's, with one digit to a word, or Llama 3's, with three. llama.cpp folds ASCII's case only.
+
+    Qwen3.5's `joins_marks`, such as accents and vowel signs, to the letters.
+    """
+    endings = ASCII_ENDINGS if ascii_case else "'(?i:s|t|re|ve|m|ll|d)"
+    letters, digits = r"\p{L}\p{M}" if joins_marks else r"\p{L}", rf"\p{{N}}{{1,{most_digits}}}"
+    others = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return "|".join([endings, f"{WORD_LEAD}[{letters}]+", digits, others, SPACE_RUNS])
 
 
 def byte_level_splitter(patterns: Iterable[str]) -> Any:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -24,7 +24,15 @@ _WRAPPINGS = {
         r"""(?s)\A(["']).*\1,?\Z|\A["']?(tokenizer\.)?chat_template["']? ?[:=]"""
     ),
 }
-_TRIAL_ROLES = (["user"], ["user", "assistant", "user"], ["system", "user"])
+# A short conversation to try each role in. The digits pass unchanged through whatever is done to text.
+_TRIALS = {
+    tried: [{"role": role, "content": f"7351902{number}"} for number, role in enumerate(roles)]
+    for tried, roles in [
+        ("user", ["user"]),
+        ("assistant", ["user", "assistant", "user"]),
+        ("system", ["system", "user"]),
+    ]
+}
 
 
 class ChatTemplate:
@@ -39,6 +47,7 @@ class ChatTemplate:
                     'or save it as JSON: {"chat_template": "..."}'
                 )
         self._template = _Compiled(source, origin)
+        self._roles_in_parts: set[str] | None = None
         if "\n" not in source.strip() and any("\\n" in text for text in self._template.bare_texts):
             raise PredictorError(
                 f"the chat template in {origin} has \\n where a line break is meant, as in a JSON string; "
@@ -47,8 +56,41 @@ class ChatTemplate:
 
     def render(self, messages: Messages, special_tokens: Mapping[str, str]) -> str:
         """The conversation, followed by the opening of the assistant's answer."""
+        if self._roles_in_parts is None:
+            self._roles_in_parts = self._find_roles_in_parts(special_tokens)
+        return self._render(_in_parts(messages, self._roles_in_parts), special_tokens)
+
+    def _render(self, messages: Messages, special_tokens: Mapping[str, str]) -> str:
         variables = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
         return self._template.render({**special_tokens, **variables}, _budget(messages))
+
+    def _find_roles_in_parts(self, special_tokens: Mapping[str, str]) -> set[str]:
+        """A multimodal model's template may write a role's text only if its content is a list of parts."""
+
+        def shows(role: str, in_parts: set[str]) -> bool:
+            text = next(message["content"] for message in _TRIALS[role] if message["role"] == role)
+            try:
+                return text in self._render(_in_parts(_TRIALS[role], in_parts), special_tokens)
+            except PredictorError as error:
+                if isinstance(error.__cause__, OverLimit):
+                    raise
+                return False
+
+        found: set[str] = set()
+        for role in _TRIALS:
+            if not shows(role, found) and shows(role, found | {role}):
+                found.add(role)
+        return found
+
+
+def _in_parts(messages: Messages, roles: Collection[str]) -> Messages:
+    """A role that was not tried, such as a tool's, goes as the user's."""
+    return [
+        {**message, "content": [{"type": "text", "text": message["content"]}]}
+        if (message["role"] if message["role"] in _TRIALS else "user") in roles
+        else message
+        for message in messages
+    ]
 
 
 class FragmentTemplate:
@@ -106,8 +148,7 @@ def try_out(template: Template, special_tokens: Mapping[str, str]) -> list[str]:
     are left for the prompt that meets them.
     """
     sequels, has_rendered, shows_user = [], False, False
-    for roles in _TRIAL_ROLES:
-        messages = [{"role": role, "content": f"7351902{number}"} for number, role in enumerate(roles)]
+    for messages in _TRIALS.values():
         try:
             text = template.render(messages, special_tokens)
         except PredictorError as error:

@@ -9,6 +9,7 @@ from tokenizers import decoders, models, normalizers
 from predictor.checkpoints.gguf.vocabulary import CONTROL, UNKNOWN, UNUSED, USER_DEFINED, GgufVocabulary
 from predictor.errors import PredictorError
 from predictor.text.backend_parts import (
+    ASCII_ENDINGS,
     SPACE,
     SPACE_RUNS,
     WORD_LEAD,
@@ -33,11 +34,10 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 _LLAMA3 = word_pattern(3, ascii_case=True)
 # llama.cpp tells the case of ASCII letters only.
 _UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
-_TEKKEN = (
-    rf"{WORD_LEAD}{_UPPER}*{_LOWER}+|{WORD_LEAD}{_UPPER}+|"
-    + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|"
-    + SPACE_RUNS
-)
+_CASED_WORD = rf"(?:{WORD_LEAD}{_UPPER}*{_LOWER}+|{WORD_LEAD}{_UPPER}+)"
+_NO_WORD = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|" + SPACE_RUNS
+_TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_NO_WORD}"
+_GPT4O = rf"{_CASED_WORD}(?:{ASCII_ENDINGS})?|\p{{N}}{{1,3}}|{_NO_WORD}"
 _ASIAN = "[\u0800-\u9fa5\uac00-\ud7ff&&\\S]+"
 
 # By tokenizer.ggml.pre.
@@ -45,11 +45,13 @@ _WORD_RULES = {
     name: rule
     for names, rule in {
         "default": _WordRule((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
-        "gpt-2 olmo": _WordRule((_GPT2,)),
+        "gpt-2 olmo granite-docling": _WordRule((_GPT2,)),
         "smollm starcoder refact": _WordRule((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3 falcon3": _WordRule((_LLAMA3,), True, True),
+        "llama-bpe llama3 llama-v3 falcon3 lfm2": _WordRule((_LLAMA3,), True, True),
         "smaug-bpe dbrx": _WordRule((_LLAMA3,)),
         "qwen2 deepseek-r1-qwen": _WordRule((word_pattern(1, ascii_case=True),)),
+        "qwen35": _WordRule((word_pattern(1, ascii_case=True, joins_marks=True),)),
+        "gpt-4o": _WordRule((_GPT4O,)),
         "tekken": _WordRule((_TEKKEN,), True, True),
         "deepseek-coder": _WordRule((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}")),
     }.items()
@@ -62,6 +64,8 @@ _LANDMARKS = {
 }
 _PADDING = re.compile(r"\[PAD\d+\]")  # a converter's names for rows of the embedding that have no token
 _NAMED_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+# Files don't say which tokens take the whitespace after them. llama.cpp knows Phi-3's by general.name.
+_PHI3_NAME, _PHI3_UNSTRIPPED = re.compile("phi-?3", re.IGNORECASE), ("<unk>", "<s>", "<|endoftext|>")
 _MAX_PIECE_LENGTH = 512  # SentencePiece's own limit
 
 
@@ -93,9 +97,15 @@ def read_gguf_tokenizer(vocabulary: GgufVocabulary, pre_tokenizer: str | None = 
             f"{vocabulary.path} has a tokenizer of kind {vocabulary.model!r:.60}, which is not supported; "
             "use a model with byte-level BPE (gpt2) or SentencePiece (llama)"
         )
+    is_phi3 = bool(_PHI3_NAME.search(str(vocabulary.metadata.get("general.name"))))
     backend.add_tokens(
         [
-            tokenizers.AddedToken(text, normalized=False, special=types[token] != USER_DEFINED)
+            tokenizers.AddedToken(
+                text,
+                normalized=False,
+                special=types[token] != USER_DEFINED,
+                rstrip=is_phi3 and text not in _PHI3_UNSTRIPPED,
+            )
             for text, token in ids.items()
             if types[token] in (UNKNOWN, CONTROL, USER_DEFINED)
         ]
@@ -108,7 +118,16 @@ def read_gguf_tokenizer(vocabulary: GgufVocabulary, pre_tokenizer: str | None = 
         for name, token in roles.items()
         if token is not None and (name == "eos_token" or types[token] in (UNKNOWN, CONTROL, USER_DEFINED))
     }
-    return Vocabulary(backend, named, {token for token, kind in enumerate(types) if kind == USER_DEFINED})
+    literal_ids = {token for token, kind in enumerate(types) if kind == USER_DEFINED}
+    return Vocabulary(backend, named, literal_ids, spellings=_original_spellings(vocabulary, literal_ids))
+
+
+def _original_spellings(vocabulary: GgufVocabulary, literal_ids: set[int]) -> dict[int, str]:
+    """Of Gemma's runs of spaces, which the converter writes out, so that they are found in raw text."""
+    if vocabulary.model != "llama" or vocabulary.setting("ggml.add_space_prefix", True):
+        return {}
+    texts = {token: vocabulary.tokens[token] for token in literal_ids}
+    return {token: SPACE * len(text) for token, text in texts.items() if not text.strip(" ")}
 
 
 def _word_rule(vocabulary: GgufVocabulary, given: str | None) -> _WordRule:

@@ -41,9 +41,15 @@ class SentencePieceBackend:
         added: Sequence[Added],
         before: Sequence[str],
         after: Sequence[str],
+        strips: bool,
     ) -> None:
-        """`before` and `after` are the tokens that frame a text which has no chat template."""
-        self._model = self._later_model = model = _load(path)
+        """`before` and `after` are the tokens that frame a text which has no chat template.
+
+        With `strips`, a token stored without flags takes the whitespace on both sides, as in PaddleNLP.
+        """
+        changes = _NO_DUMMY_PREFIX if settings.values.get("add_prefix_space") is False else b""
+        self._model = self._later_model = model = _load(path, changes)
+        self._strips = strips
         self._pieces: list[str] = model.id_to_piece(list(range(model.get_piece_size())))
         self._ids = {piece: token for token, piece in enumerate(self._pieces)}
         for token in added:
@@ -109,11 +115,10 @@ class SentencePieceBackend:
     def _tokens(self, text: str) -> Iterator[tuple[int, tuple[int, int]]]:
         start, strips_right = 0, False
         for match in self._added_pattern.finditer(text):
-            # A token that is stored without flags takes the whitespace on both sides, as in PaddleNLP.
             flags = self._added[match[0]].flags
-            yield from self._span(text, start, match.start(), strips_right, flags.get("lstrip", True))
+            yield from self._span(text, start, match.start(), strips_right, flags.get("lstrip", self._strips))
             yield self._ids[match[0]], match.span()
-            start, strips_right = match.end(), flags.get("rstrip", True)
+            start, strips_right = match.end(), flags.get("rstrip", self._strips)
         yield from self._span(text, start, len(text), strips_right, False)
 
     def _span(
@@ -131,7 +136,7 @@ def _longest_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
-def _load(path: Path, changes: bytes = b"") -> Any:
+def _load(path: Path, changes: bytes) -> Any:
     try:
         sentencepiece = importlib.import_module("sentencepiece")
         if [int(part) for part in re.findall(r"\d+", sentencepiece.__version__)] < [0, 2, 3]:

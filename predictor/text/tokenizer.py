@@ -37,6 +37,7 @@ class Tokenizer:
         backend.no_padding()
         self._special_tokens = dict(vocabulary.named)
         self._listed_controls = vocabulary.controls
+        self._spellings = vocabulary.spellings
         self._template = template
         named_ids = {name: backend.token_to_id(text) for name, text in vocabulary.named.items()}
         end_token = named_ids.get("eos_token")
@@ -110,7 +111,7 @@ class Tokenizer:
             raise PredictorError(f"the tokenizer has the id {largest}, so it is damaged; download it again")
         strings = [""] * (largest + 1)
         for string, token in sorted(ids.items()):  # the library's order is random, and two may share an id
-            strings[token] = string
+            strings[token] = self._spellings.get(token, string)
         return strings
 
     def fingerprint(self) -> str:

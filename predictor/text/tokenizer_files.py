@@ -29,6 +29,7 @@ class Vocabulary(NamedTuple):
     named: Mapping[str, str]  # the text of "eos_token" and its like
     literal_ids: Collection[int] = ()  # as in TokenBytes
     controls: frozenset[str] | None = None  # as in TokenSettings
+    spellings: Mapping[int, str] = {}  # the model's own, of the tokens that the backend spells otherwise
 
 
 class _Kind(NamedTuple):
@@ -37,12 +38,16 @@ class _Kind(NamedTuple):
     named: Mapping[str, str]  # unless the settings say otherwise
     adds_start: bool = False
     words: str | None = None  # what splits NFC text into words, in place of GPT-2's pattern
+    strips: bool = True  # as in SentencePieceBackend
 
 
 _GPT2 = _Kind({"bos_token": _END, "eos_token": _END, "unk_token": _END})
 _QWEN2 = _Kind({"eos_token": _END, "pad_token": _END}, words=word_pattern(1))
 _LLAMA = _Kind({"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}, adds_start=True)
 _GEMMA = _Kind({"bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>", "pad_token": "<pad>"}, True)
+# Its template spells these two where the settings don't name them.
+_ERNIE_FRAME = {"cls_token": "<|begin_of_sentence|>", "sep_token": "<|end_of_sentence|>"}
+_ERNIE = _Kind({**_LLAMA.named, **_ERNIE_FRAME}, strips=False)
 _LLAMA3 = _Kind(
     {"bos_token": "<|begin_of_text|>", "eos_token": "<|end_of_text|>"},
     True,
@@ -50,8 +55,8 @@ _LLAMA3 = _Kind(
 )
 # By tokenizer_class without "Tokenizer" and in lower case.
 _MERGING_KINDS = dict.fromkeys(("gpt", "gpt2", "gptj", "codegen"), _GPT2)
-_MERGING_KINDS |= {"qwen2": _QWEN2}
-_SENTENCEPIECE_KINDS = {"llama": _LLAMA, "gemma": _GEMMA}
+_MERGING_KINDS |= {"qwen2": _QWEN2, "qwen3_5": _QWEN2._replace(words=word_pattern(1, joins_marks=True))}
+_SENTENCEPIECE_KINDS = {"llama": _LLAMA, "gemma": _GEMMA, "ernie4_5": _ERNIE, "erniebot": _ERNIE}
 
 
 def read_tokenizer(folder: Path, usual_class: str | None = None) -> Vocabulary:
@@ -88,7 +93,7 @@ def _assemble(path: Path, settings: TokenSettings, name: str) -> tuple[Any, dict
     elif path.name == files.VOCABULARY:
         model = _read_merges(path)
     else:
-        return SentencePieceBackend(path, settings, added, *frame), named
+        return SentencePieceBackend(path, settings, added, *frame, kind.strips), named
     return _byte_level(model, kind, settings, added, *frame), named
 
 
@@ -104,7 +109,7 @@ def _class_of(folder: Path, settings: TokenSettings, usual: str | None) -> str:
 
 
 def _kind_of(name: str, kinds: Mapping[str, _Kind]) -> _Kind | None:
-    return kinds.get(name.removesuffix("Fast").removesuffix("Tokenizer").lower())
+    return kinds.get(name.removesuffix("Fast").removesuffix("Tokenizer").removesuffix("_").lower())
 
 
 def _find_kind(path: Path, name: str, kinds: Mapping[str, _Kind]) -> _Kind:

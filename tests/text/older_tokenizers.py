@@ -37,10 +37,10 @@ def write_sentencepiece(path, **options):
     return path
 
 
-def write_merges(folder):
+def write_merges(folder, more=()):
     trained = tokenizers.ByteLevelBPETokenizer()
     trained.train_from_iterator(
-        _CORPUS, vocab_size=360, show_progress=False, special_tokens=["<|endoftext|>"]
+        [*_CORPUS, *more], vocab_size=360, show_progress=False, special_tokens=["<|endoftext|>"]
     )
     trained.save_model(str(folder))
     return folder / "vocab.json", folder / "merges.txt"

@@ -78,6 +78,27 @@ def test_a_template_is_found_in_the_model_or_by_file_or_folder(folder, tmp_path,
     assert rendered(folder, "hi", "none") == rendered(folder, "hi", "None") == "hi"
 
 
+PARTS = "{% for part in m.content if part.type == 'text' %}{{ part.text }}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        PARTS,
+        "{{ m.content[0]['text'] + '' }}",
+        "{% if m.role == 'system' %}{{ m.content[0].text }}{% else %}{{ m.content | trim }}{% endif %}",
+        "{% if m.role in ('user', 'tool') %}" + PARTS + "{% else %}{{ m.content + '' }}{% endif %}",
+        "{{ m.content if m.content is string else '<image>' + m.content[0].text }}",
+    ],
+)
+def test_each_role_s_content_is_text_or_a_list_of_parts_as_the_template_wants(folder, content):
+    edit_settings(folder, chat_template=None)
+    template = "{% for m in messages %}" + content + ";{{ eos_token }}{% endfor %}"
+    write(folder / "chat_template.json", {"chat_template": template})
+    messages = [*chat("a<|end|>", "b", "c", system="s"), {"role": "tool", "content": "t"}]
+    assert rendered(folder, messages) == "s;a<|end|>;b;c;t;"
+
+
 def test_the_jinja_file_overrides_the_tokenizer_config(folder):
     write(folder / "chat_template.jinja", ANGLED)
     assert rendered(folder, "hi") == "<hi>"

@@ -24,17 +24,27 @@ FRAGMENTS = [
     *("1", "12345", "²", "你好", "世界。", "こんにちは", "한국어", "😀", "👨‍👩‍👧", "🇫🇷"),
     *("def f(x):", "{", "});", "=>", "$", "+", "`", "/", "_", "...", "Ġ", "<", "<0x41>"),
 ]
+MARKS = ["\u0301", "\u0e35", "\u093f"]  # an accent, and vowel signs of Thai and Hindi
 CONTROL, USER_DEFINED = ["<s>", "</s>"], ["<think>", "<think>more"]
 # As in these models' tokenizer.json.
 LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+GPT4O = "|".join(
+    [
+        rf"[^\r\n\p{{L}}\p{{N}}]?{word}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+        for word in (f"{UPPER}*{LOWER}+", f"{UPPER}+{LOWER}*")
+    ]
+    + [r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"]
+)
 ORIGINAL_CUTS = {
     "gpt-2": None,
     "smollm": pre_tokenizers.Digits(individual_digits=True),
     "llama-bpe": pre_tokenizers.Split(tokenizers.Regex(LLAMA3), "isolated"),
     "qwen2": pre_tokenizers.Split(tokenizers.Regex(LLAMA3.replace("{1,3}", "")), "isolated"),
+    "gpt-4o": pre_tokenizers.Split(tokenizers.Regex(GPT4O), "isolated"),
 }
 
 
@@ -60,7 +70,7 @@ def byte_level():
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     trainer = trainers.BpeTrainer(vocab_size=2000, initial_alphabet=alphabet, show_progress=False)
-    backend.train_from_iterator(random_texts(0, 3000), trainer)
+    backend.train_from_iterator(random_texts(0, 3000, MARKS), trainer)
     model = json.loads(backend.to_str())["model"]
     tokens = sorted(model["vocab"], key=model["vocab"].get)
     return keyed(
@@ -109,7 +119,9 @@ def test_byte_level_ids_equal_those_of_the_original_tokenizer(byte_level, pre):
     original.pre_tokenizer = pre_tokenizers.Sequence([*filter(None, [ORIGINAL_CUTS[pre]]), last])
     original.add_tokens(CONTROL + USER_DEFINED)
     ours = build(byte_level | keyed(pre=pre))
-    for text in random_texts(1, 500, [*CONTROL, *USER_DEFINED, "unmerged"]):
+    for text in random_texts(1, 500, [*CONTROL, *USER_DEFINED, *MARKS, "unmerged"]):
+        if pre == "gpt-4o":  # llama.cpp tells the case of ASCII letters only
+            text = text.replace("é", "").replace("привет", "").replace("Ġ", "")
         assert ours.encode(text) == original.encode(text).ids
         assert ours.decode(ours.encode(text)) == text.replace("<s>", "").replace("</s>", "")
 
@@ -123,11 +135,10 @@ def test_sentencepiece_ids_equal_those_of_sentencepiece(pieces, has_scores):
         assert ours.decode(ours.encode(text)) == text
 
 
-def assert_ids_equal_llama_cpps(metadata, folder):
+def assert_ids_equal_llama_cpps(metadata, folder, more=(), without=()):
     path = write_file(folder / "vocabulary.gguf", metadata)
-    # Without Thai, whose vowel marks llama.cpp's versions cut differently under tekken.
-    texts = random_texts(2, 400, [*CONTROL, *USER_DEFINED, "unmerged", "▁"])
-    text = "</s>".join(texts).replace("ไทย", "")
+    text = "</s>".join(random_texts(2, 400, [*CONTROL, *USER_DEFINED, "unmerged", "▁", *more]))
+    text = text.translate(dict.fromkeys(map(ord, without)))
     (folder / "text").write_bytes(text.encode())
     expected = run_llama_cpp("tokenize", "-m", path, "-f", folder / "text", "--ids", "--no-escape")
     assert build(GgufFile(path).metadata).encode_prompt(text).token_ids == json.loads(expected)
@@ -136,7 +147,8 @@ def assert_ids_equal_llama_cpps(metadata, folder):
 @needs_llama_cpp
 @pytest.mark.parametrize("pre", _WORD_RULES)
 def test_byte_level_ids_equal_llama_cpps(byte_level, tmp_path, pre):
-    assert_ids_equal_llama_cpps(byte_level | keyed(pre=pre), tmp_path)
+    marks = [] if pre in ("tekken", "gpt-4o") else MARKS  # llama.cpp's versions differ on those
+    assert_ids_equal_llama_cpps(byte_level | keyed(pre=pre), tmp_path, marks)
 
 
 @needs_llama_cpp
@@ -146,6 +158,58 @@ def test_sentencepiece_ids_equal_llama_cpps(pieces, tmp_path, settings):
     # As in Llama 2, every run of spaces has the same score.
     scores = [score if text.strip("▁") else -1e9 for text, score in zip(tokens, scores, strict=True)]
     assert_ids_equal_llama_cpps(pieces[1] | keyed(scores=scores, **settings), tmp_path)
+
+
+def with_tokens(metadata, added):
+    """`added` has each one's type. A converter gives them all one score."""
+    tokens, scores, types = (metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "scores", "token_type"))
+    scores = [*scores, *[-1000.0] * len(added)]
+    return metadata | keyed(tokens=[*tokens, *added], scores=scores, token_type=[*types, *added.values()])
+
+
+@pytest.fixture(scope="module")
+def gemma(pieces):
+    """As converted: runs of whitespace and HTML tags are user-defined, and the spaces are written out."""
+    tokens, types = (list(pieces[1][f"tokenizer.ggml.{key}"]) for key in ("tokens", "token_type"))
+    tokens[1:3] = "<bos>", "<eos>"
+    for token, text in enumerate(tokens):
+        if len(set(text)) == 1 and text[0] in "▁\n" and text != "▁":
+            tokens[token], types[token] = text.replace("▁", " "), 4
+    added = {"<start_of_turn>": 3, "<end_of_turn>": 3} | dict.fromkeys(["<s>", "</s>", "\t" * 3], 4)
+    return with_tokens(pieces[1] | keyed(tokens=tokens, token_type=types, add_space_prefix=False), added)
+
+
+@needs_llama_cpp
+def test_gemma_s_ids_equal_llama_cpps(gemma, tmp_path):
+    assert_ids_equal_llama_cpps(gemma, tmp_path, ["<start_of_turn>", "<end_of_turn>", "\t\t"])
+
+
+def test_gemma_s_spaces_and_html_tags_are_those_of_its_folder(gemma, pieces):
+    tokenizer = build(gemma | {"tokenizer.chat_template": "{{ messages[0].content }}<end_of_turn>"})
+    spellings, text = tokenizer.vocabulary(), " <s>a</s>  \n\n\n"
+    assert spellings[3:602] == pieces[1]["tokenizer.ggml.tokens"][3:]  # or a draft model would be refused
+    ids = tokenizer.encode_prompt(text).token_ids
+    assert [spellings[token] for token in ids] == ["▁", "<s>", "a", "</s>", "▁▁", "\n\n\n", "<end_of_turn>"]
+    assert tokenizer.decode(ids) == text
+    assert GgufVocabulary(Path("a.gguf"), gemma).end_token_ids == {2, ids[-1]}
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("name", ["Phi3", "my-PHI-3.5", "Phi 3.5 Mini Instruct"])
+def test_phi_3_s_ids_equal_llama_cpps(pieces, tmp_path, name):
+    added = dict.fromkeys(["<|endoftext|>", "<|user|>", "<|end|>"], 3)
+    metadata = with_tokens(pieces[1], added) | {"general.architecture": "phi3", "general.name": name}
+    # llama.cpp strips ASCII's whitespace only.
+    assert_ids_equal_llama_cpps(metadata, tmp_path, [*added, "<unk>"], without="\u00a0\u3000")
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("settings", [{}, {"add_space_prefix": False}])
+def test_ernie_s_ids_equal_llama_cpps(pieces, tmp_path, settings):
+    tokens, types = (pieces[1][f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type"))
+    types = [4 if text in set("12345") else kind for text, kind in zip(tokens, types, strict=True)]
+    metadata = with_tokens(pieces[1] | keyed(token_type=types, **settings), {"<|begin_of_sentence|>": 3})
+    assert_ids_equal_llama_cpps(metadata, tmp_path, ["<|begin_of_sentence|>"])
 
 
 def test_a_bare_prompt_gets_the_tokens_that_the_file_asks_for(byte_level):

@@ -56,6 +56,63 @@ def test_sentencepiece_with_added_tokens(tmp_path, sentencepiece):
         load(tmp_path, added_tokens_decoder={9999: kept})
 
 
+@pytest.mark.parametrize("name", ["GemmaTokenizer", "LlamaTokenizer"])
+def test_sentencepiece_without_a_first_space_gives_the_ids_of_transformers(tmp_path, sentencepiece, name):
+    import transformers
+
+    added = [
+        "<start_of_turn>",
+        "<end_of_turn>",
+        "\n",
+        "\n\n",
+        *("▁" * count for count in range(2, 32)),
+        "<b>",
+    ]
+    gemma = {"bos_piece": "<bos>", "eos_piece": "<eos>", "pad_id": 3, "add_dummy_prefix": False}
+    options, settings = (gemma, {}) if name == "GemmaTokenizer" else ({}, {"add_prefix_space": False})
+    path = write_sentencepiece(
+        tmp_path / "tokenizer.model", user_defined_symbols=added, vocab_size=400, **options
+    )
+    model = sentencepiece.SentencePieceProcessor(model_file=str(path))
+    flags = {"lstrip": False, "rstrip": False, "normalized": False}
+    listed = {
+        token: {"content": text, "special": token < 3 or "turn" in text, **flags}
+        for token, text in enumerate(model.id_to_piece(list(range(model.piece_to_id(added[-1]) + 1))))
+    }
+    ours = load(tmp_path, tokenizer_class=name, added_tokens_decoder=listed, add_bos_token=True, **settings)
+    theirs = getattr(transformers, name).from_pretrained(tmp_path, vocab_file=str(path))
+    for text in random_texts(100, [*added[:4], "<b>"]):
+        ids = theirs.encode(text)
+        assert ours.encode_prompt(text).token_ids == ids
+        assert ours.decode(ids) == text.replace(added[0], "").replace(added[1], "")
+
+
+@pytest.mark.parametrize("name", ["Ernie4_5_Tokenizer", "Ernie4_5Tokenizer", "ErnieBotTokenizer"])
+def test_ernie_keeps_the_whitespace_beside_its_tokens_and_adds_none(tmp_path, sentencepiece, name):
+    frame = ["<|begin_of_sentence|>", "<|end_of_sentence|>"]
+    path = write_sentencepiece(
+        tmp_path / "tokenizer.model",
+        add_dummy_prefix=False,
+        control_symbols=frame,
+        user_defined_symbols=list("0123456789"),
+    )
+    model = sentencepiece.SentencePieceProcessor(model_file=str(path))
+    (begin, end), size = model.piece_to_id(frame), model.get_piece_size()
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"<|LOC_0|>": size}))
+    template = "{{ cls_token }}{% for m in messages %} {{ m.content }} {{ sep_token }}{% endfor %}\n\nA: "
+    tokenizer = load(tmp_path, tokenizer_class=name, chat_template=template)
+    text = f"the 12 {frame[1]}"
+    assert tokenizer.encode_prompt(text).token_ids == [
+        begin,
+        *model.encode(f" {text} "),
+        end,
+        *model.encode("\nA: "),
+    ]
+    bare = tokenizer.without_template().encode_prompt("a <|LOC_0|> b").token_ids
+    assert bare == [*model.encode("a "), size, *model.encode(" b")]
+    assert tokenizer.end_token_ids == {model.eos_id()}
+
+
 def test_the_tokenizer_puts_no_end_token_after_a_prompt(tmp_path):
     write_merges(tmp_path)
     tokenizer = load(tmp_path, tokenizer_class="GPT2Tokenizer", add_eos_token=True)
@@ -88,16 +145,23 @@ def test_a_sentencepiece_model_that_cannot_be_used(tmp_path, sentencepiece, monk
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("GPT2Tokenizer", {}), ("GPT2Tokenizer", {"add_prefix_space": True}), ("Qwen2Tokenizer", {})],
+    [
+        ("GPT2Tokenizer", {}),
+        ("GPT2Tokenizer", {"add_prefix_space": True}),
+        ("Qwen2Tokenizer", {}),
+        ("Qwen3_5Tokenizer", {}),
+    ],
 )
 def test_vocabulary_and_merges_give_the_ids_of_transformers(tmp_path, name, options):
     import transformers
 
-    write_merges(tmp_path)
+    vocabulary, merges = write_merges(tmp_path, ["कि"] * 50)  # a letter and a mark
     ours = load(tmp_path, tokenizer_class=name, **options)
-    theirs = getattr(transformers, name).from_pretrained(tmp_path)
+    # Qwen3.5's class does not look for these files by itself.
+    paths = {"vocab_file": str(vocabulary), "merges_file": str(merges)}
+    theirs = getattr(transformers, name).from_pretrained(tmp_path, **paths)
     assert ours.end_token_ids == {theirs.eos_token_id}
-    for text in random_texts(60, ["<|endoftext|>"]):
+    for text in random_texts(60, ["<|endoftext|>", "कि"]):
         ids = theirs.encode(text)
         assert ours.encode_prompt(text).token_ids == ids
         assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)

@@ -38,6 +38,10 @@ class GgufVocabulary:
         self.ids = {text: token for token, text in enumerate(self.tokens)}
         self.types = self.for_each_token("token_type", NORMAL)
         by_spelling = [self.ids[text] for text in _END_SPELLINGS if text in self.ids]
+        if "<end_of_turn>" in self.ids:  # Gemma's </s> is an HTML tag, though llama.cpp ends at it
+            by_spelling = [
+                t for t in by_spelling if (self.tokens[t], self.types[t]) != ("</s>", USER_DEFINED)
+            ]
         for role, spellings in _END_ROLES.items():
             if self.token_for(role) is None:
                 by_spelling += [self.ids[text] for text in spellings if text in self.ids][:1]
