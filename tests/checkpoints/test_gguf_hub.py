@@ -1,6 +1,7 @@
 """Choosing a GGUF model in a repository of the stand-in hub, and checking it before it is downloaded."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
 import numpy as np
@@ -123,8 +124,8 @@ def test_offline_the_cache_is_taken_as_it_is(hub, monkeypatch):
     huggingface_hub.hf_hub_download(NAME, "m-Q8_0.gguf")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert file_of(NAME) == "m-Q8_0.gguf"
-    with refused("Q4_0 file is not cached, and HF_HUB_OFFLINE"):
-        file_of(f"{NAME}:Q4_0")
+    with refused("Q4_0 file is not cached, and HF_HUB_OFFLINE"), ThreadPoolExecutor(1) as pool:
+        pool.submit(file_of, f"{NAME}:Q4_0").result()  # clients before 1.0 read it once in each thread
 
 
 def test_safetensors_come_before_gguf_files_unless_a_tag_is_given(folder_hub, tiny_model):

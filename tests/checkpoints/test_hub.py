@@ -36,7 +36,7 @@ class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         revision, name = "main", "listing"
-        if asked := re.search("/(?:resolve|revision)/([^/]+)/?(.+)?", self.path):
+        if asked := re.search("/(?:resolve|revision)/([^/]+)/?([^?]+)?", self.path):
             revision, name = unquote(asked[1]), unquote(asked[2] or name)
         span = hub.takes_ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         hub.requests.append(("RANGE" if span else self.command, name))
@@ -52,6 +52,8 @@ class HubHandler(BaseHTTPRequestHandler):
             paths = filter(Path.is_file, folder.rglob("*"))
             listing = [{"rfilename": path.relative_to(folder).as_posix()} for path in paths]
             self.reply(200, {}, json.dumps({"id": NAME, "sha": self.commit, "siblings": listing}).encode())
+        elif span and "?" not in self.path:  # as the hub sends a large file's reader to its store
+            self.reply(302, {"Location": f"{self.path}?store"})
         elif (folder / name).is_file():
             body = (folder / name).read_bytes()
             if span:

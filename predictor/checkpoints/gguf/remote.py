@@ -9,7 +9,7 @@ from typing import Any
 
 import huggingface_hub
 import numpy as np
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
 from predictor.checkpoints.gguf.file import GgufFile
