@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from predictor.ops.program import Attention, Call, Group, Input, Linear, Program, RmsNorm, Value
+from predictor.ops.program import SILU, Attention, Call, Group, Input, Linear, Program, RmsNorm, Value
 
 
 def _norm(weight, epsilon):
@@ -15,13 +15,24 @@ def run_linear(
     width, inputs = matrix.outputs // (1 + swiglu), [x] if residual is None else [x, residual]
     given = [Input(tensor.shape[1], number) for number, tensor in enumerate(inputs)]
     add = None if residual is None else Value(1, width)
-    product = Linear(width, Value(0, matrix.inputs), matrix, _norm(norm, epsilon), adapter, swiglu, add, bias)
+    product = Linear(
+        width,
+        Value(0, matrix.inputs),
+        matrix,
+        _norm(norm, epsilon),
+        adapter,
+        SILU if swiglu else None,
+        add,
+        bias,
+    )
     return ops.run(Program.of(*given, product), Call(inputs=inputs))[0]
 
 
-def run_attention(ops, qkv, frequencies, plan, cache, layer, heads, window=0):
+def run_attention(ops, qkv, frequencies, plan, cache, layer, heads, window=0, **variant):
     width = heads * 2 * frequencies.shape[0]
-    attention = Attention(width, Value(0, qkv.shape[1]), frequencies, heads, Group(0), layer, window=window)
+    attention = Attention(
+        width, Value(0, qkv.shape[1]), frequencies, heads, Group(0), layer, window=window, **variant
+    )
     return ops.run(Program.of(Input(qkv.shape[1], 0), attention), Call((), [qkv], plan, [cache]))[0]
 
 
@@ -59,6 +70,6 @@ def run_layers(ops, hidden, layers, heads, frequencies, epsilon, plan, cache):
             )
         )
         x = add(Linear(size, mixed, own.attention_out, None, own.adapters[1], add=x))
-        inner = add(Linear(own.down.inputs, x, own.gate_up, second, own.adapters[2], is_swiglu=True))
+        inner = add(Linear(own.down.inputs, x, own.gate_up, second, own.adapters[2], SILU))
         x = add(Linear(size, inner, own.down, None, own.adapters[3], add=x))
     return ops.run(Program.of(*instructions), Call((), [hidden], plan, [cache]))[0]

@@ -37,6 +37,7 @@ int main() {
   std::mt19937 random(0);
   std::vector<float> values(kInputs * kOutputs), out(kInputs * kOutputs);
   std::generate(values.begin(), values.end(), [&] { return std::normal_distribution<float>()(random); });
+  std::vector<uint8_t> blocks(values.size(), 0x21);
   Team team(1);
   Scratch memory;
   const double clock = CyclesASecond();
@@ -46,16 +47,16 @@ int main() {
     for (const auto& [name, format] : {std::pair{"bf16", Format::kBfloat16},
                                        {"int8", Format::kInt8},
                                        {"int6", Format::kInt6},
-                                       {"int4", Format::kInt4}}) {
+                                       {"int4", Format::kInt4}, {"Q4_K", Format::kQ4_K}, {"Q5_K", Format::kQ5_K}, {"Q6_K", Format::kQ6_K}}) {
       const Matrix weight{memory.Get<uint8_t>(4 * values.size()), format, kOutputs / kPanel, kInputs / kGroup,
                           format == Format::kBfloat16};
-      kernels->pack({values.data(), Format::kFloat32, kOutputs, kInputs, weight, 0}, team);
+      kernels->pack({IsStoredOnly(format) ? static_cast<void*>(blocks.data()) : values.data(),
+ IsStoredOnly(format) ? format : Format::kFloat32, kOutputs, kInputs, weight, 0}, team);
       std::printf("%s %s:", kernels->name, name);
       for (int rows : kRows) {
-        const LinearJob job{values.data(),     rows,       kInputs, {}, weight,
-                            LinearJob::kStore, out.data(), kOutputs};
+        const LinearJob job{values.data(), rows, kInputs, {}, weight, out.data(), kOutputs};
         std::printf("  %d rows %.1f", rows,
-                    LeastSeconds([&] { kernels->linear(job, team); }) * clock * 256 / rows / values.size());
+                    LeastSeconds([&] { kernels->Linear(job, team); }) * clock * 256 / rows / values.size());
       }
       std::printf("\n");
     }

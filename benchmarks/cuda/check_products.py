@@ -5,9 +5,14 @@ import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
 from benchmarks.programs import run_linear
-from predictor.ops.operands import FORMAT_BITS, SIGN_GROUP, LowRank, MatrixShape, round_up
+from predictor.ops.blocks import decode
+from predictor.ops.formats import BLOCK_FORMATS, FROM_FLOATS, LAYOUTS
+from predictor.ops.operands import LowRank, MatrixShape, round_up
 
 EPSILON = 1e-5
+KINDS = {format: kind for kind, format in BLOCK_FORMATS.items()}
+# One for each kernel of the product.
+KERNELS = (*FROM_FLOATS, "Q2_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS")
 
 
 def normal(seed, *shape):
@@ -29,16 +34,21 @@ def rounded(x, format):
 
 
 def fitted(inputs, format):
-    return round_up(inputs, SIGN_GROUP) if format == "int1" else inputs
+    """The fewest inputs, from this many up, that the format can have."""
+    return inputs if format in FROM_FLOATS and format != "int1" else round_up(inputs, LAYOUTS[format].block)
 
 
 def rms_norm(x, weight):
     return x / np.sqrt(np.mean(x * x, -1, keepdims=True) + np.float32(EPSILON)) * weight
 
 
-def swiglu(x):
+def silu(x):
+    return x / (1 + np.exp(-x))
+
+
+def swiglu(x, function=silu):
     gate, up = (half.reshape(len(x), -1) for half in np.split(x.reshape(len(x), -1, 32), 2, -1))
-    return gate / (1 + np.exp(-gate)) * up
+    return function(gate) * up
 
 
 def packed(ops, weights, format):
@@ -47,7 +57,32 @@ def packed(ops, weights, format):
     return matrix
 
 
+def random_blocks(seed, format, outputs, inputs, spread=1.0):
+    """With every code, and scales of both signs. Their weights are about `spread` in size."""
+    layout, random = LAYOUTS[format], np.random.default_rng(seed)
+    blocks = random.integers(0, 256, (outputs * inputs // layout.block, layout.block_bytes), np.uint8)
+    first = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208}.get(format, 0)
+    halves = blocks[:, first : first + (4 if layout.has_offsets and format[0] == "Q" else 2)]
+    if format == "MXFP4":
+        blocks[:, 0] = 125 + int(np.log2(spread)) + blocks[:, 0] % 3
+        return blocks.reshape(outputs, -1)
+    blocks[:, 2] %= np.uint8(17) if format.startswith("uint") else np.uint8(255)
+    scales = random.standard_normal((len(blocks), halves.shape[1] // 2))
+    halves[:] = scales.astype("<f2").view(np.uint8)
+    halves[:] = (scales * spread / decode(blocks[:64], KINDS[format]).std()).astype("<f2").view(np.uint8)
+    return blocks.reshape(outputs, -1)
+
+
+def from_blocks(ops, blocks, format, inputs):
+    (matrix,) = ops.new_matrices([MatrixShape(format, len(blocks), inputs)])
+    for start in reversed(range(0, len(blocks), 64)):
+        ops.pack_blocks(matrix, blocks[start : start + 64], start)
+    return matrix
+
+
 def random_matrix(ops, seed, format, outputs, inputs):
+    if format not in FROM_FLOATS:
+        return from_blocks(ops, random_blocks(seed, format, outputs, inputs, inputs**-0.5), format, inputs)
     return packed(ops, normal(seed, outputs, inputs) / np.float32(inputs**0.5), format)
 
 
@@ -57,8 +92,10 @@ def stored(ops, matrix):
 
 def as_multiplied(weights, format):
     """An integer weight is its level times its scale, both in bfloat16, and is rounded to that again."""
-    if not format.startswith("int"):
+    if not LAYOUTS[format].is_integer:
         return weights
+    if format not in (*FROM_FLOATS, "Q2_0"):  # its scales are held in bfloat16
+        return rounded(weights, format)
     outputs, inputs = weights.shape
     groups = np.pad(weights, ((0, 0), (0, -inputs % 32))).reshape(outputs, -1, 32).astype(np.float64)
     # Every float16 is a whole multiple of 2^-24, so a group's common divisor serves as its scale.
@@ -80,7 +117,7 @@ def linear(ops, x, matrix, **options):
 
 
 def check_pack_and_embed(ops):
-    for format in FORMAT_BITS:
+    for format in FROM_FLOATS:
         weights = normal(0, 77, fitted(2100, format))
         values = stored(ops, packed(ops, weights, format))
         if format == "int1":
@@ -93,26 +130,25 @@ def check_pack_and_embed(ops):
             assert_same(values, rounded(weights, format), format)
 
 
-def check_gguf_blocks(ops):
-    rng = np.random.default_rng(11)
-    for format, size, decode in (
-        ("int8", 32, lambda codes: codes.view(np.int8)),
-        ("int4", 16, lambda codes: np.concatenate([codes & 15, codes >> 4], -1) - 8.0),
-        ("int1", 16, lambda codes: np.unpackbits(codes, -1, bitorder="little") * 2.0 - 1),
-    ):
-        scales, codes = normal(12, 37, 3, 1).astype(np.float16), rng.integers(0, 256, (37, 3, size), np.uint8)
-        weights = (decode(codes) * scales.astype(float)).reshape(37, -1)
-        (matrix,) = ops.new_matrices([MatrixShape(format, *weights.shape)])
-        ops.pack_blocks(matrix, np.concatenate([scales.view(np.uint8), codes], -1).reshape(37, -1))
-        assert_same(stored(ops, matrix), weights, format)
-        x = normal(13, 2, matrix.inputs)
+def check_stored_blocks(ops):
+    for kind, format in BLOCK_FORMATS.items():
+        inputs = 3 * LAYOUTS[format].block
+        blocks = random_blocks(11, format, 31, inputs)
+        matrix, weights = from_blocks(ops, blocks, format, inputs), decode(blocks, kind)
+        if format in (*FROM_FLOATS, "Q2_0", "MXFP4"):
+            assert_same(stored(ops, matrix), weights, format)
+        else:  # a scale and an offset are each rounded to 8 bits
+            largest = np.abs(weights).reshape(-1, 32).max(1).repeat(32).reshape(weights.shape)
+            assert (np.abs(stored(ops, matrix) - weights) <= largest / 100).all(), format
+        x = normal(13, 2, inputs)
         assert_close(linear(ops, x, matrix), product(ops, x, matrix), 2e-3, format)
 
 
 def check_every_tile_of_rows(ops):
-    for format in FORMAT_BITS:
-        matrix = random_matrix(ops, 1, format, 150, fitted(300, format))
-        x, residual = normal(2, 270, matrix.inputs), normal(3, 270, 150)
+    for format in KERNELS:
+        outputs, inputs = (150, 300) if format in FROM_FLOATS else (40, 256)
+        matrix = random_matrix(ops, 1, format, outputs, fitted(inputs, format))
+        x, residual = normal(2, 270, matrix.inputs), normal(3, 270, outputs)
         whole = linear(ops, x, matrix)
         assert_close(whole, product(ops, x, matrix), 5e-5, format)
         for count in (1, 9, 17, 33, 65):
@@ -124,7 +160,7 @@ def check_every_tile_of_rows(ops):
 
 def check_parts(ops):
     """Eight parts of unequal length."""
-    for format in FORMAT_BITS:
+    for format in FROM_FLOATS:
         matrix = random_matrix(ops, 4, format, 37, fitted(4700, format))
         x, norm = 3 * normal(5, 35, matrix.inputs), 1 + normal(6, matrix.inputs) / 8
         whole = linear(ops, x, matrix)
@@ -138,7 +174,7 @@ def check_parts(ops):
 
 def check_wide_matrices(ops):
     """Blocks of four and of three tiles, the last one ragged, with more stages than the ring holds."""
-    formats, inputs, tile_counts, row_counts = FORMAT_BITS, 4096, (401, 301), (1, 16, 32, 64)
+    formats, inputs, tile_counts, row_counts = FROM_FLOATS, 4096, (401, 301), (1, 16, 32, 64)
     if ops.name == "emulated":  # it has four multiprocessors
         formats, inputs, tile_counts, row_counts = ("bfloat16", "int6"), 896, (13, 11), (1, 17)
     for format in formats:

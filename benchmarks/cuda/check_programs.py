@@ -6,12 +6,19 @@ They reach each way in which a back end hands a result on, or shares its buffers
 import numpy as np
 
 from benchmarks.cuda.check_attention import Attention
-from benchmarks.cuda.check_products import EPSILON, normal, product, random_matrix, rms_norm, swiglu
+from benchmarks.cuda.check_experts import Mixture
+from benchmarks.cuda.check_products import EPSILON, normal, product, random_matrix, rms_norm, silu, swiglu
 from predictor.ops import program as code
 from predictor.state.batch import flatten
 from predictor.state.draft import Draft
 
 WIDTH, HEADS = 48, 2
+FUNCTIONS = {
+    code.SILU: silu,
+    code.GELU: lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+    code.SIGMOID: lambda x: 1 / (1 + np.exp(-x)),
+    code.TANH: np.tanh,
+}
 
 
 class RandomProgram:
@@ -35,6 +42,9 @@ class RandomProgram:
             self._norm,
             self._elementwise,
             self._join,
+            self._function,
+            self._permute,
+            self._experts,
             *[self._linear, self._mlp, self._attend] * 2,
         ]
         for step in self._random.choice(steps, 8):
@@ -72,7 +82,33 @@ class RandomProgram:
     def _norm(self):
         x, weight = self._linear(), self._weight(WIDTH)
         norm = code.RmsNorm(self._ops.tensor(weight), EPSILON)
-        return self._add(code.Norm(WIDTH, x, norm, WIDTH), rms_norm(self._of(x), weight))
+        if self._coin():
+            return self._add(code.Norm(WIDTH, x, norm, WIDTH), rms_norm(self._of(x), weight))
+        bias, centred = self._weight(WIDTH), self._of(x) - self._of(x).mean(1, keepdims=True)
+        return self._add(
+            code.Norm(WIDTH, x, norm, WIDTH, self._ops.tensor(bias)), rms_norm(centred, weight) + bias
+        )
+
+    def _function(self):
+        x, function = self._any(), self._random.choice([*FUNCTIONS]).item()
+        return self._add(code.Elementwise(WIDTH, function, x), FUNCTIONS[function](self._of(x)))
+
+    def _permute(self):
+        x, columns = self._linear(9), self._random.integers(9, size=WIDTH)
+        return self._add(
+            code.Permute(WIDTH, x, self._ops.tensor(columns.astype(np.float32))), self._of(x)[:, columns]
+        )
+
+    def _experts(self):
+        """Routed by the input, which has no rounding that could change the choice."""
+        x, add, columns = self._any(), self._any(), self._random.permutation(WIDTH)[:5]
+        picked = self._ops.tensor(columns.astype(np.float32))
+        logits = self._add(code.Permute(5, self._values[0], picked), self._input[:, columns])
+        mixture = Mixture(self._ops, self._random.integers(2**31), self._format, 5, 2, WIDTH, 20)
+        return self._add(
+            mixture.instruction(x, logits, add),
+            mixture.reference(self._of(x), self._of(logits)) + self._of(add),
+        )
 
     def _join(self):
         parts, weight = [self._any(), self._linear(7), self._linear(5)], self._weight(WIDTH + 12)
@@ -91,7 +127,8 @@ class RandomProgram:
             given, norm = rms_norm(given, weight), code.RmsNorm(self._ops.tensor(weight), EPSILON)
         out = product(self._ops, given, matrix)
         if is_swiglu:
-            return self._add(code.Linear(width, x, matrix, norm, is_swiglu=True), swiglu(out))
+            gate = code.SILU if self._coin() else code.GELU
+            return self._add(code.Linear(width, x, matrix, norm, gate=gate), swiglu(out, FUNCTIONS[gate]))
         add = self._any() if width == WIDTH and self._coin() else None
         bias = self._weight(width) if self._coin() else None
         out = out + (self._of(add) if add else 0) + (0 if bias is None else bias)

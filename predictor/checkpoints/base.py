@@ -30,10 +30,13 @@ class TensorSource(Protocol):
     def shape(self, name: str) -> tuple[int, ...]: ...
 
     def dtype(self, name: str) -> str:
-        """float32, bfloat16 or float16, or the name of a GGUF block kind, such as Q8_0."""
+        """float32, bfloat16 or float16, or the name of a kind of block, such as Q8_0."""
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        """Rows start:stop of axis 0, as a C-contiguous float array. Blocks are decoded to float32."""
+        """Rows start:stop, as a C-contiguous float array. Blocks are decoded to float32.
+
+        The rows of a stack of matrices count on from one to the next.
+        """
 
     def read_blocks(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
         """The same rows as they are stored: [rows, bytes of a row]."""

@@ -1,6 +1,7 @@
 """Tensors in safetensors files, read a slice at a time."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,9 +31,12 @@ _DTYPES: dict[str, Any] = {
 class SafetensorsWeights:
     """The tensors of one or more files, by name. No file stays open between calls."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], transposed: str | None = None) -> None:
+        """`transposed` is a pattern for the names of those that are stored as [inputs, outputs]."""
         self._folder = paths[0].parent
         self.stored = {name: array for path in paths for name, array in index_safetensors(path).items()}
+        for name in filter(re.compile(transposed).fullmatch, self.stored) if transposed else ():
+            self.stored[name] = self.stored[name].transposed()
 
     def __contains__(self, name: object) -> bool:
         return name in self.stored
@@ -54,7 +58,7 @@ class SafetensorsWeights:
         float_type(name, array)
         if not array.shape:
             raise PredictorError(f"{name} in {array.file} is a single number; download the model again")
-        return array.read(start, stop)
+        return array.as_matrix().read(start, stop)
 
     def read_blocks(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
         return self.read(name, start, stop).view(np.uint8)

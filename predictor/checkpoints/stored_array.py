@@ -34,6 +34,12 @@ class StoredArray:
     def transposed(self) -> "StoredArray":
         return StoredArray(self.file, self.shape[::-1], self.dtype, self.pieces, not self.column_major)
 
+    def as_matrix(self) -> "StoredArray":
+        """With all axes but the last as one, if it has more than two."""
+        if len(self.shape) <= 2 or self.column_major:
+            return self
+        return StoredArray(self.file, (math.prod(self.shape[:-1]), self.shape[-1]), self.dtype, self.pieces)
+
     def as_bytes(self) -> "StoredArray":
         """In stored order."""
         return StoredArray(self.file, (self.nbytes,), np.dtype(np.uint8), self.pieces)

@@ -22,5 +22,3 @@ class Family(Naming):
     rope_style: RopeStyle = field(default_factory=RopeStyle)
     # Patterns for stored tensors that are rightly left out, beside those that any family may have.
     unused: tuple[str, ...] = ()
-    # Modules that an auto_map may name, whose class has this family's maths under another name. None is run.
-    renamed_in: tuple[str, ...] = ()

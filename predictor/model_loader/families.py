@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from predictor import models
+from predictor.checkpoints.naming import architectures_of
 from predictor.errors import PredictorError
 from predictor.graph.config import Config
 from predictor.graph.config_values import MAX_CONTEXT, size
@@ -54,11 +55,10 @@ def is_known(raw: Mapping[str, Any]) -> bool:
 
 
 def find_family(raw: Mapping[str, Any]) -> Family:
-    """A config.json's `model_type` and `architectures` must both fit, where given."""
     if family := _match(raw):
         return family
-    model_type, architectures = raw.get("model_type"), _architectures(raw)
-    supported = ", ".join(f"{family.name} ({family.architecture})" for family in all_families())
+    model_type, architectures = raw.get("model_type"), architectures_of(raw)
+    supported = ", ".join(family.name for family in all_families())
     if not model_type and not architectures:
         raise PredictorError(
             f"config.json has neither model_type nor architectures; use a model of: {supported}"
@@ -70,28 +70,5 @@ def find_family(raw: Mapping[str, Any]) -> Family:
     )
 
 
-def _architectures(raw: Mapping[str, Any]) -> list[str]:
-    listed = raw.get("architectures") or []
-    return [str(name) for name in (listed if isinstance(listed, list) else [listed])]
-
-
 def _match(raw: Mapping[str, Any]) -> Family | None:
-    # Early conversions spelt them LLaMAForCausalLM and Ernie4_5_ForCausalLM.
-    model_type, architectures = raw.get("model_type"), [_plainly(name) for name in _architectures(raw)]
-    for family in all_families():
-        named, typed = _plainly(family.architecture) in architectures, model_type == family.model_type
-        renamed = _own_module(raw) in family.renamed_in
-        if (named and (typed or not model_type)) or (typed and (renamed or not architectures)):
-            return family
-    return None
-
-
-def _plainly(name: str) -> str:
-    return name.lower().replace("_", "")
-
-
-def _own_module(raw: Mapping[str, Any]) -> str | None:
-    """Where the model's authors define its class. auto_map has "[repository--]module.Class"."""
-    classes = raw.get("auto_map")
-    target = classes.get("AutoModelForCausalLM") if isinstance(classes, dict) else None
-    return target.rpartition("--")[2].partition(".")[0] if isinstance(target, str) else None
+    return next((family for family in all_families() if family.describes(raw)), None)

@@ -109,6 +109,7 @@ TILES, SHAPES, WRONG = "every_tile_of_rows", "attention_of_every_shape", "Assert
             "random_programs",
             WRONG,
         ),
+        ("experts.cu", "AwaitEarlierKernels();  // the experts have", "//", "experts", WRONG),
         ("attention.cu", "AwaitEarlierKernels();  // keys", "//", SHAPES, WRONG),
         (
             "attention.cu",
@@ -151,7 +152,7 @@ def test_an_overrun_is_caught(errors_with):
 
 def test_the_proof_goes_on_after_a_failed_check(errors_with):
     first, second = errors_with(
-        "pack.cu", "return stored.Scale();", "return 0;", ["gguf_blocks", "rows_and_staging"]
+        "pack.cu", "? block.HalfField(0) :", "? 0 :", ["stored_blocks", "rows_and_staging"]
     )
     assert WRONG in first
     assert second is None

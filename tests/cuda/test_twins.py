@@ -5,23 +5,21 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from benchmarks.cuda.check_products import as_multiplied, rounded
+from benchmarks.cuda.check_products import as_multiplied, fitted, from_blocks, random_blocks, rounded
 from benchmarks.programs import run_attention, run_layers, run_linear
+from predictor.ops.formats import FROM_FLOATS
 from predictor.ops.framework import share
-from predictor.ops.operands import FORMAT_BITS, GGUF_BLOCKS, CacheShape, MatrixShape, Sampling
+from predictor.ops.operands import CacheShape, MatrixShape, Sampling
 from predictor.ops.plain import PlainOps
 from predictor.ops.plain_program import Interpreter
 from predictor.ops.row_settings import RowSettings
 from predictor.state.batch import Feed, flatten
 from predictor.state.draft import Draft
 from tests.ops.operands import (
-    fitted,
-    from_blocks,
     linear,
     low_rank,
     normal,
     packed,
-    random_blocks,
     unpacked,
     varied_layers,
 )
@@ -48,7 +46,7 @@ def both(request, ops, controls):
     return lambda work: [work(own) for own in (ops, RoundingAsTheGpu(1))]
 
 
-@pytest.mark.parametrize("format", FORMAT_BITS)
+@pytest.mark.parametrize("format", FROM_FLOATS)
 def test_matrix_ops(both, format):
     inputs = fitted(75, format)
     weights = normal(0, 96, inputs) / 8
@@ -73,7 +71,7 @@ def test_matrix_ops(both, format):
         assert_allclose(ours, twin, atol=tolerance)
 
 
-@pytest.mark.parametrize("format", GGUF_BLOCKS)
+@pytest.mark.parametrize("format", ["int8", "int4", "int1", "Q2_0", "MXFP4"])
 def test_gguf_blocks(both, format):
     blocks = random_blocks(0, format, 70, 256)
     assert_array_equal(*both(lambda ops: unpacked(ops, from_blocks(ops, blocks, format, 256))))

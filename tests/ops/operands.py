@@ -3,18 +3,11 @@
 import numpy as np
 
 from benchmarks.programs import LayerWeights, run_linear
-from predictor.ops.operands import (
-    FORMAT_BITS,
-    GGUF_BLOCKS,
-    SIGN_GROUP,
-    LowRank,
-    MatrixShape,
-    Sampling,
-    round_up,
-)
+from predictor.ops.formats import FROM_FLOATS
+from predictor.ops.operands import LowRank, MatrixShape, Sampling
 from predictor.ops.row_settings import RowSettings
 
-FORMATS = list(FORMAT_BITS)
+FORMATS = list(FROM_FLOATS)
 NEUTRAL = RowSettings(1, 0, 1, 0, 1, 0, 0, 0, 0)
 
 
@@ -22,31 +15,9 @@ def normal(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)
 
 
-def fitted(inputs, format):
-    """The fewest inputs, from this many up, that the format can have."""
-    return round_up(inputs, SIGN_GROUP) if format == "int1" else inputs
-
-
 def packed(ops, weights, format):
     (matrix,) = ops.new_matrices([MatrixShape(format, *weights.shape)])
     ops.pack(matrix, weights)
-    return matrix
-
-
-def random_blocks(seed, format, outputs, inputs):
-    """GGUF blocks with every code, and with scales of both signs, zero and subnormal ones among them."""
-    weights, size = GGUF_BLOCKS[format]
-    blocks = np.random.default_rng(seed).integers(0, 256, (outputs, inputs // weights, size), np.uint8)
-    scales = (normal(seed, outputs, inputs // weights, 1) / 64).astype("<f2")
-    scales[1:2], scales[2:3] = 0, 1e-6
-    blocks[..., :2] = scales.view(np.uint8)
-    return blocks.reshape(outputs, -1)
-
-
-def from_blocks(ops, blocks, format, inputs):
-    (matrix,) = ops.new_matrices([MatrixShape(format, len(blocks), inputs)])
-    for start in reversed(range(0, len(blocks), 64)):
-        ops.pack_blocks(matrix, blocks[start : start + 64], start)
     return matrix
 
 

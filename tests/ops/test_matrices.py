@@ -2,12 +2,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from benchmarks.cuda.check_products import KERNELS, fitted, random_matrix
+from predictor.ops.formats import LAYOUTS
 from predictor.ops.loading import load_ops
-from predictor.ops.operands import FORMAT_BITS, MatrixShape
+from predictor.ops.operands import MatrixShape
 from tests.ops.operands import (
     FORMATS,
     assert_same_bits,
-    fitted,
     linear,
     normal,
     packed,
@@ -28,7 +29,7 @@ def test_packing_rounds_like_the_twin(ops, twin, format, source):
         if format.startswith("int"):  # two scales may be almost equally good, so compare how good
             errors = [np.linalg.norm(w - weights.astype(np.float32)) for w in (ours, theirs)]
             assert errors[0] == pytest.approx(errors[1], rel=0.01, abs=1e-3)
-            assert errors[0] < np.linalg.norm(theirs) * 1.6 / 2 ** FORMAT_BITS[format]
+            assert errors[0] < np.linalg.norm(theirs) * 1.6 / 2 ** LAYOUTS[format].bits
         else:
             assert_same_bits(ours, theirs)
 
@@ -81,10 +82,10 @@ def variants(rows, outputs, inputs):
         yield {"norm": normal(4, inputs), "epsilon": 1e-5, "swiglu": True}
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", KERNELS)
 def test_linear_agrees_with_the_twin(ops, twin, format):
     for outputs, inputs in [(outputs, fitted(inputs, format)) for outputs, inputs in SHAPES]:
-        matrix = packed(ops, normal(2, outputs, inputs) / inputs**0.5, format)
+        matrix = random_matrix(ops, 2, format, outputs, inputs)
         same = packed(twin, unpacked(ops, matrix), "float32")._replace(format=format)
         for rows in (1, 7, 37):
             x = normal(3, rows, inputs).astype(ml_dtypes.bfloat16).astype(np.float32)  # exact until normed
@@ -92,7 +93,7 @@ def test_linear_agrees_with_the_twin(ops, twin, format):
             for options in variants(rows, outputs, inputs):
                 ours, theirs = linear(ops, x, matrix, **options), linear(twin, x, same, **options)
                 # An activation on the edge between two 8-bit levels may round either way.
-                tolerance = 5e-3 if format.startswith("int") else 2e-5
+                tolerance = 5e-3 if LAYOUTS[format].is_integer else 2e-5
                 if options and rounds_to_bfloat16(ops, format):
                     tolerance = 0.05
                 np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance)
@@ -112,10 +113,10 @@ def test_no_sum_overflows_at_the_extreme_codes(ops, format, half):
     assert (error <= 0.02 * half * np.abs(x).sum(1, keepdims=True)).all()
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", KERNELS)
 def test_a_row_of_linear_is_the_same_bits_in_any_pass(ops, kernels, format):
     for outputs, inputs in [(75, fitted(70, format)), (224, fitted(1100, format))]:
-        matrix, x = packed(ops, normal(2, outputs, inputs), format), normal(3, 301, inputs)
+        matrix, x = random_matrix(ops, 2, format, outputs, inputs), normal(3, 301, inputs)
         for options in variants(len(x), outputs, inputs):
             whole = linear(ops, x, matrix, **options)
             passes = [(1, slice(count, 2 * count)) for count in range(1, 34)]
@@ -124,10 +125,10 @@ def test_a_row_of_linear_is_the_same_bits_in_any_pass(ops, kernels, format):
                 assert_same_bits(linear(load_ops(threads, kernels), x[rows], matrix, **own), whole[rows])
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", KERNELS)
 def test_a_damaged_row_does_not_reach_its_batch_mates(ops, format):
     inputs = fitted(45, format)
-    matrix, x = packed(ops, normal(2, 40, inputs), format), normal(3, 5, inputs)
+    matrix, x = random_matrix(ops, 2, format, 40, inputs), normal(3, 5, inputs)
     clean = linear(ops, x, matrix)
     x[2] = np.nan
     assert_same_bits(linear(ops, x, matrix)[[0, 1, 3, 4]], clean[[0, 1, 3, 4]])
@@ -158,7 +159,7 @@ BAD_CALLS = {
     "index out of range": lambda ops, m: ops.embed([-1], m),
     "must start a panel": lambda ops, m: ops.pack(m, normal(0, 2, 64), 3),
     "source has the wrong shape": lambda ops, m: ops.pack(m, normal(0, 2, 63)),
-    "multiple of 128 inputs": lambda ops, m: packed(ops, normal(0, 2, 96), "int1"),
+    "whole blocks of inputs": lambda ops, m: packed(ops, normal(0, 2, 96), "int1"),
     "too many rows": lambda ops, m: ops.pack(m, normal(0, 33, 64), 32),
 }
 

@@ -10,13 +10,19 @@ import os
 
 import numpy as np
 
+from benchmarks.cuda.check_products import fitted
 from predictor.ops import program as code
+from predictor.ops.formats import FROM_FLOATS, LAYOUTS, NUMBERS
 from predictor.ops.native import COMPACT_BYTES, FLOAT_STORAGE, PAGE_TOKENS, SPILL_BYTES
-from predictor.ops.operands import GGUF_BLOCKS, GROUP, PANEL, LowRank, Matrix, round_up
-from tests.ops.operands import NEUTRAL, fitted
+from predictor.ops.operands import EXPERT_RUN, GROUP, PANEL, LowRank, Matrix, round_up
+from tests.ops.operands import NEUTRAL
 
 SEEDS = range(int(os.environ.get("FUZZ_SEEDS", 60)))
-INTEGER_BLOCK_BYTES = {"int8": 1088, "int6": 832, "int4": 576, "int1": 144}
+INTEGER_BLOCK_BYTES = {
+    format: 128 * own.bits + 1024 * own.field_bytes // own.block
+    for format, own in LAYOUTS.items()
+    if own.is_integer
+}
 FLOAT_FORMATS = [*FLOAT_STORAGE, "compact"]
 FORMATS = [*FLOAT_FORMATS, *INTEGER_BLOCK_BYTES]
 
@@ -49,19 +55,20 @@ def matrix(random, format, outputs, inputs):
     return data
 
 
-def any_matrix(random, outputs, inputs):
-    format = random.choice([format for format in FORMATS if fitted(inputs, format) == inputs])
-    return matrix(random, format, outputs, inputs)
+def weight(random, outputs, inputs, formats=FORMATS):
+    names = {format: format.replace("compact", "bfloat16") for format in formats}
+    format = random.choice([format for format in formats if fitted(inputs, names[format]) == inputs])
+    return Matrix(matrix(random, format, outputs, inputs), names[format], outputs, inputs)
 
 
-def weight(random, outputs, inputs):
-    return Matrix(any_matrix(random, outputs, inputs), "", outputs, inputs)
-
-
-def adapter(random, outputs, inputs):
-    rank = random.randint(1, 40)
-    shapes = (rank, inputs), (outputs, rank)
-    return LowRank(*(Matrix(matrix(random, random.choice(FLOAT_FORMATS), *own), "", *own) for own in shapes))
+def adapter(random, outputs, inputs, experts=1):
+    rank = random.randint(1, 40) if experts == 1 else EXPERT_RUN
+    return LowRank(
+        *(
+            weight(random, experts * rows, columns, FLOAT_FORMATS)
+            for rows, columns in ((rank, inputs), (outputs, rank))
+        )
+    )
 
 
 def sometimes(random, value):
@@ -96,10 +103,9 @@ class Recorder:
         random, rows = self.random, outputs * (1 + is_swiglu)
         norm = random.choice([None, rms_norm(random, x.width)]) if is_normed else None
         beside = sometimes(random, adapter(random, rows, x.width))
+        gate = random.choice([code.SILU, code.GELU]) if is_swiglu else None
         bias = None if is_swiglu else sometimes(random, floats(random, outputs))
-        return self.add(
-            code.Linear(outputs, x, weight(random, rows, x.width), norm, beside, is_swiglu, add, bias)
-        )
+        return self.add(code.Linear(outputs, x, weight(random, rows, x.width), norm, beside, gate, add, bias))
 
     def arguments(self, tapped=None):
         last = code.Value(len(self.instructions) - 1, self.instructions[-1].width)
@@ -108,20 +114,27 @@ class Recorder:
 
 
 def width(random):
-    return random.choice([random.randint(1, 70), 128])
+    return random.choice([random.randint(1, 70), 128, 256])
 
 
 def pack(random):
     format, rows, first_row = random.choice(FORMATS), random.randint(1, 40), random.choice([0, PANEL])
-    inputs = fitted(width(random), format)
-    if format in GGUF_BLOCKS and random.random() < 0.5:
-        weights, size = GGUF_BLOCKS[format]
+    inputs = fitted(width(random), format.replace("compact", "bfloat16"))
+    name = format.replace("compact", "bfloat16")
+    weights, size = LAYOUTS[name].block, LAYOUTS[name].block_bytes
+    if name not in FROM_FLOATS or (size and random.random() < 0.5):
         inputs = round_up(inputs, weights)
         source = any_bytes(random, np.uint8, rows, inputs // weights * size)
     else:
         source = any_bytes(random, random.choice([*FLOAT_STORAGE.values()]), rows, inputs)
     packed = matrix(random, format, first_row + rows, inputs)
-    return {"packed": packed, "source": source, "inputs": inputs, "first_row": first_row}
+    return {
+        "packed": packed,
+        "source": source,
+        "format": NUMBERS[name],
+        "inputs": inputs,
+        "first_row": first_row,
+    }
 
 
 def embed(random):
@@ -146,9 +159,26 @@ def small_instructions(random):
     x, y = (own.add(code.Take(size, own.input(rows, size), own.list(rows, count))) for _ in range(2))
     mixed = own.add(code.Elementwise(size, random.randrange(2), x, y))
     joined = own.add(code.Join(runs * size, [x, y, mixed][:runs]))
-    normed = own.add(code.Norm(joined.width, joined, rms_norm(random, joined.width), size))
-    own.add(code.Elementwise(joined.width, random.randrange(2), normed, vector=floats(random, joined.width)))
+    bias = sometimes(random, floats(random, joined.width))
+    normed = own.add(code.Norm(joined.width, joined, rms_norm(random, joined.width), size, bias))
+    changed = own.add(code.Elementwise(joined.width, random.randint(code.SILU, code.TANH), normed))
+    permuted = own.add(code.Permute(joined.width, changed, floats(random, joined.width) * 20))
+    own.add(
+        code.Elementwise(joined.width, random.randrange(2), permuted, vector=floats(random, joined.width))
+    )
     return own.arguments(mixed)
+
+
+def experts(random):
+    own, rows, count = Recorder(random), random.randint(1, 14), random.randint(2, 4)
+    size, inner = width(random), random.randint(1, 40)
+    x, logits = own.input(rows, size), own.input(rows, count)
+    shapes = [(round_up(2 * inner, EXPERT_RUN), size), (round_up(size, EXPERT_RUN), inner)]
+    matrices = [weight(random, count * outputs, inputs) for outputs, inputs in shapes]
+    adapters = [sometimes(random, adapter(random, *shape, count)) for shape in shapes]
+    routing = random.randint(1, count), random.random() < 0.5, sometimes(random, floats(random, count))
+    own.add(code.Experts(size, x, logits, *routing, inner, *matrices, *adapters, add=sometimes(random, x)))
+    return own.arguments()
 
 
 def cache(random, kv_heads, head_dim):
@@ -165,7 +195,7 @@ def attention_operands(random, row_count, kv_heads, head_dim):
         start = random.randrange(len(extras))
         count = random.randint(0, len(extras) - start)
         prefix = random.choice([0, prefix, prefix]) if count else prefix
-        rows.append([random.random() < 0.8, random.randrange(2**31), slot, prefix, start, count])
+        rows.append([random.random() < 0.8, random.randrange(-(2**31), 2**31), slot, prefix, start, count])
     return [np.array(rows, np.int32), extras, storage, tables]
 
 
@@ -182,7 +212,13 @@ def attend(own, qkv, heads, head_dim, layer):
     random = own.random
     norms = (sometimes(random, rms_norm(random, head_dim)) for _ in range(2))
     operands = (qkv, floats(random, head_dim // 2), heads, code.Group(0), layer, *norms, window(random))
-    return own.add(code.Attention(heads * head_dim, *operands))
+    rest = (
+        random.choice([0.0, 0.3]),
+        random.choice([0.0, 5.0]),
+        1.1,
+        sometimes(random, floats(random, head_dim // 2)),
+    )
+    return own.add(code.Attention(heads * head_dim, *operands, *rest))
 
 
 def attention(random):
@@ -248,7 +284,7 @@ def read_memory(random):
     return {"buffer": any_bytes(random, np.int32, random.randint(1, 9), 64)}
 
 
-PROGRAMS = (embed, linear, small_instructions, attention, layers)
+PROGRAMS = (embed, linear, small_instructions, experts, attention, layers)
 CALLS = {call.__name__: call for call in (pack, *PROGRAMS, move_slots, sample, read_memory)}
 
 

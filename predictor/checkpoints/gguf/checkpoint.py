@@ -1,7 +1,7 @@
-"""A model in a GGUF file, on disk or in a hub repository."""
+"""A model in a GGUF file."""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,8 @@ from predictor.checkpoints.generation import gguf_sampling
 from predictor.checkpoints.gguf.config import GgufSettings, architecture_of
 from predictor.checkpoints.gguf.naming import GgufNaming
 from predictor.checkpoints.gguf.vocabulary import GgufVocabulary
-from predictor.checkpoints.naming import Naming
+from predictor.checkpoints.naming import CheckConfig, CheckNames, Naming
+from predictor.checkpoints.renamed import RenamedTensors
 from predictor.errors import PredictorError
 
 if TYPE_CHECKING:
@@ -31,20 +32,30 @@ class GgufCheckpoint(Checkpoint):
         return gguf_sampling(self.vocabulary.metadata, self.vocabulary.path)
 
 
-def open_gguf(
-    name: str, families: Sequence[Naming], check_config: Callable[[dict[str, Any]], object]
-) -> GgufCheckpoint:
-    # These need the gguf package, whose absence is reported before anything is downloaded.
-    from predictor.checkpoints.gguf.file import GgufFile
-    from predictor.checkpoints.gguf.weights import GgufWeights
+def open_gguf(name: str, path: Path, families: Sequence[Naming], check_config: CheckConfig) -> GgufCheckpoint:
+    from predictor.checkpoints.gguf.file import GgufFile  # it needs the gguf package
 
-    file = GgufFile(find_gguf(name))
-    config, naming = _read_config(file, families)
-    try:
+    return _checkpoint(name, GgufFile(path), families, check_config)
+
+
+def check_gguf(
+    file: "GgufFile", families: Sequence[Naming], check_config: CheckConfig, check_names: CheckNames
+) -> None:
+    """For a file that is not downloaded yet."""
+    checkpoint = _checkpoint(str(file.path), file, families, check_config)
+    with _as_config(file):
+        check_names(checkpoint.config, checkpoint.weights)
+
+
+def _checkpoint(
+    name: str, file: "GgufFile", families: Sequence[Naming], check_config: CheckConfig
+) -> GgufCheckpoint:
+    from predictor.checkpoints.gguf.weights import GgufWeights  # it needs the gguf package
+
+    config, family, naming = _read_config(file, families)
+    with _as_config(file):
         check_config(config)
-    except PredictorError as error:
-        raise PredictorError(str(error).replace(files.CONFIG, str(file.path))) from error
-    weights = GgufWeights(file, naming, config.get("head_dim", 0))
+    weights = RenamedTensors(GgufWeights(file, naming, config.get("head_dim", 0)), family)
     vocabulary = GgufVocabulary(file.path, file.metadata)
     if len(vocabulary.tokens) > config["vocab_size"]:
         raise PredictorError(
@@ -56,49 +67,29 @@ def open_gguf(
     )
 
 
-def _read_config(file: "GgufFile", families: Sequence[Naming]) -> tuple[dict[str, Any], GgufNaming]:
+def _read_config(file: "GgufFile", families: Sequence[Naming]) -> tuple[dict[str, Any], Naming, GgufNaming]:
     """As the first family of the file's architecture that understands all its settings."""
-    namings = {family.model_type: family.gguf for family in families if family.gguf}
+    namings = {family: family.gguf for family in families if family.gguf}
     architecture = architecture_of(file, dict.fromkeys(naming.architecture for naming in namings.values()))
     refusals = []
-    for model_type, naming in namings.items():
-        if naming.architecture == architecture:
+    for family, naming in namings.items():
+        if naming.architecture == architecture and (
+            not naming.needs or file.metadata.get(f"{architecture}.{naming.needs}")
+        ):
             settings = GgufSettings(file, architecture)
             try:
-                config = {"model_type": model_type} | naming.read_config(settings)
+                config = {"model_type": family.model_type} | naming.read_config(settings)
                 settings.refuse_the_rest()
-                return config, naming
+                return config, family, naming
             except PredictorError as error:
                 refusals.append(error)
     raise refusals[-1]
 
 
-def find_gguf(name: str) -> Path:
-    """A local path, or OWNER/REPOSITORY/FILE on the hub, which is downloaded with all its parts."""
-    path = os.path.expanduser(name)
-    if os.path.lexists(path):
-        return Path(path).absolute()
-    is_local = name.startswith((".", "/", "~")) or "\\" in name or os.path.isdir(os.path.dirname(path))
-    if is_local or name.count("/") < 2 or {"", ".", ".."} & set(name.split("/")):
-        raise PredictorError(
-            f"the file {name!r} does not exist; check the path, or name a file on the hub as "
-            "owner/repository/file.gguf"
-        )
-    owner, repository, file = name.split("/", 2)
-    return _fetch(f"{owner}/{repository}", file)
-
-
-def _fetch(repository: str, file: str) -> Path:
-    from predictor.checkpoints.gguf.file import part_names
-    from predictor.checkpoints.hub import Snapshot, quiet_hub  # a local file need not wait for this
-
-    paths = []
-    with quiet_hub():
-        for part in part_names(file):
-            path = Snapshot(repository).fetch(part)
-            if path is None:
-                raise PredictorError(
-                    f"{repository} has no file {part!r}; check the spelling against the repository's files"
-                )
-            paths.append(path)
-    return paths[0]
+@contextmanager
+def _as_config(file: "GgufFile") -> Iterator[None]:
+    """A check's error speaks of config.json, which here is the file."""
+    try:
+        yield
+    except PredictorError as error:
+        raise PredictorError(str(error).replace(files.CONFIG, str(file.path))) from error

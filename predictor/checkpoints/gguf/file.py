@@ -6,6 +6,7 @@ Importing this module needs the `gguf` package, so import it where a GGUF file i
 import hashlib
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ from numpy.typing import NDArray
 
 from predictor.checkpoints.files import damaged
 from predictor.checkpoints.fingerprint import weights_fingerprint
-from predictor.checkpoints.gguf.header import Header, StoredTensor, read_header
+from predictor.checkpoints.gguf.header import LONG_TERNARY, Header, StoredTensor, read_header
 from predictor.errors import PredictorError
+from predictor.ops.blocks import decode
 
 FLOAT_KINDS: dict[str, np.dtype[Any]] = {
     "F32": np.dtype(np.float32),
@@ -37,9 +39,9 @@ def part_names(name: str) -> list[str]:
 class GgufFile:
     """One file, or all parts of a split one. Nothing stays open or mapped between calls."""
 
-    def __init__(self, path: Path | str) -> None:
+    def __init__(self, path: Path | str, read_header: Callable[[Path], Header] = read_header) -> None:
         self.path = Path(path)
-        self._parts = _read_parts(self.path)
+        self._parts = _read_parts(self.path, read_header)
         self.paths = list(self._parts)
         self.metadata: dict[str, Any] = next(iter(self._parts.values())).metadata
         self._tensors = {name: t for part in self._parts.values() for name, t in part.tensors.items()}
@@ -58,22 +60,23 @@ class GgufFile:
 
     def kind(self, name: str) -> str:
         """GGUF's name for how the tensor is stored: F32, BF16, Q8_0, Q4_K and so on."""
-        return self._find(name).kind.name
+        return self._find(name).kind.replace(LONG_TERNARY, "Q2_0")
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        """Rows start:stop of axis 0. Floats keep their type, and blocks are decoded to float32."""
+        """As TensorSource.read."""
         tensor = self._find(name)
         if len(tensor.shape) == 1:  # a block spans several of these rows
-            return _decode(tensor.data.read()[None], tensor, name)[0, start:stop]
-        blocks = self.read_blocks(name, start, stop)
-        return _decode(blocks, tensor, name).reshape(len(blocks), *tensor.shape[1:])
+            return self._decode(self.read_blocks(name), name)[0, start:stop]
+        return self._decode(self.read_blocks(name, start, stop), name)
 
     def read_blocks(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
-        """The same rows of a matrix as they are stored: [rows, bytes of a row]."""
+        """The same rows as they are stored: [rows, bytes of a row]."""
         tensor = self._find(name)
-        rows = range(tensor.shape[0])[start:stop]
-        row_bytes = tensor.size // tensor.shape[0]
+        count = math.prod(tensor.shape[:-1])
+        rows, row_bytes = range(count)[start:stop], tensor.size // count
         data = tensor.data.read(rows.start * row_bytes, rows.stop * row_bytes)
+        if tensor.kind == LONG_TERNARY:  # each half of a block gets its scale
+            return data.reshape(-1, 34)[:, np.r_[:18, :2, 18:34]].reshape(len(rows), row_bytes // 34 * 36)
         return data.reshape(len(rows), row_bytes)
 
     def fingerprint(self) -> str:
@@ -85,13 +88,28 @@ class GgufFile:
                 digest.update(file.read(part.size))
         return digest.hexdigest()
 
+    def _decode(self, blocks: NDArray[np.uint8], name: str) -> NDArray[Any]:
+        """[rows, bytes of a row] to [rows, weights of a row]."""
+        tensor, kind = self._find(name), self.kind(name)
+        if kind in FLOAT_KINDS:
+            return blocks.view(FLOAT_KINDS[kind])
+        if not len(blocks):
+            return np.empty((0, tensor.shape[-1]), np.float32)
+        try:
+            return decode(blocks, kind)
+        except NotImplementedError as error:
+            raise PredictorError(
+                f"{name} in {tensor.path} is stored as {kind}, which the gguf package cannot decode; "
+                "use another quantization of the model, such as Q8_0 or Q4_0"
+            ) from error
+
     def _find(self, name: str) -> StoredTensor:
         if name not in self._tensors:
             raise PredictorError(f"{self.path} has no tensor {name}; download it again")
         return self._tensors[name]
 
 
-def _read_parts(path: Path) -> dict[Path, Header]:
+def _read_parts(path: Path, read_header: Callable[[Path], Header]) -> dict[Path, Header]:
     given = read_header(path)
     count = given.metadata.get("split.count", 1)
     if count in (0, 1):  # merging the parts leaves 0
@@ -107,32 +125,3 @@ def _read_parts(path: Path) -> dict[Path, Header]:
         if (header.metadata.get("split.no"), header.metadata.get("split.count")) != (index, count):
             raise damaged(part, f"it is not part {index + 1} of {count}")
     return parts
-
-
-def _decode(blocks: NDArray[np.uint8], tensor: StoredTensor, name: str) -> NDArray[Any]:
-    """[rows, bytes of a row] to [rows, weights of a row]."""
-    from gguf.quants import dequantize  # after the header's module, which explains a missing package
-
-    kind = tensor.kind.name
-    if kind in FLOAT_KINDS:
-        return blocks.view(FLOAT_KINDS[kind])
-    if not len(blocks):
-        return np.empty((0, math.prod(tensor.shape[1:])), np.float32)
-    if kind == "Q1_0":
-        return _decode_one_bit(blocks)
-    try:
-        with np.errstate(invalid="ignore"):
-            return dequantize(blocks, tensor.kind)
-    except NotImplementedError as error:
-        raise PredictorError(
-            f"{name} in {tensor.path} is stored as {kind}, which the gguf package cannot decode; "
-            "use another quantization of the model, such as Q8_0 or Q4_0"
-        ) from error
-
-
-def _decode_one_bit(rows: NDArray[np.uint8]) -> NDArray[np.float32]:
-    """The package lacks Q1_0: a float16 scale, then 128 signs, lowest bit first, where 1 is plus."""
-    blocks = rows.reshape(-1, 18)
-    scales = blocks[:, :2].copy().view(np.float16).astype(np.float32)
-    is_plus = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").view(np.bool_)
-    return np.where(is_plus, scales, -scales).reshape(len(rows), -1)

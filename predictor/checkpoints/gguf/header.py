@@ -7,8 +7,10 @@ vocabulary, and it trusts the header's counts. So the header is walked here, wit
 import math
 import os
 import struct
+from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +20,7 @@ from predictor.errors import PredictorError
 from predictor.installation import extra_command
 
 try:
-    from gguf.constants import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+    from gguf.constants import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 except ImportError as error:
     raise PredictorError(f"a GGUF file needs the gguf package; run {extra_command('gguf')}") from error
 
@@ -29,6 +31,9 @@ MAX_ENTRIES = 2**16  # of metadata, and of tensors
 _MAX_NESTING = 4
 _MAX_DIMENSIONS = 4
 _VERSIONS = (2, 3)
+LONG_TERNARY = "Q2_0 in blocks of 128"
+# Each kind's name, and the weights and bytes of its block. Q2_0 is newer than the package.
+_KINDS = {42: ("Q2_0", 64, 18)} | {int(kind): (kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()}
 _NUMBERS = {
     GGUFValueType.UINT8: "<u1",
     GGUFValueType.INT8: "<i1",
@@ -46,7 +51,7 @@ _NUMBERS = {
 
 class StoredTensor(NamedTuple):
     path: Path
-    kind: GGMLQuantizationType
+    kind: str
     shape: tuple[int, ...]  # in numpy's order, which is the reverse of the file's
     offset: int
     size: int
@@ -68,15 +73,33 @@ def read_header(path: Path) -> Header:
     check_file(path)
     try:
         with path.open("rb") as file:
-            return _Parser(path, file).header()
+            return parse_header(path, file.read, os.fstat(file.fileno()).st_size)
     except OSError as error:
         raise PredictorError(f"cannot read {path}: {error.strerror}; check its disk") from error
 
 
+def parse_header(path: Path, read: Callable[[int], bytes], file_size: int) -> Header:
+    """`read` gives the next bytes of the file, from its start."""
+    return _Parser(path, read, file_size).header()
+
+
+def _with_ternary_sizes(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Prism's older files have Q2_0's number on blocks of 128 weights in 34 bytes. Only the offsets tell."""
+    in_order = sorted(tensors.values(), key=lambda own: own.offset)
+    spaces = [(own, after.offset - own.offset) for own, after in pairwise(in_order) if own.kind == "Q2_0"]
+    if not any(space < own.size for own, space in spaces):
+        return tensors
+    return {
+        name: own._replace(kind=LONG_TERNARY, size=own.size // 36 * 34)
+        if own.kind == "Q2_0" and own.shape[-1] % 128 == 0
+        else own
+        for name, own in tensors.items()
+    }
+
+
 class _Parser:
-    def __init__(self, path: Path, file: BinaryIO) -> None:
-        self._path, self._file = path, file
-        self._file_size = os.fstat(file.fileno()).st_size
+    def __init__(self, path: Path, read: Callable[[int], bytes], file_size: int) -> None:
+        self._path, self._read, self._file_size = path, read, file_size
         self._end = min(self._file_size, MAX_HEADER_BYTES)
         self._position = self._values_read = 0
 
@@ -96,7 +119,7 @@ class _Parser:
         alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
         if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
             raise damaged(self._path, f"general.alignment is {alignment!r:.40}")
-        return Header(metadata, self._placed(tensors, alignment), self._position)
+        return Header(metadata, self._placed(_with_ternary_sizes(tensors), alignment), self._position)
 
     def _check_signature(self) -> None:
         if not b"GGUF".startswith(self._take(min(4, self._file_size))):
@@ -120,15 +143,14 @@ class _Parser:
             raise damaged(self._path, f"{name!r:.80} has {rank} dimensions")
         shape = struct.unpack(f"<{rank}Q", self._take(8 * rank))[::-1]
         code, offset = self._integer(4), self._integer(8)
-        if code not in GGML_QUANT_SIZES:
+        if code not in _KINDS:
             raise PredictorError(
                 f"{name!r:.80} in {self._path} is of tensor kind {code}, which the gguf package does not "
                 "know; use another quantization of the model, such as Q8_0 or Q4_0"
             )
-        kind = GGMLQuantizationType(code)
-        block_weights, block_bytes = GGML_QUANT_SIZES[kind]
+        kind, block_weights, block_bytes = _KINDS[code]
         if 0 in shape or shape[-1] % block_weights:
-            raise damaged(self._path, f"{name!r:.80} is {kind.name} with shape {list(shape)}")
+            raise damaged(self._path, f"{name!r:.80} is {kind} with shape {list(shape)}")
         return StoredTensor(self._path, kind, shape, offset, math.prod(shape) // block_weights * block_bytes)
 
     def _placed(self, tensors: dict[str, StoredTensor], alignment: int) -> dict[str, StoredTensor]:
@@ -177,4 +199,4 @@ class _Parser:
         if self._position > self._end:
             limit = "the end of the file" if self._end == self._file_size else f"{MAX_HEADER_BYTES >> 20} MiB"
             raise damaged(self._path, f"its header runs past {limit}")
-        return self._file.read(size)
+        return self._read(size)

@@ -9,6 +9,7 @@ from typing import Any
 from predictor.checkpoints.base import EMBEDDING, OUTPUT
 from predictor.checkpoints.gguf.config import GgufSettings, usual_config
 
+_MLP = ("gate", "up", "down")
 # N is a layer's number.
 USUAL_MODULES = {
     "token_embd": EMBEDDING,
@@ -25,6 +26,10 @@ USUAL_MODULES = {
     "blk.N.ffn_gate": "model.layers.N.mlp.gate_proj",
     "blk.N.ffn_up": "model.layers.N.mlp.up_proj",
     "blk.N.ffn_down": "model.layers.N.mlp.down_proj",
+    "blk.N.ffn_gate_inp": "model.layers.N.mlp.gate",
+    "blk.N.ffn_gate_inp_shexp": "model.layers.N.mlp.shared_expert_gate",
+    **{f"blk.N.ffn_{own}_exps": f"model.layers.N.mlp.experts.{own}_proj" for own in (*_MLP, "gate_up")},
+    **{f"blk.N.ffn_{own}_shexp": f"model.layers.N.mlp.shared_expert.{own}_proj" for own in _MLP},
 }
 _BEFORE_ROPE = ("attn_q", "attn_k", "attn_q_norm", "attn_k_norm")
 _LAYER_NUMBER = re.compile(r"(?<=\.)(0|[1-9][0-9]*)(?=\.)")
@@ -36,6 +41,8 @@ class GgufNaming:
     pairs_rows: bool = False  # a RoPE head's rows i and i + head_dim / 2 are stored as 2i and 2i + 1
     modules: Mapping[str, str] = field(default_factory=dict)  # beside USUAL_MODULES, or in their place
     read_config: Callable[[GgufSettings], dict[str, Any]] = usual_config
+    needs: str | None = None  # a setting without which a file is not of this family
+    adds_one_to_norms: bool = False  # to their stored weights
 
     def module_of(self, stored: str) -> str | None:
         """transformers' name for a module of the file."""

@@ -1,15 +1,19 @@
 """A GGUF model's tensors under transformers' names, and in its layout."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from predictor.checkpoints.gguf.config import ROPE_DIVISORS
+from predictor.checkpoints.gguf.config import ROPE_TENSORS
 from predictor.checkpoints.gguf.file import FLOAT_KINDS, GgufFile
 from predictor.checkpoints.gguf.naming import GgufNaming
+from predictor.checkpoints.head_order import HeadOrder, rope_order
 from predictor.errors import PredictorError
+
+_VISION = ("v.", "mm.")
 
 
 class GgufWeights:
@@ -22,7 +26,7 @@ class GgufWeights:
             stored, _, part = name.rpartition(".")
             if module := naming.module_of(stored):
                 self._names.append(f"{module}.{part}")
-            elif name != ROPE_DIVISORS:
+            elif name not in ROPE_TENSORS and not name.startswith(_VISION):
                 raise PredictorError(
                     f"{file.path} has the tensor {name!r:.80}, which is not supported in a "
                     f"{naming.architecture} model; use a model without it"
@@ -48,7 +52,8 @@ class GgufWeights:
         return FLOAT_KINDS[kind].name if kind in FLOAT_KINDS else kind
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        return self._rows(self._file.read, name, start, stop)
+        rows = self._rows(self._file.read, name, start, stop)
+        return rows - 1 if self._naming.adds_one_to_norms and name.endswith("norm.weight") else rows
 
     def read_blocks(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
         return self._rows(self._file.read_blocks, name, start, stop)
@@ -60,10 +65,11 @@ class GgufWeights:
         self, read: Callable[[str, int, int | None], NDArray[Any]], name: str, start: int, stop: int | None
     ) -> NDArray[Any]:
         stored, head = self.stored_name(name), self._head_dim
-        rows = range(self._file.shape(stored)[0])[start:stop]
-        if not self._naming.is_paired(stored.rpartition(".")[0]) or not rows:
+        if not self._naming.is_paired(stored.rpartition(".")[0]):
             return read(stored, start, stop)
-        first = rows.start - rows.start % head
-        whole_heads = read(stored, first, rows.stop + -rows.stop % head)
-        order = np.arange(len(whole_heads)).reshape(-1, head // 2, 2).transpose(0, 2, 1).ravel()
-        return whole_heads[order[rows.start - first : rows.stop - first]]
+        count = self._file.shape(stored)[0]
+        order, rows = (
+            HeadOrder(rope_order(head, head // 2, is_interleaved=True), count),
+            range(count)[start:stop],
+        )
+        return order.read(partial(read, stored), rows.start, rows.stop)
