@@ -1,8 +1,10 @@
 """GGUF files for tests, written by the gguf package, and llama.cpp's programs where they are on PATH."""
 
 import json
+import re
 import shutil
 import subprocess
+from collections import defaultdict
 
 import gguf
 import numpy as np
@@ -12,6 +14,32 @@ from safetensors.numpy import load_file
 from tests.tiny_model import CHAT_TEMPLATE, SPECIAL_TOKENS
 
 ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
+GGUF_NAMES = {"mistral": "llama", "mixtral": "llama", "gemma3_text": "gemma3", "ernie4_5_moe": "ernie4_5-moe"}
+GGUF_NAMES |= {"qwen2_moe": "qwen2moe", "qwen3_moe": "qwen3moe"}
+PAIRED = ("llama", "granite", "granitemoe", "smollm3")
+# Each with the keys of config.json that may hold it.
+SETTINGS = {
+    "block_count": "num_hidden_layers n_layer",
+    "context_length": "max_position_embeddings n_positions",
+    "embedding_length": "hidden_size n_embd",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads n_head",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.layer_norm_epsilon": "layer_norm_epsilon",
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "expert_count": "num_local_experts num_experts moe_num_experts",
+    "expert_used_count": "num_experts_per_tok moe_k",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "leading_dense_block_count": "moe_layer_start_index",
+    "interleave_moe_layer_step": "moe_layer_interval",
+}
 needs_llama_cpp = pytest.mark.skipif(
     not all(shutil.which(f"llama-{tool}") for tool in ("tokenize", "quantize", "debug")),
     reason="llama.cpp's programs are not on PATH",
@@ -65,34 +93,74 @@ def stored_as(weight, kind):
 def write_gguf(path, folder, kind="F32", metadata=(), tensors=(), **options):
     """Converts a tiny model's folder. `metadata` and `tensors` add to the file's, or replace them."""
     config = json.loads((folder / "config.json").read_text())
-    architecture = config["model_type"].replace("mistral", "llama")
-    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    settings = {
-        "block_count": config["num_hidden_layers"],
-        "context_length": config["max_position_embeddings"],
-        "embedding_length": config["hidden_size"],
-        "feed_forward_length": config["intermediate_size"],
-        "attention.head_count": config["num_attention_heads"],
-        "attention.head_count_kv": config["num_key_value_heads"],
-        "attention.key_length": head_dim,
-        "attention.value_length": head_dim,
-        "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
-        "rope.freq_base": config.get("rope_parameters", config)["rope_theta"],
-    }
+    architecture = GGUF_NAMES.get(config["model_type"], config["model_type"])
+    settings = _settings(architecture, config)
     own = {f"{architecture}.{key}": value for key, value in settings.items()}
     own |= {"general.architecture": architecture, **_tokenizer_metadata(folder)}
     names = gguf.get_tensor_name_map(
-        ARCHITECTURES.get(architecture, gguf.MODEL_ARCH.QWEN3), config["num_hidden_layers"]
+        ARCHITECTURES.get(architecture, gguf.MODEL_ARCH.QWEN3), settings["block_count"]
     )
     stored = {}
+    for name, weight in _converted(architecture, folder, settings["attention.key_length"]):
+        name = name if name.startswith("blk.") else names.get_name(name, try_suffixes=(".weight", ".bias"))
+        is_small = weight.ndim == 1 or re.search("gate_inp|position", name)
+        stored[name] = weight if is_small else stored_as(weight, kind)
+    rope = config.get("rope_parameters", {})
+    lists = [own for own in ("short", "long") if f"{own}_factor" in rope]
+    stored |= {f"rope_factors_{own}.weight": np.float32(rope[f"{own}_factor"]) for own in lists}
+    return write_file(path, own | dict(metadata), stored | dict(tensors), **options)
+
+
+def _settings(architecture, config):
+    """What llama.cpp's converter writes."""
+    settings = {
+        key: next((config[name] for name in names.split() if config.get(name) is not None), None)
+        for key, names in SETTINGS.items()
+    }
+    head_dim = config.get("head_dim") or settings["embedding_length"] // settings["attention.head_count"]
+    settings |= {"attention.key_length": head_dim, "attention.value_length": head_dim}
+    if architecture == "gpt2":
+        return settings | {"feed_forward_length": 4 * config["n_embd"]}
+    rope = config.get("rope_parameters", config)
+    if architecture.startswith("gemma") or config["model_type"] == "mixtral":
+        settings["attention.sliding_window"] = config["sliding_window"]
+    if "full_attention" in rope:
+        settings["rope.freq_base_swa"], rope = rope["sliding_attention"]["rope_theta"], rope["full_attention"]
+    if rope.get("rope_type") in ("linear", "yarn"):
+        settings |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
+    if architecture == "phi3":
+        settings["rope.dimension_count"] = int(head_dim * rope["partial_rotary_factor"])
+    settings["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
+    settings["rope.scaling.attn_factor"] = rope.get("attention_factor")
+    if shared := config.get("moe_num_shared_experts"):
+        settings["expert_shared_feed_forward_length"] = shared * config["moe_intermediate_size"]
+    return settings | {"rope.freq_base": rope["rope_theta"]}
+
+
+def _converted(architecture, folder, head_dim):
+    """Tensors as that converter lays them out. Experts have GGUF's names already."""
+    experts = defaultdict(dict)
     for name, weight in load_file(folder / "model.safetensors").items():
         weight = weight.astype(np.float32)
-        if architecture == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
-            halves = weight.reshape(-1, 2, head_dim // 2, weight.shape[1])
+        if architecture in PAIRED and re.search(r"[qk]_proj\.", name):
+            halves = weight.reshape(-1, 2, head_dim // 2, *weight.shape[1:])
             weight = np.stack([halves[:, 0], halves[:, 1]], axis=2).reshape(weight.shape)
-        stored_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        stored[stored_name] = stored_as(weight, kind) if weight.ndim == 2 else weight
-    return write_file(path, own | dict(metadata), stored | dict(tensors), **options)
+        if found := re.search(r"layers\.(\d+).*experts\.(\d+)\.(\w+)", name):
+            part = {"w1": "gate", "w2": "down", "w3": "up"}.get(found[3], found[3].removesuffix("_proj"))
+            experts[f"blk.{found[1]}.ffn_{part}_exps.weight"][int(found[2])] = weight
+        elif "input_linear" in name:
+            for part, half in zip(("gate", "up"), np.split(weight, 2, axis=1), strict=True):
+                yield f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight", np.ascontiguousarray(half)
+        elif "correction" in name:
+            yield f"blk.{name.split('.')[2]}.exp_probs_b.bias", weight.ravel()
+        elif "shared_expert_gate" in name:
+            yield name, weight.ravel()
+        elif ".c_" in name:
+            yield name, np.ascontiguousarray(weight.T)
+        else:
+            yield name, weight + 1 if architecture.startswith("gemma") and "norm" in name else weight
+    for name, each in experts.items():
+        yield name, np.stack([each[number] for number in sorted(each)])
 
 
 def _tokenizer_metadata(folder):

@@ -42,22 +42,34 @@ class Attention:
     def feed(self, sequence, start, count, draft=None):
         return Feed([0] * count, start, self.tables[sequence], draft or Draft([]))
 
-    def run(self, qkv, plan, window=0):
+    def run(self, qkv, plan, window=0, **variant):
         """`plan` is a Plan, or feeds of sequences 0 and 1 in order."""
         ops, plan = self.ops, plan if isinstance(plan, Plan) else flatten(plan, self.ops).plan
+        given = {
+            name: ops.tensor(own) if isinstance(own, np.ndarray) else own for name, own in variant.items()
+        }
+        frequencies = ops.tensor(self.frequencies)
         out = run_attention(
-            ops, ops.tensor(qkv), ops.tensor(self.frequencies), plan, self.cache, 1, self.heads, window
+            ops, ops.tensor(qkv), frequencies, plan, self.cache, 1, self.heads, window, **given
         )
         what = f"{self.cache.shape}, {self.heads} heads, window {window}"
-        assert_close(out.numpy(), self.reference(qkv, plan, window), TOLERANCES[self.cache.shape.dtype], what)
+        assert_close(
+            out.numpy(),
+            self.reference(qkv, plan, window, **variant),
+            TOLERANCES[self.cache.shape.dtype],
+            what,
+        )
         return out.numpy()
 
-    def reference(self, qkv, plan, window, norms=(None, None)):
+    def reference(
+        self, qkv, plan, window, norms=(None, None), scale=0, soft_cap=0, magnitude=1, long_frequencies=0
+    ):
         _, kv_heads, head_dim, _, dtype, _ = self.cache.shape
         rows, extras = plan.rows.numpy(), plan.extras.numpy()
         *rotated, values = np.split(qkv.reshape(len(qkv), -1, head_dim), [self.heads, -kv_heads], 1)
-        angles = rows[:, 1].astype(np.float32)[:, None, None] * self.frequencies
-        cos, sin = np.cos(angles), np.sin(angles)
+        positions = rows[:, 1].astype(np.float32)[:, None, None]
+        angles = np.where(positions < 0, (-1 - positions) * long_frequencies, positions * self.frequencies)
+        cos, sin = (turn(angles) * np.where(self.frequencies, magnitude, 1) for turn in (np.cos, np.sin))
         for index, norm in enumerate(norms):
             low, high = np.split(rotated[index] if norm is None else rms_norm(rotated[index], norm), 2, -1)
             rotated[index] = np.concatenate([low * cos - high * sin, high * cos + low * sin], -1)
@@ -66,7 +78,8 @@ class Attention:
         for queries, (sequence, _, _, prefix, start, count) in zip(rotated[0], rows, strict=True):
             seen = np.concatenate([np.arange(prefix), extras[start : start + count]])[-window:]
             keys, values = self._stored[sequence, seen].transpose(1, 2, 0, 3)
-            weights = np.exp(queries.reshape(kv_heads, -1, head_dim) @ keys.swapaxes(1, 2) / head_dim**0.5)
+            scores = queries.reshape(kv_heads, -1, head_dim) @ keys.swapaxes(1, 2) * (scale or head_dim**-0.5)
+            weights = np.exp(soft_cap * np.tanh(scores / soft_cap) if soft_cap else scores)
             out.append((weights / weights.sum(-1, keepdims=True) @ values).ravel())
         return np.array(out)
 
@@ -97,6 +110,17 @@ def _trees_equal_their_paths(own, random, context, window, nodes=9):
     on_path = [0, *(node + 1 for node in path)]
     as_prompt = own.run(qkv[[*on_path, -1]], [own.feed(0, context, len(on_path) + 1)], window)
     assert_same(as_prompt, np.concatenate([rows[on_path], after]))
+
+
+def check_attention_with_a_cap_and_two_ropes(ops):
+    for dtype in ("float16", "float32"):
+        own = Attention(ops, dtype, 4, 2, 32, 16, 80)
+        own.frequencies[12:] = 0
+        plan = flatten([own.feed(0, 0, 70), own.feed(1, 0, 9)], ops).plan
+        rows = plan.rows.numpy().copy()
+        rows[70:, 1] = ~rows[70:, 1]
+        variant = {"scale": 0.3, "soft_cap": 2.0, "magnitude": 1.2, "long_frequencies": own.frequencies / 3}
+        own.run(normal(5, 79, own.width), plan._replace(rows=ops.tensor(rows)), **variant)
 
 
 def check_attention_of_every_shape(ops):

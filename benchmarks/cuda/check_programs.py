@@ -104,7 +104,7 @@ class RandomProgram:
         x, add, columns = self._any(), self._any(), self._random.permutation(WIDTH)[:5]
         picked = self._ops.tensor(columns.astype(np.float32))
         logits = self._add(code.Permute(5, self._values[0], picked), self._input[:, columns])
-        mixture = Mixture(self._ops, self._random.integers(2**31), self._format, 5, 2, WIDTH, 20)
+        mixture = Mixture(self._ops, int(self._random.integers(2**31)), self._format, 5, 2, WIDTH, 20)
         return self._add(
             mixture.instruction(x, logits, add),
             mixture.reference(self._of(x), self._of(logits)) + self._of(add),

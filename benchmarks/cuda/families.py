@@ -1,6 +1,7 @@
 """Each family in the product's table against transformers in float32, on a tiny random model."""
 
 import copy
+import re
 from functools import cache, partial
 
 import numpy as np
@@ -18,22 +19,33 @@ from predictor.model_loader.storage import QUANTIZED_FORMATS
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2, "int8": 6e-2, "int4": 6e-2}
 # A family takes those of these that its config has.
 VARIED = {"sliding_window": 40, "use_sliding_window": True, "max_window_layers": 1, "head_dim": 40}
+VARIED |= {"moe_intermediate_size": 40, "shared_expert_intermediate_size": 56, "query_pre_attn_scalar": 30}
+VARIED |= {"num_experts": 3, "num_local_experts": 3, "num_experts_per_tok": 2}
 
 
 @cache
-def saved(folder, model_type):
-    """Biases and norms are random too: initialisation leaves them at 0 and 1, which would hide mistakes."""
+def saved(folder, model_type, is_exact):
+    """Biases and norms are random too: initialisation leaves them at 0 and 1, which would hide mistakes.
+
+    Rounding could change a row's choice of experts, so it chooses all unless the arithmetic `is_exact`.
+    """
     torch.manual_seed(0)
     usual = transformers.AutoConfig.for_model(model_type)
-    varied = {key: value for key, value in VARIED.items() if hasattr(usual, key)}
+    wanted = VARIED if is_exact else VARIED | {"num_experts_per_tok": 3}
+    varied = {
+        usual.attribute_map.get(key, key): value for key, value in wanted.items() if hasattr(usual, key)
+    }
+    sizes = {key: value for key, value in TINY.items() if hasattr(usual, key)}
     special = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
-    config = transformers.AutoConfig.for_model(model_type, **TINY, **varied, **special)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    config = transformers.AutoConfig.for_model(model_type, **sizes, **varied, **special)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, dtype=torch.float32, attn_implementation="eager"
+    ).eval()
     for name, weight in model.named_parameters():
-        if "norm" in name:
+        if "norm" in name or ".ln_" in name:
             weight.data.uniform_(0.6, 1.6)
         else:
-            weight.data.normal_(std=1.1 / weight.shape[-1] ** 0.5 if weight.ndim == 2 else 0.5)
+            weight.data.normal_(std=1.1 / weight.shape[-1] ** 0.5 if weight.ndim > 1 else 0.5)
     model.save_pretrained(folder)
     write_tokenizer(folder, TINY["vocab_size"])
     return model
@@ -45,15 +57,21 @@ def as_stored(ops, model, quant_type):
         return model
     model, (in_layers, in_tables) = copy.deepcopy(model), QUANTIZED_FORMATS[quant_type]
     for name, weight in model.named_parameters():
-        if weight.ndim == 2:
-            matrix = packed(ops, weight.detach().numpy(), in_layers if ".layers." in name else in_tables)
-            weight.data = torch.from_numpy(stored(ops, matrix))
+        if weight.ndim > 1 and not re.search(r"(gate|router|wpe)\.weight|bias", name):
+            view = weight.data.T if ".c_" in name else weight.data  # GPT-2's are [inputs, outputs]
+            rows = view.reshape(-1, view.shape[-1]).contiguous().numpy()
+            matrix = packed(ops, rows, in_layers if re.search(r"\.\d+\.", name) else in_tables)
+            view.copy_(torch.from_numpy(stored(ops, matrix)).reshape(view.shape))
     return model
 
 
 def compare(rig, family, storage):
-    folder = rig.folder / family.model_type
-    reference, prompt = saved(folder, family.model_type), random_tokens(0, 66 if rig.is_emulated else 700)
+    is_exact = storage == "float32"
+    folder = rig.folder / f"{family.model_type}-{is_exact}"
+    reference, prompt = (
+        saved(folder, family.model_type, is_exact),
+        random_tokens(0, 44 if rig.is_emulated else 700),
+    )
     reference = as_stored(rig.ops, reference, STORAGES[storage].get("quant_type"))
     predictor = rig.predictor(folder, **STORAGES[storage], speculate_method="none", total_max_length=1024)
     count = 3 if rig.is_emulated else 32

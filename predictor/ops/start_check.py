@@ -1,7 +1,7 @@
 """A tiny model on the GPU and on the CPU, before the GPU is trusted with a real one.
 
 It goes through each weight format, each tile of rows, each head size of the attention kernels with both ways
-of merging, a tree's path, an adapter and the sampler.
+of merging, a tree's path, an adapter, experts and the sampler.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from predictor.errors import PredictorError
 from predictor.ops import program as code
 from predictor.ops.cuda import summary_of
+from predictor.ops.formats import LAYOUTS
 from predictor.ops.interface import Ops
 from predictor.ops.operands import CacheShape, LowRank, Matrix, MatrixShape, Plan, Sampling, Tensor
 from predictor.ops.row_settings import RowSettings
@@ -43,6 +44,8 @@ CASES = (
     # Long enough for the product's ring of stages to wrap, and wide enough for its largest blocks.
     Case("bfloat16", 128, 0.03, inner=9216, vocabulary=401 * 64),
 )
+# One for each kernel that takes only stored blocks. Each runs as a mixture of experts.
+BLOCK_CASES = ("Q2_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS")
 
 
 def check_against(gpu: Ops, cpu: Ops) -> None:
@@ -61,15 +64,46 @@ def _compare(gpu: Ops, cpu: Ops) -> None:
     for case in CASES:
         model = _TinyModel(gpu, case, noise)
         whole, expected = model.logits([ROWS]), _TinyModel(cpu, case, noise).logits([ROWS])
-        error = np.max(np.linalg.norm(whole - expected, axis=1) / np.linalg.norm(expected, axis=1))
-        if not error <= case.tolerance:
-            raise _failure(gpu, f"its {case.format} logits are {error:.1%} off the CPU's")
-        if model.logits(CHUNKS).tobytes() != whole.tobytes():
-            raise _failure(gpu, f"its {case.format} logits change with the row count")
+        _require_agreement(
+            gpu, f"{case.format} logits", whole, model.logits(CHUNKS), expected, case.tolerance
+        )
+    for format in BLOCK_CASES:
+        whole, few, expected = (
+            _mixture(ops, format, noise, rows) for ops, rows in ((gpu, 35), (gpu, 2), (cpu, 35))
+        )
+        _require_agreement(gpu, f"{format} experts", whole, few, expected, 0.1)
     for vocabulary in (5000, 5001):
         logits = 2 * noise[: 3 * vocabulary].reshape(3, -1)
         if not np.allclose(_summary(gpu, logits), _summary(cpu, logits), rtol=0, atol=1e-3):
             raise _failure(gpu, "it samples other tokens than the CPU")
+
+
+def _require_agreement(
+    gpu: Ops, what: str, whole: NDArray[Any], apart: NDArray[Any], expected: NDArray[Any], tolerance: float
+) -> None:
+    """`apart` is the first rows of `whole`, from smaller passes."""
+    error = np.max(np.linalg.norm(whole - expected, axis=1) / np.linalg.norm(expected, axis=1))
+    if not error <= tolerance:
+        raise _failure(gpu, f"its {what} are {error:.1%} off the CPU's")
+    if apart.tobytes() != whole[: len(apart)].tobytes():
+        raise _failure(gpu, f"its {what} change with the row count")
+
+
+def _mixture(ops: Ops, format: str, noise: NDArray[np.float32], rows: int) -> NDArray[np.float32]:
+    """Two experts, which are both chosen."""
+    width, layout = 256, LAYOUTS[format]
+    gate_up, down = ops.new_matrices(
+        [MatrixShape(format, 4 * width, width), MatrixShape(format, 2 * 64, width)]
+    )
+    for matrix in (gate_up, down):
+        size = matrix.outputs, width // layout.block * layout.block_bytes
+        blocks = np.random.default_rng(matrix.outputs).integers(256, size=size, dtype=np.uint8)
+        blocks[:, 1::2] = blocks[:, 1::2] & 0x83 | 0x14  # so that any float16 among them is about 0.001
+        ops.pack_blocks(matrix, blocks)
+    mixture = code.Experts(64, code.Value(0, width), code.Value(1, 2), 2, True, None, width, gate_up, down)
+    inputs = [ops.tensor(noise[: rows * own].reshape(rows, own)) for own in (width, 2)]
+    program = code.Program.of(code.Input(width, 0), code.Input(2, 1), mixture)
+    return np.asarray(ops.run(program, code.Call(inputs=inputs))[0].numpy())
 
 
 def _failure(gpu: Ops, symptom: str) -> PredictorError:
@@ -100,7 +134,7 @@ class _TinyModel:
                 self._matrix(working_type, RANK, HIDDEN), self._matrix(working_type, 2 * case.inner, RANK)
             )
             qkv = qkv._replace(bias=self._vector(qkv.width))
-            variant = (self._norm(head_dim), self._norm(head_dim), 70)
+            variant = (self._norm(head_dim), self._norm(head_dim), 70, 0.1, 3.0, 1.1)
         frequencies = ops.tensor(np.geomspace(1, 1e-3, head_dim // 2, dtype=np.float32))
         mixed = self._add(
             code.Attention(out.inputs, self._add(qkv), frequencies, HEADS, code.Group(0), 0, *variant)

@@ -6,12 +6,12 @@ import os
 import numpy as np
 import pytest
 
+from benchmarks.cuda.check_products import KERNELS
 from predictor.cli.main import main
 from predictor.errors import PredictorError
 from predictor.ops import framework, loading, start_check
 from predictor.ops.cuda import CudaOps
 from predictor.ops.framework import paddle
-from predictor.ops.operands import FORMAT_BITS
 from predictor.training.network import FROZEN, Network
 
 pytestmark = pytest.mark.cuda
@@ -84,7 +84,7 @@ def test_a_gpu_that_computes_wrongly_is_not_used(gpu_paddle, monkeypatch, caplog
 
 
 def test_the_check_covers_every_format():
-    assert {case.format for case in start_check.CASES} == set(FORMAT_BITS)
+    assert {*(case.format for case in start_check.CASES), *start_check.BLOCK_CASES} == set(KERNELS)
 
 
 def test_only_our_card_has_its_pool_emptied(gpu_paddle, ops, monkeypatch):

@@ -1,10 +1,12 @@
 import copy
+import functools
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers
 from safetensors.numpy import load_file, save_file
 
 from predictor.evaluation.internals import engine_of
@@ -27,6 +29,23 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 ORIGINAL = {"original_max_position_embeddings": 32}
 SLIDING = {"use_sliding_window": True, "sliding_window": 9}
 ALTERNATING = ["sliding_attention", "full_attention", "sliding_attention"]
+YARN = {"rope_type": "yarn", "factor": 16.0, **ORIGINAL}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.1, 1.2, 1.5, 1.7, 2.0],
+    "long_factor": [1.0, 2.0, 4.0, 8.0, 16.0, 32.0],
+    "attention_factor": 1.2,
+}
+UNTIED = {"tie_word_embeddings": False}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.15}
+GRANITE |= {"logits_scaling": 1.5, "rms_norm_eps": 0.01}
+GEMMA = {"head_dim": 24, "query_pre_attn_scalar": 24, "sliding_window": 9}
+GEMMA_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 2e4},
+}
 MODELS = {
     "Llama 2, linear": (
         "llama",
@@ -40,15 +59,46 @@ MODELS = {
     "Qwen2, upper layers slide": ("qwen2", SLIDING | {"max_window_layers": 1}),
     "Qwen3, layer_types": ("qwen3", SLIDING | {"layer_types": ALTERNATING, "head_dim": 32}),
     "Qwen3, YaRN": ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 16.0, **ORIGINAL}}),
+    "Qwen3, biases": ("qwen3", {"attention_bias": True, "head_dim": 16}),
+    "Llama, biases and YaRN": ("llama", {"attention_bias": True, "mlp_bias": True, "rope_scaling": YARN}),
+    "GPT-2": ("gpt2", {}),
+    "GPT-2, scaled by layer": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 72, **UNTIED}),
+    "Granite": ("granite", GRANITE),
+    "Granite, biases": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "Granite MoE": ("granitemoe", GRANITE | {"intermediate_size": 40, "tie_word_embeddings": True}),
+    "Gemma 2": ("gemma2", GEMMA | {"attn_logit_softcapping": 4.0, "final_logit_softcapping": 3.0}),
+    "Gemma 3": ("gemma3_text", GEMMA | {"num_hidden_layers": 7, "rope_parameters": GEMMA_ROPES}),
+    "Gemma 3, layer_types": (
+        "gemma3_text",
+        GEMMA | {"layer_types": ALTERNATING, "query_pre_attn_scalar": 50},
+    ),
+    "Phi-4-mini": ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 256}),
+    "Phi-3": ("phi3", {"sliding_window": 9, "intermediate_size": 88}),
+    "SmolLM3": ("smollm3", {"num_hidden_layers": 5}),
+    "SmolLM3, a window": ("smollm3", SLIDING | {"no_rope_layers": [1, 0, 1], "rope_scaling": YARN}),
+    "ERNIE 4.5": ("ernie4_5", {"head_dim": 24}),
+    "ERNIE 4.5, biases": ("ernie4_5", {"head_dim": 16, "use_bias": True, **UNTIED}),
+    "ERNIE 4.5 MoE": ("ernie4_5_moe", {}),
+    "Mixtral": ("mixtral", {}),
+    "Mixtral, a window": ("mixtral", {"sliding_window": 9, "num_experts_per_tok": 3}),
+    "Qwen2-MoE": ("qwen2_moe", {}),
+    "Qwen2-MoE, some dense": ("qwen2_moe", SLIDING | {"mlp_only_layers": [1], "norm_topk_prob": True}),
+    "Qwen3-MoE": ("qwen3_moe", {"norm_topk_prob": True}),
+    "Qwen3-MoE, some dense": ("qwen3_moe", SLIDING | {"decoder_sparse_step": 2}),
 }
+# One of each family, which a GGUF file can describe whole.
+FIRSTS = [*{kind: name for name, (kind, _) in reversed(MODELS.items())}.values()]
+IN_GGUF = sorted({*FIRSTS, "Mistral, no window", "Qwen3, YaRN"} - {"Mistral", "Qwen3, layer_types"})
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    return {
-        name: save_with_transformers(tmp_path_factory.mktemp("family"), kind, **copy.deepcopy(settings))
-        for name, (kind, settings) in MODELS.items()
-    }
+    @functools.cache
+    def save(name):
+        kind, settings = MODELS[name]
+        return save_with_transformers(tmp_path_factory.mktemp("family"), kind, **copy.deepcopy(settings))
+
+    return save
 
 
 def test_every_family_has_a_model_here():
@@ -59,8 +109,8 @@ def test_every_family_has_a_model_here():
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_equal_those_of_transformers(saved, monkeypatch, name, kernels):
     monkeypatch.setenv("PREDICTOR_KERNELS", kernels)
-    predictor = load(saved[name], batch_size=2, prefill_chunk_size=50, max_length=12)
-    assert distance(predictor, load_reference(saved[name])) < 1e-4
+    predictor = load(saved(name), batch_size=2, prefill_chunk_size=50, max_length=12)
+    assert distance(predictor, load_reference(saved(name))) < 1e-4
 
 
 def test_a_new_file_is_all_that_a_family_needs_in_any_format(tmp_path, add_family):
@@ -93,7 +143,7 @@ def test_a_new_file_is_all_that_a_family_needs_in_any_format(tmp_path, add_famil
 
 def test_the_comparison_sees_a_window_that_is_one_too_long(saved, tmp_path):
     longer = save_with_transformers(tmp_path, "mistral", **MODELS["Mistral"][1] | {"sliding_window": 8})
-    assert distance(load(longer), load_reference(saved["Mistral"])) > 0.1
+    assert distance(load(longer), load_reference(saved("Mistral"))) > 0.1
 
 
 def test_qwen2_without_layer_types_slides_from_max_window_layers(tmp_path):
@@ -107,15 +157,23 @@ def test_qwen2_without_layer_types_slides_from_max_window_layers(tmp_path):
 @pytest.mark.parametrize("storage", [{}, {"quant_type": "weight_only_int4"}], ids=str)
 @pytest.mark.parametrize("name", MODELS)
 def test_trees_stay_bit_equal_past_the_window(saved, name, storage):
-    require_bit_equal_trees(saved[name], storage)
+    require_bit_equal_trees(saved(name), storage)
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize(
-    "family", [own for own in all_families() if own.gguf], ids=lambda family: family.name
-)
-def test_a_gguf_file_gives_the_logits_of_llama_cpp(tmp_path, family):
-    require_logits_of_llama_cpp(save_with_transformers(tmp_path / "model", family.model_type, head_dim=16))
+@pytest.mark.parametrize("name", IN_GGUF)
+def test_a_gguf_file_gives_the_logits_of_llama_cpp(saved, tmp_path, name):
+    require_logits_of_llama_cpp(shutil.copytree(saved(name), tmp_path / "model"))
+
+
+@pytest.mark.parametrize("name", IN_GGUF)
+def test_a_gguf_file_gives_the_answers_of_its_folder(saved, tmp_path, name):
+    assert (
+        distance(
+            load(write_gguf(tmp_path / "model.gguf", saved(name)), max_length=4), load_reference(saved(name))
+        )
+        < 1e-4
+    )
 
 
 def test_the_example_in_the_manual_is_a_whole_family_for_transformers(olmo2, tmp_path, monkeypatch):
@@ -142,7 +200,8 @@ def require_logits_of_llama_cpp(folder):
     path, prompt = write_gguf(folder / "model.gguf", folder), "the cat sat on the mat"
     feed = Feed(list(prompt.encode()), 0, [0, 1])
     ours = engine_of(load(path)).runner.logits([feed]).numpy()[0]
-    np.testing.assert_allclose(ours, llama_cpp_logits(path, prompt), atol=1e-3)
+    has_gelu = "gelu" in (folder / "config.json").read_text()  # which llama.cpp looks up in float16
+    np.testing.assert_allclose(ours, llama_cpp_logits(path, prompt), atol=1e-2 if has_gelu else 1e-3)
 
 
 def require_bit_equal_trees(folder, storage):
@@ -221,18 +280,43 @@ def test_a_mistake_in_a_familys_file_shows_as_it_is_recorded(add_family, good, b
         record(SIZES | {"model_type": "olmo2"})
 
 
-def test_a_layer_without_rope_and_a_module_in_two_matrices_agree_with_transformers(tmp_path, add_family):
-    source = (
-        Path(llama.__file__).read_text(encoding="utf-8").replace("LlamaForCausalLM", "SmolLM3ForCausalLM")
+def test_a_module_may_be_in_two_matrices(saved, tmp_path, add_family):
+    source = Path(llama.__file__).read_text(encoding="utf-8").replace('"llama"', '"twice"')
+    extra = '    g.linear(x, layer["self_attn.q_proj"].matrix(64))\n'
+    add_family("twice", source.replace("    qkv = project_qkv", f"{extra}    qkv = project_qkv"))
+    folder = shutil.copytree(saved("Llama 3"), tmp_path / "model")
+    change_settings(folder / "config.json", model_type="twice")
+    assert distance(load(folder), load_reference(saved("Llama 3"))) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["Granite MoE", "Qwen2-MoE", "ERNIE 4.5 MoE"])
+def test_experts_load_as_transformers_holds_them_too(saved, tmp_path, name):
+    reference = load_reference(saved(name))
+    reference.save_pretrained(shutil.copytree(saved(name), tmp_path / "fused"), save_original_format=False)
+    assert any(
+        key.endswith("experts.gate_up_proj") for key in load_file(tmp_path / "fused/model.safetensors")
     )
-    source = source.replace('model_type="llama"', 'model_type="smollm3"').replace(
-        "    return g.attention(project_qkv(g, config, layer, x), config.num_heads, config.rope)",
-        '    g.linear(x, layer["self_attn.q_proj"].matrix(64))\n'
-        '    rope = config.rope if config.get("no_rope_layers")[layer.layer] else config.no_rope\n'
-        "    return g.attention(project_qkv(g, config, layer, x), config.num_heads, rope)",
+    assert distance(load(tmp_path / "fused", max_length=4), reference) < 1e-4
+
+
+@pytest.mark.parametrize("is_original", [True, False])
+@pytest.mark.parametrize("wrapper", ["gemma3", "llava"])
+def test_a_multimodal_checkpoint_loads_as_its_text_model(saved, tmp_path, wrapper, is_original):
+    text = saved({"gemma3": "Gemma 3", "llava": "Llama 3"}[wrapper])
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        wrapper, text_config=json.loads((text / "config.json").read_text()), vision_config=vision
     )
-    add_family("with_nope", source)
-    folder = save_with_transformers(
-        tmp_path / "model", "smollm3", no_rope_layers=[1, 0, 1], pad_token_id=None
-    )
-    assert distance(load(folder), load_reference(folder)) < 1e-4
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    model.model.language_model.load_state_dict(load_reference(text).model.state_dict())
+    model.save_pretrained(shutil.copytree(text, tmp_path / "whole"), save_original_format=is_original)
+    assert distance(load(tmp_path / "whole", max_length=4), load_reference(text)) < 1e-4
+
+
+def test_gpt2_drafts_up_to_its_last_position(tmp_path):
+    folder = save_with_transformers(tmp_path, "gpt2", n_positions=len(PROMPTS[0]) + 21)
+    plain = load(folder, **SAMPLED, max_length=30, src_length=len(PROMPTS[0])).generate(PROMPTS[:1])
+    drafter = TreeOracle(PROMPTS[:1], plain, length=12, right=10)
+    drafted = load(folder, drafter, "exact", **SAMPLED, max_length=30, src_length=len(PROMPTS[0]))
+    assert answers(drafted.generate(PROMPTS[:1])) == answers(plain)
+    assert len(plain[0].token_ids) == 21

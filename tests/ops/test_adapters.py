@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from benchmarks.cuda.check_products import fitted
 from predictor.ops.loading import load_ops
 from predictor.ops.operands import LowRank
-from tests.ops.operands import FORMATS, assert_same_bits, fitted, linear, low_rank, normal, packed, unpacked
+from tests.ops.operands import FORMATS, assert_same_bits, linear, low_rank, normal, packed, unpacked
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -1,5 +1,6 @@
 import numpy as np
 
+from benchmarks.cuda.check_attention import check_attention_with_a_cap_and_two_ropes
 from benchmarks.cuda.check_programs import require_agreement
 from predictor.ops.program import Call, Input, Linear, Program, Take, Value
 from tests.ops.operands import normal, packed
@@ -13,6 +14,11 @@ def test_random_programs_agree_with_numpy(ops):
 def test_their_twin_does_too(twin):
     for seed in range(30):
         require_agreement(twin, seed, "float32", 1e-4)
+
+
+def test_attention_with_a_cap_and_two_ropes_agrees_with_numpy(ops, twin):
+    for each in (ops, twin):
+        check_attention_with_a_cap_and_two_ropes(each)
 
 
 def test_what_follows_an_empty_list_of_rows_is_not_run(ops, twin):
