@@ -20,6 +20,7 @@ from predictor.model_loader.loading import open_checkpoint
 OURS, LLAMA_CPP = "ours", "llama_cpp"
 GGML_PEERS = (LLAMA_CPP, "ik_llama_cpp")
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
+MODELS["granite"] = "ibm-granite/granite-3.1-1b-a400m-instruct"
 NGRAM = {
     "speculate_method": "inference_with_reference",
     "speculate_max_ngram_size": 3,
@@ -68,7 +69,7 @@ class Arena(contextlib.ExitStack):
         self.target_format = OWN_FORMAT.get(format, format)
         self.model = Path(model).name
         self.checkpoint = open_checkpoint(MODELS.get(model, model), record)
-        self._gguf_folder = (options.gguf_folder or options.cache_folder).absolute()
+        self.gguf_folder = (options.gguf_folder or options.cache_folder).absolute()
         self.tuned: dict[str, dict[str, Any]] = {}  # each peer's fastest settings for decoding
         self._workers: dict[str, Worker | NotRunError] = {}
 
@@ -76,7 +77,7 @@ class Arena(contextlib.ExitStack):
         """The GGUF file that we load, if the format has one. llama.cpp writes a missing one as it starts."""
         if format not in SHARED_FILE_FORMATS:
             return None
-        path = gguf_path(self._gguf_folder, self.model, format)
+        path = gguf_path(self.gguf_folder, self.model, format)
         if not path.exists():
             try:
                 self.worker(LLAMA_CPP)
@@ -85,12 +86,13 @@ class Arena(contextlib.ExitStack):
         return str(path)
 
     def new_worker(self, engine: str, format: str) -> Worker:
+        """In float32, ours holds the values of a shared file, if that is what is measured."""
         setup = {
-            "folder": (engine == OURS and self.shared_file(format)) or str(self.checkpoint.folder),
+            "folder": (engine == OURS and self.shared_file(self.format)) or str(self.checkpoint.folder),
             "model": self.model,
             "format": format,
             "threads": self.options.threads,
-            "gguf": str(self._gguf_folder),
+            "gguf": str(self.gguf_folder),
             "cache": str(self.options.cache_folder.absolute()),
             "end_tokens": sorted(self.checkpoint.end_token_ids),
         }

@@ -46,7 +46,11 @@ def measure_prefill(arena: Arena) -> None:
         about = arena.worker(side.engine).about["description"]
         arena.report.figure(f"{side.name}, tokens/s", speed, ".0f", note=about * (side.engine != OURS))
     for side, speed in zip(sides[1:], speeds[1:], strict=True):
-        target = Target(targets.PREFILL[arena.target_format]) if side.engine == LLAMA_CPP else None
+        target = (
+            targets.prefill_over_llama_cpp(arena.model, arena.target_format)
+            if side.engine == LLAMA_CPP
+            else None
+        )
         if (side.engine, arena.format) == ("ctranslate2", "int8"):
             target = targets.INT8_PREFILL_OVER_CTRANSLATE2
         arena.report.figure(f"{length} tokens, over {side.engine}", speeds[0] / speed, target=target)
@@ -117,7 +121,10 @@ def measure_batch(arena: Arena) -> None:
 def measure_divergence(arena: Arena) -> None:
     report, ids = arena.report, arena.bare_prompt(arena.options.kl_tokens)["ids"]
     windows = [ids[start : start + WINDOW] for start in range(0, len(ids) - 1, WINDOW)]
-    digest = hashlib.sha256(json.dumps([arena.checkpoint.fingerprint(), windows]).encode()).hexdigest()
+    shared = arena.shared_file(arena.format)
+    digest = hashlib.sha256(
+        json.dumps([arena.checkpoint.fingerprint(), shared, windows]).encode()
+    ).hexdigest()
     path = arena.options.cache_folder.absolute() / f"{arena.model}-float32-{digest[:16]}.npy"
     if not path.exists():
         with contextlib.closing(arena.new_worker(OURS, "float32")) as reference:
@@ -136,5 +143,6 @@ def measure_divergence(arena: Arena) -> None:
     target = None
     if theirs:
         report.figure("KL over llama_cpp's lowest", ours / min(theirs), target=targets.DIVERGENCE)
-        target = Target(round(arena.worker(LLAMA_CPP).about["bits_per_weight"], 3), at_most=True)
+        theirs_bits = round(arena.worker(LLAMA_CPP).about["bits_per_weight"], 3)
+        target = Target(theirs_bits * (targets.MEMORY_OVER_FILE if shared else 1), at_most=True)
     report.figure("bits a weight", bits, ".3f", target)

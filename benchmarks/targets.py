@@ -15,10 +15,11 @@ class Target(NamedTuple):
 OWN_FORMAT = {"Q8_0": "int8", "Q4_0": "int4"}
 BANDWIDTH_SHARE = {"bf16": 0.85, "int8": 0.85, "int4": 0.75}
 ROW_COSTS = {4: {"bf16": 1.1, "int8": 1.25, "int4": 1.7}, 8: {"bf16": 1.7, "int8": 2.2, "int4": 3.0}}
-PREFILL = {"bf16": 1.4, "int8": 2.0, "int4": 2.0, "Q1_0": 1.0}
 BATCH_OF_EIGHT = Target(4)
 DIVERGENCE = Target(1.1, at_most=True)
 FIRST_TOKEN_SECONDS = Target(1, at_most=True)  # less the import of Paddle
+FIRST_TOKEN_OVER_LLAMA_CPP = Target(1.5, at_most=True)
+MEMORY_OVER_FILE, MIB_BEYOND_FILE = 1.05, Target(550, at_most=True)
 INT8_PREFILL_OVER_CTRANSLATE2 = Target(1.15)
 OVERHEAD_MB = Target(600, at_most=True)
 DRAFTING_SHARE = Target(0.03, at_most=True)
@@ -34,17 +35,27 @@ OVER_OWN_PLAIN = {
     ("1.7B", "bf16", "auto with a draft model", "spec_bench"): 2.1,
     ("1.7B", "bf16", "auto with a draft model", "edits"): 4,
     ("360M", "bf16", "ngram", "edits"): 3,
+    ("granite", "Q4_K_M", "auto", "spec_bench"): 1.2,
+    ("granite", "Q4_K_M", "auto", "edits"): 2,
+    ("granite", "int8", "auto", "spec_bench"): 1.2,
+    ("granite", "int8", "auto", "edits"): 2,
 }
 OVER_FASTEST_PEER = {  # without AVX-512, and with it
     ("360M", "bf16", "auto", "spec_bench"): (2.2, 3),
     ("360M", "int8", "auto", "spec_bench"): (2.2, 3),
     ("360M", "bf16", "auto", "edits"): (1.5, 1.5),
     ("360M", "int8", "auto", "edits"): (1.5, 1.5),
+    ("1.7B", "Q4_K_M", "auto", "spec_bench"): (2, 2.5),
+    ("1.7B", "Q4_K_M", "auto", "edits"): (2.5, 4.5),
 }
 
 
 def over_fastest_peer(key: tuple[str, str, str, str], kernels: str) -> Target | None:
     return Target(OVER_FASTEST_PEER[key]["avx512" in kernels]) if key in OVER_FASTEST_PEER else None
+
+
+def prefill_over_llama_cpp(model: str, format: str) -> Target:
+    return Target(1.5 if model == "granite" else {"bf16": 1.4, "Q1_0": 1.0}.get(format, 2.0))
 
 
 def plain_over_llama_cpp(model: str, format: str) -> Target:

@@ -47,11 +47,15 @@ int main() {
     for (const auto& [name, format] : {std::pair{"bf16", Format::kBfloat16},
                                        {"int8", Format::kInt8},
                                        {"int6", Format::kInt6},
-                                       {"int4", Format::kInt4}, {"Q4_K", Format::kQ4_K}, {"Q5_K", Format::kQ5_K}, {"Q6_K", Format::kQ6_K}}) {
+                                       {"int4", Format::kInt4},
+                                       {"Q4_K", Format::kQ4_K},
+                                       {"Q5_K", Format::kQ5_K},
+                                       {"Q6_K", Format::kQ6_K}}) {
       const Matrix weight{memory.Get<uint8_t>(4 * values.size()), format, kOutputs / kPanel, kInputs / kGroup,
                           format == Format::kBfloat16};
       kernels->pack({IsStoredOnly(format) ? static_cast<void*>(blocks.data()) : values.data(),
- IsStoredOnly(format) ? format : Format::kFloat32, kOutputs, kInputs, weight, 0}, team);
+                     IsStoredOnly(format) ? format : Format::kFloat32, kOutputs, kInputs, weight, 0},
+                    team);
       std::printf("%s %s:", kernels->name, name);
       for (int rows : kRows) {
         const LinearJob job{values.data(), rows, kInputs, {}, weight, out.data(), kOutputs};

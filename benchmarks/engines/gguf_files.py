@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 # In these formats every engine loads the same file. In the others, we load the checkpoint itself.
-SHARED_FILE_FORMATS = ("Q8_0", "Q4_0", "Q1_0")
+SHARED_FILE_FORMATS = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "Q1_0")
 KINDS = {"bf16": "bf16", "int8": "Q8_0", "int4": "Q4_0"} | {kind: kind for kind in SHARED_FILE_FORMATS}
 
 
@@ -18,7 +18,7 @@ def gguf_path(gguf_folder: str | Path, model: str, kind: str) -> Path:
 
 
 def gguf_file(folder: str, gguf_folder: str, model: str, kind: str) -> str:
-    """MODEL-KIND.gguf, written if it isn't there. `kind` is bf16, f16, Q8_0, Q4_0 or Q1_0."""
+    """MODEL-KIND.gguf, written if it isn't there. `kind` is bf16, f16 or a shared format."""
     path = gguf_path(gguf_folder, model, kind)
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -45,6 +45,8 @@ def _convert(folder: Path, target: str, kind: str) -> None:
     from safetensors.numpy import load_file
 
     config = json.loads((folder / "config.json").read_bytes())
+    if config["model_type"] != "llama":
+        raise ValueError(f"write {target.removesuffix('.part')} with llama.cpp's converter")
     writer = gguf.GGUFWriter(target, "llama")
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
     _describe_model(writer, config)

@@ -52,7 +52,7 @@ class Engine:
 
     def _sizes(self) -> dict[str, float]:
         model = self._runner.model
-        parts, ops = list(_arrays([model.embedding, model.products])), model.ops
+        parts, ops = list(_arrays(model.instructions)), model.ops
         count = size = 0
         for part in {id(part): part for part in parts}.values():
             is_matrix = isinstance(part, Matrix)

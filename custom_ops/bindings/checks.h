@@ -106,9 +106,10 @@ inline Matrix AsMatrix(const Tensor& tensor, const char* name, Format format, in
                               : FloatFormat(tensor, name) == format && Size(tensor, 2) == kPanel * kGroup,
           name, "is not a packed matrix");
   if (outputs == kAnySize) outputs = int64_t{matrix.panels} * kPanel;
-  Require(Size(tensor, 0) == experts * RoundUp(outputs, experts > 1 ? 2 * kPanel : padding.outputs) / kPanel &&
-              matrix.groups == RoundUp(inputs, padding.inputs) / kGroup,
-          name, "has the wrong shape");
+  Require(
+      Size(tensor, 0) == experts * RoundUp(outputs, experts > 1 ? 2 * kPanel : padding.outputs) / kPanel &&
+          matrix.groups == RoundUp(inputs, padding.inputs) / kGroup,
+      name, "has the wrong shape");
   Require(Span(format) == 1 || inputs % (Span(format) * kGroup) == 0, name, "needs whole blocks of inputs");
   return matrix;
 }

@@ -59,11 +59,11 @@ class ProgramReader {
     const int opcode = Word();
     width_ = InRange(Word(), 1, kLongestAxis);
     using Reader = Instruction (ProgramReader::*)();
-    static constexpr Reader kReaders[] = {&ProgramReader::ReadInput, &ProgramReader::ReadEmbed,
-                                          &ProgramReader::ReadTake,  &ProgramReader::ReadLinear,
-                                          &ProgramReader::ReadNorm,  &ProgramReader::ReadElementwise,
-                                          &ProgramReader::ReadJoin,  &ProgramReader::ReadAttention,
-&ProgramReader::ReadPermute, &ProgramReader::ReadExperts};
+    static constexpr Reader kReaders[] = {&ProgramReader::ReadInput,   &ProgramReader::ReadEmbed,
+                                          &ProgramReader::ReadTake,    &ProgramReader::ReadLinear,
+                                          &ProgramReader::ReadNorm,    &ProgramReader::ReadElementwise,
+                                          &ProgramReader::ReadJoin,    &ProgramReader::ReadAttention,
+                                          &ProgramReader::ReadPermute, &ProgramReader::ReadExperts};
     return (this->*kReaders[InRange(opcode, 0, std::size(kReaders) - 1)])();
   }
 

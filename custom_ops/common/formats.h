@@ -1,7 +1,8 @@
 // The formats of a weight matrix, as in predictor/ops/formats.py.
 //
 // An integer weight is scale * level + offset. A "group" is 32 inputs of one output, and its weights share a
-// scale and an offset, unless the format cuts it into two "parts". A "span" is the groups of one stored block.
+// scale and an offset, unless the format cuts it into two "parts". A "span" is the groups of one stored
+// block.
 #pragma once
 
 #include <cstddef>
@@ -64,6 +65,10 @@ struct Layout {
   constexpr bool HasOffsets() const { return scaling >= Scaling::kMinimum; }
   constexpr bool HasTable() const { return table != Table::kNone; }
   constexpr int LevelBits() const { return HasTable() ? 8 : bits; }
+
+  // What the CPU takes off each code. Short codes' sums fit 16 bits as they are, and an offset can take the
+  // rest.
+  constexpr int Centre() const { return HasOffsets() && bits <= 4 ? 0 : 1 << (LevelBits() - 1); }
 
   constexpr int HalfFields() const {
     if (scaling == Scaling::kNone || scaling == Scaling::kPower) return 0;
@@ -135,7 +140,8 @@ void WithFormat(Format format, const Visit& visit) {
 
 constexpr bool HaveSameCodes(Format a, Format b) {
   const Layout first = LayoutOf(a), second = LayoutOf(b);
-  return first.bits == second.bits && first.parts == second.parts && first.HasTable() == second.HasTable();
+  return first.bits == second.bits && first.parts == second.parts && first.HasTable() == second.HasTable() &&
+         first.Centre() == second.Centre();
 }
 
 // The first format that `are_alike` can't tell from this one. They share their kernels.

@@ -149,7 +149,7 @@ struct Attention {
 
   bool RotatesLike(const Attention& other) const {
     return plan.rows == other.plan.rows && rope.frequencies == other.rope.frequencies &&
- rope.long_frequencies == other.rope.long_frequencies && rope.magnitude == other.rope.magnitude &&
+           rope.long_frequencies == other.rope.long_frequencies && rope.magnitude == other.rope.magnitude &&
            head_dim == other.head_dim;
   }
 

@@ -1,8 +1,8 @@
 // The blocks that files store, and the scales that their fields give. A row is a run of blocks, with no
 // alignment.
 //
-// Both devices include this inside their own namespace, where Words, Ints and Floats are one output's number on
-// a GPU and a vector of outputs' on the CPU. It needs ToFloats, AsFloats and PREDICTOR_INLINE too.
+// Both devices include this inside their own namespace, where Words, Ints and Floats are one output's number
+// on a GPU and a vector of outputs' on the CPU. It needs ToFloats, AsFloats and PREDICTOR_INLINE too.
 
 // `word(at)` gives the four bytes from that one on.
 template <Format kFormat, typename Reader>

@@ -58,7 +58,8 @@ class Interpreter {
     static thread_local Scratch scratch;
     float* inner = scratch.Get<float>(static_cast<size_t>(pairs) * (own.inner + out.width));
     float* results = inner + static_cast<size_t>(pairs) * own.inner;
-    LinearJob up{program_[own.x].data, pairs, program_[own.x].width, {}, own.gate_up, inner, own.inner, own.gate};
+    LinearJob up{
+        program_[own.x].data, pairs, program_[own.x].width, {}, own.gate_up, inner, own.inner, own.gate};
     LinearJob down{inner, pairs, own.inner, {}, own.down, results, out.width};
     up.sources = routes.sources.data();
     up.runs = down.runs = routes.runs.data();

@@ -32,10 +32,10 @@ struct ItemJob {
   const void* queries;
   LayerCache cache;
   int heads, sharing, head_dim;
-  unsigned window;  // above any length if there is none
+  unsigned window;              // above any length if there is none
   float soft_cap, inverse_cap;  // in base 2, or 0
-  float* partials;  // [partial][heads][KernelHead]
-  float2* weights;  // [partial][heads]: the largest score and the total weight
+  float* partials;              // [partial][heads][KernelHead]
+  float2* weights;              // [partial][heads]: the largest score and the total weight
   Activations out;
 
   ON_DEVICE int InTable(int table, unsigned position) const {

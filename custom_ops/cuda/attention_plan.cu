@@ -187,8 +187,9 @@ StagedPlan StagePlan(const Plan& plan, const Cache& cache, int heads, std::vecto
   const Item* items;
   const SplitRow* split_rows;
   std::tie(staged.tokens, staged.tables, staged.extras, items, split_rows) =
-      device.StageAs(Scratch::kPlan, copy, SpanOf(planner.tokens), HostSpan<int32_t>{plan.tables, sequences * plan.table_width},
-                   SpanOf(planner.extras), SpanOf(planner.items), SpanOf(planner.split_rows));
+      device.StageAs(Scratch::kPlan, copy, SpanOf(planner.tokens),
+                     HostSpan<int32_t>{plan.tables, sequences * plan.table_width}, SpanOf(planner.extras),
+                     SpanOf(planner.items), SpanOf(planner.split_rows));
   for (Schedule& schedule : staged.schedules) {
     schedule.whole.data = items, items += schedule.whole.count;
     schedule.split.data = items, items += schedule.split.count;

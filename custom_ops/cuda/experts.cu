@@ -48,7 +48,8 @@ __global__ void __launch_bounds__(kLanes) RouteKernel(Job job) {
     kept += weight = __shfl_sync(kAllLanes, weight, best % kLanes);
     if (rank % kLanes == lane) pairs[rank] = {best, 0, weight};
   }
-  for (int rank = lane; router.renormalises && rank < router.chosen; rank += kLanes) pairs[rank].weight /= kept;
+  for (int rank = lane; router.renormalises && rank < router.chosen; rank += kLanes)
+    pairs[rank].weight /= kept;
 }
 
 // One block.

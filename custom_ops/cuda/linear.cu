@@ -71,7 +71,8 @@ __global__ void __launch_bounds__(kThreads) GateKernel(GateJob job) {
   job.parts.Sum<true>(up, blockIdx.x, column + 16, 4);
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    if (first + i < job.out.inputs) job.out.Store(blockIdx.x, first + i, {Activate(job.gate, gate[i]) * up[i]});
+    if (first + i < job.out.inputs)
+      job.out.Store(blockIdx.x, first + i, {Activate(job.gate, gate[i]) * up[i]});
 }
 
 struct ConvertJob {
@@ -120,15 +121,16 @@ void Norm(const NormJob& job, Device& device) {
                dim3(job.rows, job.norm.weight ? 1 : runs), RoundUp(CeilDiv(eights, runs), kLanes), job);
 }
 
-Parts Project(const Activations& x, const Rows& rows, const Matrix& weight, const LowRank& adapter, Device& device) {
+Parts Project(const Activations& x, const Rows& rows, const Matrix& weight, const LowRank& adapter,
+              Device& device) {
   const Parts parts = MultiplyInParts(x, rows, weight, adapter.IsPresent(), Scratch::kParts, device);
   if (adapter.IsPresent())  // its product is the last part
     Adapt(x, rows, adapter, const_cast<float*>(parts.data) + (parts.count - 1) * parts.step, device);
   return parts;
 }
 
-void ProjectGated(const Activations& x, const Rows& rows, const Matrix& weight, const LowRank& adapter, Function gate,
-                   const Activations& out, Device& device) {
+void ProjectGated(const Activations& x, const Rows& rows, const Matrix& weight, const LowRank& adapter,
+                  Function gate, const Activations& out, Device& device) {
   if (!adapter.IsPresent() && x.type != Format::kFloat32 && out.type == x.type)
     return Multiply({weight, x, rows, 1, nullptr, 0, out, gate}, device);
   const GateJob job{Project(x, rows, weight, adapter, device), gate, out};

@@ -7,11 +7,12 @@
 namespace predictor::cuda {
 
 // x @ weight^T + the adapter's product, valid until the next call.
-Parts Project(const Activations& x, const Rows& rows, const Matrix& weight, const LowRank& adapter, Device& device);
+Parts Project(const Activations& x, const Rows& rows, const Matrix& weight, const LowRank& adapter,
+              Device& device);
 
 // gate(g) * u of the same, without its padding.
-void ProjectGated(const Activations& x, const Rows& rows, const Matrix& weight, const LowRank& adapter, Function gate,
-                   const Activations& out, Device& device);
+void ProjectGated(const Activations& x, const Rows& rows, const Matrix& weight, const LowRank& adapter,
+                  Function gate, const Activations& out, Device& device);
 
 // The residual, RMSNorm and rounding. Each pointer may be null, which leaves its step out.
 struct NormJob {

@@ -97,7 +97,8 @@ __device__ void ReadFloats(const PackJob& job, int row, int group, Group& out) {
   constexpr float kHalf = 1ULL << (Bits(kFormat) - 1);
   for (int i = 0; i < kGroup; ++i) out.values[i] = ReadSource(job, row, group * kGroup + i);
   if (!IsInteger(kFormat)) return;
-  if (kFormat == Format::kInt1) return void(out.scales[0] = ToSixteenBits(true, MeanMagnitude(job, row, group)));
+  if (kFormat == Format::kInt1)
+    return void(out.scales[0] = ToSixteenBits(true, MeanMagnitude(job, row, group)));
   out.scales[0] = ToSixteenBits(true, ChooseScale(out.values, kHalf));
   const float inverse = Reciprocal(FromSixteenBits(true, out.scales[0]));
   for (int i = 0; i < kGroup; ++i) out.values[i] = Level(out.values[i] * inverse, kHalf);
@@ -163,7 +164,7 @@ __global__ void EmbedKernel(EmbedPass pass) {
 void Pack(PackJob job, Device& device) {
   const bool is_blocks = IsInteger(job.source_format);
   const size_t bytes = job.rows * (is_blocks ? StoredRowBytes(job.source_format, job.inputs)
-                                           : static_cast<size_t>(job.inputs) * Bits(job.source_format) / 8);
+                                             : static_cast<size_t>(job.inputs) * Bits(job.source_format) / 8);
   job.source = std::get<0>(device.Stage(HostSpan<uint8_t>{static_cast<const uint8_t*>(job.source), bytes}));
   WithFormat(job.weight.format, [&](auto format) {
     const dim3 grid(Steps(job.weight), CeilDiv(job.rows, kPanel));

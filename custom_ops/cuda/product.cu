@@ -103,8 +103,8 @@ ON_DEVICE uint64_t DescribeInputs(uint32_t address) {
 
 // The warp's strips of its group's tile, times its rows, which start at `first_row` of the block's.
 template <Format kFormat, int kRows, bool kIsHopper, int kStrips, int kSums>
-ON_DEVICE void MultiplyStages(float (&sums)[kStrips][kSums], const Ring& ring, int first_strip,
-                              int first_row, const uint4& table) {
+ON_DEVICE void MultiplyStages(float (&sums)[kStrips][kSums], const Ring& ring, int first_strip, int first_row,
+                              const uint4& table) {
   using Own = Tile<kFormat, kRows, kIsHopper>;
   constexpr bool kIsHalf = kFormat == Format::kFloat16;
   constexpr int kUnrolled = Own::kSteps > 2 ? Own::kSteps : 2;
@@ -269,7 +269,8 @@ void MultiplyAs(const ProductJob& job, Device& device) {
   const int stage_bytes = Own::kInputBytes + groups * Own::kWeightBytes;
   const int stages = std::clamp(budget / resident / stage_bytes, 2, kMostStages);
   device.Chain("a product", ProductKernel<kFormat, kRows, kIsHopper>, grid,
-               kGroupThreads * groups + Own::kCopiers, Pass{job, stages, groups, TableOf(job.weight.format)}, stages * stage_bytes);
+               kGroupThreads * groups + Own::kCopiers, Pass{job, stages, groups, TableOf(job.weight.format)},
+               stages * stage_bytes);
 }
 
 }  // namespace

@@ -45,7 +45,8 @@ __global__ void __launch_bounds__(kTileStrips* kLanes) Float32ProductKernel(Prod
 void MultiplyFloat32(const ProductJob& job, Device& device) {
   const int rows = job.rows.count > 4 ? 16 : 4;
   device.Chain("a product", rows == 4 ? Float32ProductKernel<4> : Float32ProductKernel<16>,
-               dim3(CeilDiv(job.rows.count, rows), Tiles(job.weight), job.part_count), kTileStrips * kLanes, job);
+               dim3(CeilDiv(job.rows.count, rows), Tiles(job.weight), job.part_count), kTileStrips * kLanes,
+               job);
 }
 
 }  // namespace predictor::cuda

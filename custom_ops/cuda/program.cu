@@ -27,8 +27,7 @@ const T* Next(const Program& program, Value value) {
 bool FeedsAttention(const Program& program, Value value) {
   const auto* own = program[value].As<program::Linear>();
   const auto* next = Next<program::Attention>(program, value);
-  return own && !own->gate && own->add == kNone && next && next->qkv == value &&
-         program[value].readers == 1;
+  return own && !own->gate && own->add == kNone && next && next->qkv == value && program[value].readers == 1;
 }
 
 bool FeedsProduct(const Program& program, Value value) {
@@ -79,7 +78,8 @@ class Interpreter {
       if (feeds_attention || feeds_norm) return;
       Norm({out.rows, out.width, residual_, std::exchange(parts_, {}), out.data, {}, {}, {}}, device_);
     }
-    if (own.bias) Elementwise({Function::kAdd, out.data, own.bias, 0, out.rows, out.width, out.data}, device_);
+    if (own.bias)
+      Elementwise({Function::kAdd, out.data, own.bias, 0, out.rows, out.width, out.data}, device_);
   }
 
   void Run(const program::Norm& own, const Instruction& out) {
@@ -88,20 +88,21 @@ class Interpreter {
 
   void Run(const program::Elementwise& own, const Instruction& out) {
     const bool is_vector = own.y == kNone;
-    Elementwise({own.function, program_[own.x].data,
-                 is_vector ? own.vector : program_[own.y].data, is_vector ? 0 : out.width, out.rows,
-                 out.width, out.data},
+    Elementwise({own.function, program_[own.x].data, is_vector ? own.vector : program_[own.y].data,
+                 is_vector ? 0 : out.width, out.rows, out.width, out.data},
                 device_);
   }
 
   void Run(const program::Permute& own, const Instruction& out) {
-    Permute({program_[own.x].data, own.columns, out.rows, program_[own.x].width, out.width, out.data}, device_);
+    Permute({program_[own.x].data, own.columns, out.rows, program_[own.x].width, out.width, out.data},
+            device_);
   }
 
   void Run(const program::Experts& own, const Instruction& out) {
     const Instruction& x = program_[own.x];
-    RunExperts(own, {x.data, program_[own.logits].data, own.add == kNone ? nullptr : program_[own.add].data,
-                     out.rows, x.width, out.width, out.data},
+    RunExperts(own,
+               {x.data, program_[own.logits].data, own.add == kNone ? nullptr : program_[own.add].data,
+                out.rows, x.width, out.width, out.data},
                device_);
   }
 

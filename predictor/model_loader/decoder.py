@@ -13,7 +13,7 @@ from predictor.model_loader.families import record
 from predictor.model_loader.weights import load_weights
 from predictor.ops.interface import Ops
 from predictor.ops.operands import Cache, CacheShape, Matrix, Tensor
-from predictor.ops.program import Call, Embed, Join, Linear, Program, Value
+from predictor.ops.program import Call, Embed, Instruction, Join, Linear, Program, Value
 from predictor.state.batch import FlatBatch
 
 
@@ -41,13 +41,17 @@ class Decoder:
         self._programs: dict[tuple[int, ...], Program] = {(): loaded.program}  # by the depths that they tap
 
     @property
+    def instructions(self) -> Sequence[Instruction]:
+        return self._loaded.program.instructions
+
+    @property
     def embedding(self) -> Matrix:
-        return next(own.table for own in self._loaded.program.instructions if isinstance(own, Embed))
+        return next(own.table for own in self.instructions if isinstance(own, Embed))
 
     @property
     def products(self) -> list[Linear]:
         """The last gives the logits."""
-        return [own for own in self._loaded.program.instructions if isinstance(own, Linear)]
+        return [own for own in self.instructions if isinstance(own, Linear)]
 
     @property
     def bytes_per_pass(self) -> int:

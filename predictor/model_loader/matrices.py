@@ -15,7 +15,7 @@ from predictor.ops import blocks
 from predictor.ops.interface import Ops
 from predictor.ops.operands import PANEL, Matrix, MatrixShape, round_up
 
-SLAB_WEIGHTS = 2 << 20
+SLAB_WEIGHTS = 8 << 20  # several huge pages, so that threads fault in different ones
 
 
 class Part(NamedTuple):

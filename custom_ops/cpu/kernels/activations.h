@@ -1,14 +1,18 @@
 // One row's 32 activations, in the form that a weight format multiplies by.
 struct FloatInputs {
+  static constexpr bool kHasRowScale = false;
+
   float values[kGroup];
 
-  PREDICTOR_INLINE void Fill(const Floats* x, float*) { std::memcpy(values, x, sizeof(values)); }
+  PREDICTOR_INLINE void Fill(const Floats* x, float*, float) { std::memcpy(values, x, sizeof(values)); }
 };
 
 struct Bf16Inputs {
+  static constexpr bool kHasRowScale = false;
+
   uint16_t values[kGroup];
 
-  PREDICTOR_INLINE void Fill(const Floats* x, float*) {
+  PREDICTOR_INLINE void Fill(const Floats* x, float*, float) {
     PREDICTOR_UNROLL
     for (int v = 0; v < kGroupVectors; ++v) {
       Store(values + v * kLanes, __builtin_convertvector(RoundToBf16(x[v]) >> 16, Shorts));
@@ -18,7 +22,8 @@ struct Bf16Inputs {
 
 template <Format kFormat>
 using InputsFor = std::conditional_t<
-    IsInteger(kFormat), IntegerInputs<LayoutOf(kFormat).LevelBits(), LayoutOf(kFormat).parts>,
+    IsInteger(kFormat),
+    IntegerInputs<LayoutOf(kFormat).LevelBits(), LayoutOf(kFormat).parts, LayoutOf(kFormat).Centre()>,
     std::conditional_t<kFormat == Format::kBfloat16 && kHasBf16Dot, Bf16Inputs, FloatInputs>>;
 
 // What an RMSNorm multiplies these values by, before its weights.
@@ -38,14 +43,22 @@ void PrepareRow(const LinearJob& job, int row, Inputs* prepared, int stride, flo
   const float* x = job.x + static_cast<size_t>(job.sources ? job.sources[row] : row) * job.inputs;
   const float factor = job.norm.weight ? NormFactor(x, job.inputs, job.norm.epsilon) : 1;
   const int parts = LayoutOf(job.weight.format).parts;
+  const auto load = [&, inputs = job.inputs, weight = job.norm.weight](int at) PREDICTOR_LAMBDA {
+    const int i = std::min(at, inputs);
+    const Floats values = LoadUpTo(x + i, inputs - i);
+    return weight ? values * factor * LoadUpTo(weight + i, inputs - i) : values;
+  };
+  Floats largest{}, poison{};  // rounding would hide a NaN or an infinity, so the scale carries it on
+  for (int i = 0; Inputs::kHasRowScale && i < job.inputs; i += 2 * kLanes) {
+    const Floats first = load(i), second = load(i + kLanes);
+    largest = Max(largest, Max(Abs(first), Abs(second)));
+    poison += first * 0.0f + second * 0.0f;
+  }
+  const float magnitude = FoldMax(largest) + FoldSum(poison);
   for (int group = 0; group < job.weight.groups; ++group, totals += parts) {
     Floats values[kGroupVectors];
     PREDICTOR_UNROLL
-    for (int v = 0; v < kGroupVectors; ++v) {
-      const int i = std::min(group * kGroup + v * kLanes, job.inputs);
-      values[v] = LoadUpTo(x + i, job.inputs - i);
-      if (job.norm.weight) values[v] = values[v] * factor * LoadUpTo(job.norm.weight + i, job.inputs - i);
-    }
-    prepared[static_cast<size_t>(group) * stride].Fill(values, totals);
+    for (int v = 0; v < kGroupVectors; ++v) values[v] = load(group * kGroup + v * kLanes);
+    prepared[static_cast<size_t>(group) * stride].Fill(values, totals, magnitude);
   }
 }

@@ -28,7 +28,9 @@ PREDICTOR_INLINE constexpr Piece PieceOf(int bits, int quad, int index) {
 // int1's bit stands for the code 0 or 2, which are the levels -1 and 1.
 constexpr int LowestBit(int bits) { return bits == 1; }
 
-PREDICTOR_INLINE constexpr uint32_t MaskOf(const Piece& piece, int at) { return 0x01010101U * ((1U << piece.bits) - 1) << at; }
+PREDICTOR_INLINE constexpr uint32_t MaskOf(const Piece& piece, int at) {
+  return 0x01010101U * ((1U << piece.bits) - 1) << at;
+}
 
 PREDICTOR_INLINE Words Shifted(Words bits, int left) { return left < 0 ? bits >> -left : bits << left; }
 

@@ -2,9 +2,9 @@
 #include "cpu/kernels/integer_inputs.h"
 
 // As in dots_wide.h. The dots are exact, so the odd row, which has no mate, gets the same bits from Dot.
-template <int kBits, int kParts, int kRows, int kVectors, typename Codes>
-PREDICTOR_INLINE void PartDots(const IntegerInputs<kBits, kParts>* x, int part, const Codes& load,
-                                Ints (&dots)[kRows][kVectors]) {
+template <int kBits, int kParts, int kCentre, int kRows, int kVectors, typename Codes>
+PREDICTOR_INLINE void PartDots(const IntegerInputs<kBits, kParts, kCentre>* x, int part, const Codes& load,
+                               Ints (&dots)[kRows][kVectors]) {
   // For two rows r and s, [r] is (r0 s0 r1 s1) and [s] is (r2 s2 r3 s3), by output.
   Ints sums[kRows][kVectors] = {};
   PREDICTOR_UNROLL

@@ -3,9 +3,9 @@
 
 // `load(quad, codes)` gives a quad's codes for each vector of outputs. The dots are exact, so the shape of a
 // tile changes no bit.
-template <int kBits, int kParts, int kRows, int kVectors, typename Codes>
-PREDICTOR_INLINE void PartDots(const IntegerInputs<kBits, kParts>* x, int part, const Codes& load,
-                                Ints (&dots)[kRows][kVectors]) {
+template <int kBits, int kParts, int kCentre, int kRows, int kVectors, typename Codes>
+PREDICTOR_INLINE void PartDots(const IntegerInputs<kBits, kParts, kCentre>* x, int part, const Codes& load,
+                               Ints (&dots)[kRows][kVectors]) {
   PREDICTOR_UNROLL
   for (int r = 0; r < kRows; ++r) {
     PREDICTOR_UNROLL

@@ -51,6 +51,7 @@ void Embed(const EmbedJob& job, Team& team) {
   const auto read = IsInteger(job.weight.format) ? ReadIntegerRow : ReadFloatRow;
   team.ForEach(job.rows, [&](int row) {
     const int token = job.tokens[row];
-    read(job.weight, token / kPanel, token % kPanel, job.inputs, job.out + static_cast<size_t>(row) * job.inputs);
+    read(job.weight, token / kPanel, token % kPanel, job.inputs,
+         job.out + static_cast<size_t>(row) * job.inputs);
   });
 }

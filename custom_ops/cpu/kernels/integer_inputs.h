@@ -3,14 +3,16 @@ template <int kBits>
 constexpr bool kCentresCodes = kBits == 8 && !kHasUnsignedDot;
 
 // A scale for each group, not each row: one outlier would otherwise flatten the rest of its row.
-template <int kBits, int kParts>
+template <int kBits, int kParts, int kCentre>
 struct IntegerInputs {
+  static constexpr bool kHasRowScale = false;
+
   int8_t values[kGroup];
   float scale;
-  int32_t biases[kParts];  // -(the weights' zero point) * sum(values)
+  int32_t biases[kParts];  // -kCentre * sum(values)
 
   // `totals` gets the sum of each part's rounded activations.
-  PREDICTOR_INLINE void Fill(const Floats* x, float* totals) {
+  PREDICTOR_INLINE void Fill(const Floats* x, float* totals, float) {
     Floats magnitudes = Abs(x[0]), poison = x[0] * 0.0f;
     PREDICTOR_UNROLL
     for (int v = 1; v < kGroupVectors; ++v) {
@@ -30,7 +32,7 @@ struct IntegerInputs {
     scale = is_finite ? largest / 127 : std::numeric_limits<float>::quiet_NaN();
     for (int part = 0; part < kParts; ++part) {
       const float sum = is_finite ? FoldSum(sums[part]) : 0;
-      biases[part] = kCentresCodes<kBits> ? 0 : -static_cast<int32_t>(sum) * (1 << (kBits - 1));
+      biases[part] = kCentresCodes<kBits> ? 0 : -static_cast<int32_t>(sum) * kCentre;
       totals[part] = sum * scale;
     }
   }

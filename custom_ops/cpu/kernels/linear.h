@@ -87,7 +87,8 @@ class Product {
     team.ForEach(job_.run_count * most_tiles,
                  [&](int task) { Prepare(job_.Run(task % job_.run_count), task / job_.run_count); });
     const int panels = CeilDiv(job_.outputs, OutputWidth(job_));  // an expert may end in one of padding
-    team.ForEach(job_.run_count * panels, [&](int task) { Multiply(job_.Run(task / panels), task % panels); });
+    team.ForEach(job_.run_count * panels,
+                 [&](int task) { Multiply(job_.Run(task / panels), task % panels); });
   }
 
  private:
@@ -102,7 +103,8 @@ class Product {
     const Tiles tiles(kFormat, run.rows, kMostRows);
     if (tile >= tiles.count) return;
     const int first = run.first_row + tiles.Start(tile), rows = tiles.Length(tile);
-    for (int r = 0; r < rows; ++r) PrepareRow(job_, first + r, InputsOf(first) + r, rows, TotalsOf(first + r));
+    for (int r = 0; r < rows; ++r)
+      PrepareRow(job_, first + r, InputsOf(first) + r, rows, TotalsOf(first + r));
   }
 
   void Multiply(const ExpertRun& run, int panel) const {
@@ -116,7 +118,7 @@ class Product {
     static thread_local Scratch scratch;
     if constexpr (IsInteger(kFormat)) {
       float* scales = scratch.Get<float>(2 * static_cast<size_t>(parts_) * kPanel);
-      read_scales_(weight_.Panel(stored), weight_.groups, 1 << (Bits(kFormat) - 1), scales, ahead);
+      read_scales_(weight_.Panel(stored), weight_.groups, layout_.Centre(), scales, ahead);
       view.scales = scales;
     } else if (weight_.is_compact) {
       view.spill = weight_.Spill(stored, 0);

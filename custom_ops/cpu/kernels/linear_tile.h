@@ -112,7 +112,8 @@ PREDICTOR_INLINE void AddCodes(Floats (&sums)[kRows][kVectors], const uint8_t* s
     for (int v = 0; v < kVectors; ++v) {
       const Floats own = Load<Floats>(scales + part * kPanel + v * kLanes);
       PREDICTOR_UNROLL
-      for (int r = 0; r < kRows; ++r) sums[r][v] = MulAdd(ToFloats(dots[r][v]), own * x[r].scale, sums[r][v]);
+      for (int r = 0; r < kRows; ++r)
+        sums[r][v] = MulAdd(ToFloats(dots[r][v]), x->kHasRowScale ? own : own * x[r].scale, sums[r][v]);
     }
   }
 }
@@ -166,7 +167,9 @@ __attribute__((noinline)) void MultiplyTile(const PanelView& panel, int first_ou
   PREDICTOR_UNROLL
   for (int r = 0; r < kRows; ++r) {
     PREDICTOR_UNROLL
-    for (int v = 0; v < kVectors; ++v)
+    for (int v = 0; v < kVectors; ++v) {
+      if constexpr (InputsFor<kFormat>::kHasRowScale) sums[r][v] *= x[r - kRows].scale;
       Store(out + r * kPanel + OutputOf<kFormat>(first_output, v), sums[r][v]);
+    }
   }
 }

@@ -148,7 +148,8 @@ void PackSigns(const PackJob& job, int panel) {
     }
     for (int v = 0; v < kPanelVectors; ++v) {
       const Floats mean = magnitudes[v] * (1.0f / (Span(kFormat) * kGroup));
-      StoreHalves(job.weight.Fields(stored, first / Span(kFormat)) + v * kLanes * 2, Clamp(mean, 0, kLargestHalf));
+      StoreHalves(job.weight.Fields(stored, first / Span(kFormat)) + v * kLanes * 2,
+                  Clamp(mean, 0, kLargestHalf));
     }
   }
 }
@@ -166,7 +167,8 @@ void Pack(const PackJob& job, Team& team) {
     for (int group = 0; group < weight.groups; ++group) {
       const SourceGroup source(job, panel, group);
       alignas(64) uint8_t plain[kPlainBytes];
-      uint8_t *scales = weight.Fields(stored, group), *to = weight.is_compact ? plain : weight.Codes(stored, group);
+      uint8_t *scales = weight.Fields(stored, group),
+              *to = weight.is_compact ? plain : weight.Codes(stored, group);
       for (int output = 0; output < kPanel; output += kLanes) {
         Floats weights[kGroup];
         source.Read(output, weights);

@@ -33,7 +33,7 @@ class StoredRun {
   }
 
  private:
-  Words words_[StoredRowBytes(Format::kInt8, kRunGroups * kGroup) / 4 + 1 + kLanes];
+  Words words_[StoredRowBytes(Format::kInt8, kRunGroups* kGroup) / 4 + 1 + kLanes];
 };
 
 template <Format kFormat>
@@ -45,7 +45,8 @@ void PackBlocksOf(const PackJob& job, int panel) {
   for (size_t first = 0; first < static_cast<size_t>(spans); first += kRunSpans) {
     const int count = std::min<int>(kRunSpans, spans - first);
     for (int output = 0; output < kPanel; output += kLanes) {
-      const StoredRun run(job, panel * kPanel + output, first * kLayout.block_bytes, count * kLayout.block_bytes);
+      const StoredRun run(job, panel * kPanel + output, first * kLayout.block_bytes,
+                          count * kLayout.block_bytes);
       uint8_t* fields = all_fields + first * FieldBytes(kFormat);
       uint8_t* codes = all_codes + first * kLayout.span * CodeBytes(kFormat) + output * 4;
       for (int span = 0; span < count; ++span, fields += FieldBytes(kFormat)) {
@@ -69,7 +70,8 @@ void PackBlocksOf(const PackJob& job, int panel) {
 void PackBlocks(const PackJob& job, Team& team) {
   void (*pack)(const PackJob&, int) = nullptr;
   WithFormat(job.weight.format, [&](auto format) {
-    if constexpr (LayoutOf(decltype(format)::value).block_bytes > 0) pack = PackBlocksOf<decltype(format)::value>;
+    if constexpr (LayoutOf(decltype(format)::value).block_bytes > 0)
+      pack = PackBlocksOf<decltype(format)::value>;
   });
   team.ForEach(CeilDiv(job.rows, kPanel), [&](int panel) { pack(job, panel); });
 }

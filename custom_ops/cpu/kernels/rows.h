@@ -25,7 +25,8 @@ void Norm(const NormJob& job, Team& team) {
       }
       const float factor = NormFactor(x, size, job.norm.norm.epsilon);
       for (int i = 0; i < size; i += kLanes) {
-        Floats values = LoadUpTo(x + i, size - i) * factor * LoadUpTo(job.norm.norm.weight + first + i, size - i);
+        Floats values =
+            LoadUpTo(x + i, size - i) * factor * LoadUpTo(job.norm.norm.weight + first + i, size - i);
         if (bias) values += LoadUpTo(bias + first + i, size - i);
         StoreUpTo(out + i, values, size - i);
       }

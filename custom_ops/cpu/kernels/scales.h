@@ -1,5 +1,5 @@
-// A panel's scales and offsets, worked out from its fields once for all its tiles. So a tile knows only how its
-// codes are packed, and many formats share it.
+// A panel's scales and offsets, worked out from its fields once for all its tiles. So a tile knows only how
+// its codes are packed, and many formats share it.
 
 // `out` gets [scales, and any offsets][parts of a row][kPanel]. AffineOf says what `centre` is.
 template <Format kFormat>
@@ -20,7 +20,8 @@ void ReadScalesOf(const uint8_t* fields, int groups, float centre, float* out, P
       PREDICTOR_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
         const auto byte = [&](int index) PREDICTOR_LAMBDA {
-          return LoadBytes(reinterpret_cast<const int8_t*>(fields) + ByteFieldAt(kFormat, index) + v * kLanes);
+          return LoadBytes(reinterpret_cast<const int8_t*>(fields) + ByteFieldAt(kFormat, index) +
+                           v * kLanes);
         };
         const Affine own = AffineOf<kFormat>(halves[0][v], halves[1][v], byte, part, centre);
         Store(out + v * kLanes, own.scale);
@@ -41,7 +42,8 @@ inline ReadScales ScaleReader(Format format) {
   return reader;
 }
 
-// An offset meets the sum of its part's activations. `offsets` is [parts][kPanel], and `totals` [kRows][parts].
+// An offset meets the sum of its part's activations. `offsets` is [parts][kPanel], and `totals`
+// [kRows][parts].
 template <int kRows, int kVectors>
 __attribute__((noinline)) void AddOffsets(const float* offsets, const float* totals, int parts,
                                           float (*out)[kPanel]) {
@@ -56,7 +58,8 @@ __attribute__((noinline)) void AddOffsets(const float* offsets, const float* tot
         const Floats total = Splat<Floats>(totals[static_cast<size_t>(r) * parts + part]);
         PREDICTOR_UNROLL
         for (int v = 0; v < kVectors; ++v)
-          sums[r][v] = AddProduct(sums[r][v], Load<Floats>(offsets + part * kPanel + first + v * kLanes), total);
+          sums[r][v] =
+              AddProduct(sums[r][v], Load<Floats>(offsets + part * kPanel + first + v * kLanes), total);
       }
     }
     PREDICTOR_UNROLL

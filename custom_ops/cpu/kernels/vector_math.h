@@ -114,7 +114,9 @@ PREDICTOR_INLINE Floats Exp(Floats x) {
 }
 
 // x * sigmoid(t)
-PREDICTOR_INLINE Floats TimesSigmoid(Floats x, Floats t) { return x / (1.0f + Exp(Clamp(-t, -80.0f, 80.0f))); }
+PREDICTOR_INLINE Floats TimesSigmoid(Floats x, Floats t) {
+  return x / (1.0f + Exp(Clamp(-t, -80.0f, 80.0f)));
+}
 
 PREDICTOR_INLINE Floats Tanh(Floats x) { return TimesSigmoid(Splat<Floats>(2.0f), x + x) - 1.0f; }
 

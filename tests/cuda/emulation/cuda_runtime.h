@@ -137,7 +137,8 @@ inline unsigned __float2uint_rz(float value) {
 inline unsigned __float2uint_rn(float value) { return __float2uint_rz(rintf(value)); }
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t picks) {
   uint32_t picked = 0;
-  for (int i = 0; i < 4; ++i) picked |= ((uint64_t{high} << 32 | low) >> (picks >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  for (int i = 0; i < 4; ++i)
+    picked |= ((uint64_t{high} << 32 | low) >> (picks >> 4 * i & 7) * 8 & 0xff) << 8 * i;
   return picked;
 }
 inline float __fdividef(float a, float b) { return a / b; }
