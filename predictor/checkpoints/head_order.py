@@ -1,4 +1,4 @@
-"""Rows of queries and keys in another order within each head. Their products with each other stay the same."""
+"""Rows of queries and keys in another order within each head. Their dot products stay the same."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -117,7 +117,7 @@ class Graph:
         self._layers[shape] += 1
         place = code.Group([*self._layers].index(shape)), self._layers[shape] - 1
         norms = _norm(query_norm, head_dim, order), _norm(key_norm, head_dim, order)
-        variant = (*norms, window, float(scale), float(soft_cap), rope.magnitude)
+        variant: Any = (*norms, window, float(scale), float(soft_cap), rope.magnitude)
         short, long = Constant(rope.frequencies), rope.long_frequencies and Constant(rope.long_frequencies)
         return self._add(code.Attention(heads * head_dim, qkv, short, heads, *place, *variant, long))
 

@@ -1,4 +1,4 @@
-"""Gemma 3: Gemma 2 with QK-norm for the scores' cap. Five layers in six slide, and have a RoPE of their own."""
+"""Gemma 3: Gemma 2 with QK-norm for the scores' cap. Five layers in six slide, with their own RoPE."""
 
 from functools import partial
 from typing import Any

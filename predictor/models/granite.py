@@ -43,8 +43,9 @@ def build(g: Graph, config: Config, w: Weights, feed_forward: llama.Branch | Non
 def gguf_config(settings: GgufSettings) -> dict[str, Any]:
     """To llama.cpp, a scale of 0 is none."""
     settings.expect("rope.scaling.finetuned", True)  # or else it leaves RoPE out
-    config = usual_config(settings) | {key: settings.take(stored) or None for key, stored in _SCALES.items()}
-    return config | {"attention_multiplier": config["attention_multiplier"] or config["head_dim"] ** -0.5}
+    config = usual_config(settings)
+    scales = {key: scale for key, stored in _SCALES.items() if (scale := settings.take(stored))}
+    return config | {"attention_multiplier": config["head_dim"] ** -0.5} | scales
 
 
 FAMILY = Family(
