@@ -32,8 +32,13 @@ def read_checkpoint(
     if hub_name := parse_hub_name(name):
         from predictor.checkpoints.hub import fetch_model  # a path need not wait for the hub's imports
 
-        check = partial(check_gguf, families=families, check_config=check_config, check_names=check_names)
-        path = fetch_model(hub_name, revision, check_config, check_names, check)
+        path = fetch_model(
+            hub_name,
+            revision,
+            lambda config: check_config(paddlenlp.family_config(config, families)),
+            lambda config, names: check_names(paddlenlp.family_config(config, families), names),
+            partial(check_gguf, families=families, check_config=check_config, check_names=check_names),
+        )
     elif revision is not None:
         raise PredictorError(f"revision is for a name on the hub, and {name} is a local path; leave it out")
     else:
@@ -51,15 +56,17 @@ def read_checkpoint(
 
 def _open_folder(name: str, folder: Path, families: Sequence[Naming], check: CheckConfig) -> Checkpoint:
     config = files.read_json(_require(folder, files.CONFIG))
-    model_types = [family.model_type for family in families]
-    is_paddlenlp = paddlenlp.holds_its_weights(folder, model_types)
-    config = text_config(paddlenlp.standard_config(config, is_paddlenlp))
+    model_types = {own for family in families for own in (family.model_type, family.paddle_type)}
+    is_paddlenlp = paddlenlp.holds_its_weights(folder, config, model_types)
+    config = paddlenlp.family_config(text_config(paddlenlp.standard_config(config, is_paddlenlp)), families)
     check(config)
     paths = files.weight_files(_require(folder, *files.WEIGHT_FILES))
     naming = next((family for family in families if family.describes(config)), None)
     weights: TensorSource
     if is_paddlenlp:
-        weights = stored = paddlenlp.PaddleNLPWeights(paths, config, model_types)
+        weights = stored = paddlenlp.PaddleNLPWeights(
+            paths, config, naming.paddle if naming else None, model_types
+        )
         if stored.has_own_output_layer:
             config["tie_word_embeddings"] = False
     else:

@@ -10,18 +10,22 @@ from numpy.typing import NDArray
 from predictor.checkpoints import files
 from predictor.checkpoints.base import EMBEDDING, OUTPUT, float_type
 from predictor.checkpoints.fingerprint import weights_fingerprint
+from predictor.checkpoints.naming import Naming, own_module
+from predictor.checkpoints.paddlenlp_naming import PaddleNaming
 from predictor.checkpoints.pdparams import index_pdparams
 from predictor.checkpoints.safetensors import describe_safetensors, index_safetensors
 from predictor.checkpoints.stored_array import StoredArray
 from predictor.errors import PredictorError
 
 VERSION_KEY = "paddlenlp_version"
+_FORMERS_KEY = "paddleformers_version"  # PaddleFormers succeeds PaddleNLP, and ERNIEKit saves through it
+_QUANTIZED_KEYS = ("weight_quantize_algo", "quant_type", "quant_method", "quantization", "dense_quant_type")
 
 _EMBEDDING, _OUTPUT = f"{EMBEDDING}.weight", f"{OUTPUT}.weight"
 _BAND_BYTES = 32 << 20
 
 
-def holds_its_weights(folder: Path, model_types: Collection[str]) -> bool:
+def holds_its_weights(folder: Path, config: Mapping[str, Any], model_types: Collection[str]) -> bool:
     """Whether a folder's weights are PaddleNLP's. A damaged file is reported when it is read."""
     first = files.first_present(folder, files.WEIGHT_FILES)
     if first is None or ".pdparams" in first.name:
@@ -30,36 +34,45 @@ def holds_its_weights(folder: Path, model_types: Collection[str]) -> bool:
         names, saved_as = describe_safetensors(files.weight_files(first)[0])
     except PredictorError:
         return False
-    if any(name.startswith("model.") for name in names):  # other programs write "np" too
-        return False
-    return saved_as in ("np", "pd") or any(_standard_name(name, model_types) != name for name in names)
-
-
-def _standard_name(name: str, model_types: Collection[str]) -> str:
-    """PaddleNLP begins a tensor's name with the model_type, where transformers has "model"."""
-    first, dot, rest = name.partition(".")
-    return f"model.{rest}" if dot and first in model_types else name
+    if any(name.startswith("model.") for name in names):
+        # Other programs write "np" too, and PaddleFormers adds torch_dtype to what it saves for PyTorch.
+        return saved_as == "np" and _FORMERS_KEY in config and "torch_dtype" not in config
+    starts = tuple(f"{model_type}." for model_type in model_types)
+    return saved_as in ("np", "pd") or any(name.startswith(starts) for name in names)
 
 
 def standard_config(raw: Mapping[str, Any], is_paddlenlp: bool = False) -> dict[str, Any]:
     """config.json without PaddleNLP's quirks. A config of PaddleNLP's always gets VERSION_KEY."""
     config = dict(raw)
-    if not is_paddlenlp and VERSION_KEY not in config:
+    if is_paddlenlp:
+        config.setdefault(VERSION_KEY, None)
+    if VERSION_KEY not in config and _FORMERS_KEY not in config:
         return config
-    config.setdefault(VERSION_KEY, None)
     quantization = config.get("quantization_config")  # older versions save it even when it is off
-    if isinstance(quantization, dict) and not any(
-        quantization.get(key) for key in ("weight_quantize_algo", "quant_type", "quant_method")
-    ):
+    if isinstance(quantization, dict) and not any(map(quantization.get, _QUANTIZED_KEYS)):
         del config["quantization_config"]
     if isinstance(config.get("architectures"), list):  # pipeline training saves the same tensors
         config["architectures"] = [str(name).removesuffix("Pipe") for name in config["architectures"]]
     return config
 
 
+def family_config(config: dict[str, Any], families: Sequence[Naming]) -> dict[str, Any]:
+    """One from `standard_config` as transformers would have it, with the defaults of its own writer."""
+    is_paddle = VERSION_KEY in config or _FORMERS_KEY in config
+    for family in families:
+        is_read = is_paddle or own_module(config) in family.paddle.config_also_in
+        if is_read and family.describes_for_paddle(config):
+            classes = [family.architecture] if config.get("architectures") else None
+            names = {"model_type": family.model_type, "architectures": classes}
+            quantized = {key: config[key] for key in ("quantization_config", "quantization") if key in config}
+            return names | family.paddle.read_config(config | names) | quantized
+    return config
+
+
 class _View(NamedTuple):
     """Some rows of a stored array: `length` of them from `first` on, in each group of `period`."""
 
+    name: str  # PaddleNLP's, as if no modules were fused
     array: StoredArray
     first: int
     length: int
@@ -80,31 +93,41 @@ class PaddleNLPWeights:
     """Reads slices straight from the files, whether pdparams or safetensors."""
 
     def __init__(
-        self, paths: Sequence[Path], config: Mapping[str, Any], model_types: Collection[str] = ()
+        self,
+        paths: Sequence[Path],
+        config: Mapping[str, Any],
+        naming: PaddleNaming | None = None,
+        model_types: Collection[str] = (),
     ) -> None:
-        """Tensors of these `model_types` are renamed. The others are for PaddleNLP's own code to run."""
+        """Without a `naming` there is only `stored`, for PaddleNLP's own code to run."""
         self._folder = paths[0].parent
         self.stored: dict[str, StoredArray] = {}  # under PaddleNLP's own names
         for path in paths:
             self.stored |= index_pdparams(path) if path.suffix == ".pdparams" else index_safetensors(path)
-        arrays = {
-            _standard_name(name, model_types): array
+        self._views: dict[str, _View] = {}
+        self._bands: dict[tuple[StoredArray, int], NDArray[Any]] = {}
+        self.has_own_output_layer = False
+        if naming is None:
+            return
+        names = {
+            naming.rename(name, model_types): name
             for name, array in self.stored.items()
             if array.shape and array.nbytes
         }
         # A tied output layer is the embedding, [vocabulary, hidden]. Some families ignore the setting.
-        output, embedding = arrays.get(_OUTPUT), arrays.get(_EMBEDDING)
-        self.has_own_output_layer = bool(output and embedding and output.shape != embedding.shape)
-        is_tied = bool(config.get("tie_word_embeddings")) and not self.has_own_output_layer
-        self._views: dict[str, _View] = {}
-        for name, array in arrays.items():
-            if name != _EMBEDDING and not (name == _OUTPUT and is_tied):
-                array = array.transposed() if len(array.shape) == 2 else array
-            self._views |= _unfuse(name, array, config)
-        self._prefix = next(
-            (first for name in self.stored if (first := name.partition(".")[0]) in model_types), "model"
+        # PaddleFormers gives an untied one that shape too.
+        output, embedding = (
+            self.stored[names[name]].shape if name in names else () for name in (_OUTPUT, _EMBEDDING)
         )
-        self._bands: dict[tuple[StoredArray, int], NDArray[Any]] = {}
+        self.has_own_output_layer = bool(output and embedding and output != embedding)
+        is_tied = bool(config.get("tie_word_embeddings")) and not self.has_own_output_layer
+        tables = [*naming.tables, *([OUTPUT] if is_tied or output == embedding != embedding[::-1] else [])]
+        for name, stored in names.items():
+            array, (module, _, last) = self.stored[stored], name.rpartition(".")
+            if len(array.shape) == 2 and last == "weight" and module not in tables:
+                array = array.transposed()
+            for view in _unfuse(stored, array, config, naming):
+                self._views[naming.rename(view.name, model_types)] = view
 
     def __contains__(self, name: object) -> bool:
         return name in self._views
@@ -113,7 +136,7 @@ class PaddleNLPWeights:
         return iter(self._views)
 
     def stored_name(self, name: str) -> str:
-        return self._prefix + name.removeprefix("model") if name.startswith("model.") else name
+        return self._views[name].name if name in self._views else name
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._find(name).shape
@@ -158,27 +181,15 @@ class PaddleNLPWeights:
         return self._views[name]
 
 
-def _unfuse(name: str, array: StoredArray, config: Mapping[str, Any]) -> dict[str, _View]:
-    rows = array.shape[0]
-    heads = config.get("num_attention_heads")
-    kv_heads = config.get("num_key_value_heads") or heads
-    if not name.startswith("model."):  # the output layer, or an architecture that PaddleNLP itself runs
-        return {name: _View(array, 0, rows, rows)}
-    if ".gate_up_fused_proj." in name:
-        fused, groups, shares = "gate_up_fused_proj", 1, {"gate_proj": 1, "up_proj": 1}
-    elif ".qkv_proj." in name and isinstance(heads, int) and isinstance(kv_heads, int) and kv_heads > 0:
-        # For each key/value head: its query heads, its key, its value.
-        fused, groups, shares = "qkv_proj", kv_heads, {"q_proj": heads // kv_heads, "k_proj": 1, "v_proj": 1}
-    else:
-        return {name: _View(array, 0, rows, rows)}
-    unit, rest = divmod(rows, groups * max(sum(shares.values()), 1))
-    if rest:
+def _unfuse(name: str, array: StoredArray, config: Mapping[str, Any], naming: PaddleNaming) -> list[_View]:
+    rows, heads = array.shape[0], config.get("num_attention_heads")
+    fusion = naming.fusion(name, heads, config.get("num_key_value_heads") or heads)
+    if fusion is None:
+        return [_View(name, array, 0, rows, rows)]
+    if not fusion.divides(rows):
         raise PredictorError(
             f"{name} in {array.file} has {rows} outputs, which do not divide as config.json implies; "
             "use the config.json that came with these weights"
         )
-    views, first = {}, 0
-    for part, share in shares.items():
-        views[name.replace(fused, part)] = _View(array, first, share * unit, rows // groups)
-        first += share * unit
-    return views
+    period = rows // fusion.groups
+    return [_View(part, array, own.start, len(own), period) for part, own in fusion.parts(name, rows)]

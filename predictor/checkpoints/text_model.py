@@ -24,6 +24,11 @@ _LLAMA_SIZES = {
 }
 
 
+def wrappers_of(model_type: str) -> list[str]:
+    """The classes that usually hold such a text model, but for their capitals and underscores."""
+    return [f"{wrapper}ForConditionalGeneration" for wrapper, own in _WRAPPERS.items() if own == model_type]
+
+
 def text_config(raw: dict[str, Any]) -> dict[str, Any]:
     """Any other config is returned as it is."""
     wrapper, nested = raw.get("model_type"), raw.get("text_config")

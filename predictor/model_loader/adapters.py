@@ -3,59 +3,73 @@
 Nothing is merged: rounding the sum to 16 bits or fewer would lose much of a small update.
 """
 
+import re
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from predictor.checkpoints import files
 from predictor.checkpoints.base import Checkpoint
+from predictor.checkpoints.gguf.checkpoint import GgufCheckpoint
 from predictor.checkpoints.lora.base import Adapter, Base, Factor
 from predictor.checkpoints.lora.opening import open_adapter
+from predictor.checkpoints.naming import architectures_of
+from predictor.checkpoints.text_model import wrappers_of
 from predictor.errors import PredictorError
 from predictor.graph.graph import Graph
 from predictor.graph.weights import Joined
 from predictor.model_loader.base import AdapterChoice
 from predictor.model_loader.families import Recorded, all_families
+from predictor.model_loader.tensors import squeezed, unused_tensors
 from predictor.ops.interface import Ops
 from predictor.ops.operands import EXPERT_RUN, LowRank, MatrixShape, round_up
 
 _LARGEST_HALF = 65504
+_IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(.*)")
 
 
-def _describe_base(recorded: Recorded, names_its_class: bool) -> Base:
-    family, config, _ = recorded
-    shared = None if names_its_class or not family.gguf else family.gguf.architecture
-    kin = [other for other in all_families() if other.gguf and other.gguf.architecture == shared]
+def _describe_base(checkpoint: Checkpoint, recorded: Recorded) -> Base:
+    family, config, graph = recorded
+    shared = None if checkpoint.config.get("architectures") or not family.gguf else family.gguf.architecture
+    families = (
+        family,
+        *(other for other in all_families() if other.gguf and other.gguf.architecture == shared),
+    )
+    classes = [name for own in families for name in (own.architecture, *wrappers_of(own.model_type))]
+    if not isinstance(checkpoint, GgufCheckpoint):  # its config has lost any wrapper's class
+        classes += architectures_of(files.read_json(checkpoint.folder / files.CONFIG))
     return Base(
-        families=(family, *kin),
+        families=families,
+        classes=tuple(classes),
         num_heads=config.num_heads,
         num_kv_heads=config.num_kv_heads,
         head_dim=config.head_dim,
         tied_embeddings=config.tied_embeddings,
+        shapes=graph.tensor_shapes(),
+        unused=unused_tensors(recorded),
     )
 
 
 def open_fitting_adapter(choice: AdapterChoice, checkpoint: Checkpoint, recorded: Recorded) -> Adapter:
     """Reads no tensor. The updates' scales include the user's."""
-    adapter = open_adapter(
-        choice.path, _describe_base(recorded, bool(checkpoint.config.get("architectures")))
-    )
-    rename = recorded.family.rename
-    adapter.updates = {
-        rename(f"{name}.weight").removesuffix(".weight"): own for name, own in adapter.updates.items()
-    }
-    adapter.replacements = {rename(name): own for name, own in adapter.replacements.items()}
+    base = _describe_base(checkpoint, recorded)
+    adapter, expected = open_adapter(choice.path, base), base.shapes
     shapes = {name: tensors.shape(key) for name, (tensors, key) in adapter.replacements.items()}
     changes = {f"{module}.weight": update.shape for module, update in adapter.updates.items()}
-    config, expected = recorded.config, recorded.graph.tensor_shapes()
     for name, shape in (*changes.items(), *shapes.items()):
         if name not in expected:
             raise adapter.misfit(f"it changes {name:.80}, which the model does not have")
-        if shape != expected[name]:
+        if expected[name] not in (shape, squeezed(shape) if name in shapes else shape):
             raise adapter.misfit(f"its {name} is {list(shape)}, and the model's is {list(expected[name])}")
-    layers = {module.split(".")[2] for module in adapter.updates if module.startswith("model.layers.")}
-    if adapter.covers_every_layer and 0 < len(layers) < config.num_layers:
-        raise adapter.misfit(f"it has {len(layers)} layers, and the model has {config.num_layers}")
+    if adapter.covers_every_layer:
+        changed = [found.groups() for found in map(_IN_LAYER.fullmatch, changes) if found]
+        layers, kinds = {layer for layer, _ in changed}, {kind for _, kind in changed}
+        alike = {found[1] for found in map(_IN_LAYER.fullmatch, expected) if found and found[2] in kinds}
+        if layers != alike:
+            raise adapter.misfit(
+                f"it has {len(layers)} layers, and the model has {len(alike)} with those modules"
+            )
     scaled = {module: one._replace(scale=one.scale * choice.scale) for module, one in adapter.updates.items()}
     return replace(adapter, updates=scaled)
 

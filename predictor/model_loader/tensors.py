@@ -34,7 +34,7 @@ def find_tensors(checkpoint: Checkpoint, recorded: Recorded) -> dict[str, Part]:
     if isinstance(checkpoint, GgufCheckpoint):
         settings, mend = "the file's metadata", "convert or download it again"
     for name, part in parts.items():
-        if _squeezed(part.shape) != _squeezed(shapes[name]):
+        if squeezed(part.shape) != squeezed(shapes[name]):
             raise PredictorError(
                 f"{tensors.stored_name(part.name)} in {checkpoint.name} has shape {list(part.shape)}, but "
                 f"{settings} implies {list(shapes[name])}; {mend}"
@@ -57,16 +57,19 @@ def check_names(recorded: Recorded, names: Iterable[str]) -> None:
         )
 
 
-def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Files differ on whether a single row is a matrix."""
     return shape[1:] if len(shape) == 2 and shape[0] == 1 else shape
 
 
-def _unplaced(recorded: Recorded, names: Iterable[str]) -> list[str]:
-    family, config, graph = recorded
-    shapes = graph.tensor_shapes()
+def unused_tensors(recorded: Recorded) -> re.Pattern[str]:
+    family, config, _ = recorded
     # Some checkpoints number their MTP layers on from the last of the model's own.
     mtp_layers = range(config.size("num_nextn_predict_layers", 0, least=0, most=64))
     after_the_last = (rf"model\.layers\.{config.num_layers + number}\..*" for number in mtp_layers)
-    unused = re.compile("|".join([*_UNUSED, *after_the_last, *family.unused]))
+    return re.compile("|".join([*_UNUSED, *after_the_last, *family.unused]))
+
+
+def _unplaced(recorded: Recorded, names: Iterable[str]) -> list[str]:
+    shapes, unused = recorded.graph.tensor_shapes(), unused_tensors(recorded)
     return [name for name in names if name not in shapes and not unused.fullmatch(name)]

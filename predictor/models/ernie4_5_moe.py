@@ -1,5 +1,6 @@
 """ERNIE 4.5 MoE: ERNIE 4.5, with experts that are chosen with a bias, and a shared expert."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,9 +13,18 @@ from predictor.graph.weights import Weights
 from predictor.models import ernie4_5, llama
 from predictor.ops.program import Value
 
+_BAIDU_DEFAULTS = ernie4_5.BAIDU_DEFAULTS | {
+    "moe_k": 2,
+    "moe_num_shared_experts": 0,
+    "moe_layer_start_index": 0,
+    "moe_layer_interval": 2,
+}
+
 
 def feed_forward(g: Graph, config: Config, layer: Weights, x: Value) -> Value:
-    config.expect("use_bias", False)
+    for key in ("use_bias", "moe_group_experts", "moe_use_token_type_bias"):
+        config.expect(key, False)
+    config.expect("moe_gate_act", "softmax")
     first, last = config.size("moe_layer_start_index", least=0), config.size("moe_layer_end_index", least=-1)
     is_within = first <= layer.layer and (last < 0 or layer.layer <= last)
     if not is_within or (layer.layer + 1) % config.size("moe_layer_interval"):
@@ -24,7 +34,18 @@ def feed_forward(g: Graph, config: Config, layer: Weights, x: Value) -> Value:
     if width := inner * config.size("moe_num_shared_experts", least=0, most=count):
         gated = g.linear(normed, mlp["shared_expert"].swiglu("gate_proj", "up_proj", width))
         x = g.linear(gated, mlp["shared_expert.down_proj"].matrix(x.width), add=x)
-    return g.experts(normed, mlp, count, chosen, inner, bias=mlp["moe_statics.bias"].vector(count), add=x)
+    bias = mlp["moe_statics.bias"].vector(count) if config.switch("moe_use_aux_free", default=True) else None
+    renormalises = config.switch("moe_norm_gate_logits", default=True)
+    return g.experts(normed, mlp, count, chosen, inner, renormalises=renormalises, bias=bias, add=x)
+
+
+def baidu_config(raw: dict[str, Any]) -> dict[str, Any]:
+    """ERNIEKit saves a dense model from this class too."""
+    if not raw.get("moe_num_experts") or raw.get("use_moe") is False:
+        dense = {"model_type": ernie4_5.FAMILY.model_type, "architectures": [ernie4_5.FAMILY.architecture]}
+        return ernie4_5.BAIDU_DEFAULTS | raw | dense
+    inner = raw.get("moe_intermediate_size") or raw.get("intermediate_size")
+    return _BAIDU_DEFAULTS | raw | {"moe_intermediate_size": inner}
 
 
 def gguf_config(settings: GgufSettings) -> dict[str, Any]:
@@ -52,6 +73,7 @@ FAMILY = Family(
         modules={"blk.N.exp_probs_b": "model.layers.N.mlp.moe_statics"},
         read_config=gguf_config,
     ),
+    paddle=replace(ernie4_5.PADDLE, read_config=baidu_config),
     tokenizer_class="Ernie4_5_Tokenizer",
     defaults=ernie4_5.DEFAULTS
     | {

@@ -7,10 +7,32 @@ from predictor.checkpoints.gguf.naming import GgufNaming
 from predictor.graph.config import Config
 from predictor.graph.family import Family
 from predictor.graph.graph import POSITIONS, Graph
-from predictor.graph.weights import Weights
+from predictor.graph.weights import NormWeight, Weights
+from predictor.models import gpt2_paddlenlp
+from predictor.ops.program import Value
+
+
+def attend(g: Graph, config: Config, layer: Weights, x: Value, norm: NormWeight | None) -> Value:
+    scale = config.head_dim**-0.5 if config.switch("scale_attn_weights", default=True) else 1
+    scale /= layer.layer + 1 if config.switch("scale_attn_by_inverse_layer_idx") else 1
+    scale *= config.positive("scale_qk_coeff", 1) ** 0.5
+    if config.switch("separate_qkv"):
+        matrix = layer["attn"].stacked(q_proj=x.width, k_proj=x.width, v_proj=x.width)
+    else:
+        matrix = layer["attn.c_attn"].matrix(3 * x.width)
+    qkv = g.linear(x, matrix, norm=norm, bias=True)
+    mixed = g.attention(qkv, config.num_heads, config.no_rope, scale=scale)
+    return g.linear(mixed, layer["attn.c_proj"].matrix(x.width), bias=True, add=x)
+
+
+def feed_forward(g: Graph, config: Config, layer: Weights, x: Value, norm: NormWeight | None) -> Value:
+    up = layer["mlp.c_fc"].matrix(config.size("intermediate_size", 4 * x.width))
+    inner = g.gelu(g.linear(x, up, norm=norm, bias=True))
+    return g.linear(inner, layer["mlp.c_proj"].matrix(x.width), bias=True, add=x)
 
 
 def build(g: Graph, config: Config, w: Weights) -> None:
+    """Only PaddleNLP's GPT has `normalize_before`, `scale_qk_coeff` and `separate_qkv`."""
     config.expect("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
     config.expect("add_cross_attention", False)
     config.expect("num_key_value_heads", config.num_heads)
@@ -18,15 +40,12 @@ def build(g: Graph, config: Config, w: Weights) -> None:
     x = g.embed(w["model.embed_tokens"].matrix(config.vocab_size), hidden)
     x = g.add(x, g.embed(w["model.wpe"].matrix(config.context_length, keeps_type=True), hidden, POSITIONS))
     for layer in w["model.layers"].layers(config.num_layers):
-        scale = config.head_dim**-0.5 if config.switch("scale_attn_weights", default=True) else 1
-        scale /= layer.layer + 1 if config.switch("scale_attn_by_inverse_layer_idx") else 1
-        norm = layer["ln_1"].layer_norm(epsilon)
-        qkv = g.linear(x, layer["attn.c_attn"].matrix(3 * hidden), norm=norm, bias=True)
-        mixed = g.attention(qkv, config.num_heads, config.no_rope, scale=scale)
-        x = g.linear(mixed, layer["attn.c_proj"].matrix(hidden), bias=True, add=x)
-        up = layer["mlp.c_fc"].matrix(config.size("intermediate_size", 4 * hidden))
-        inner = g.gelu(g.linear(x, up, norm=layer["ln_2"].layer_norm(epsilon), bias=True))
-        x = g.linear(inner, layer["mlp.c_proj"].matrix(hidden), bias=True, add=x)
+        for branch, module in (attend, "ln_1"), (feed_forward, "ln_2"):
+            norm = layer[module].layer_norm(epsilon)
+            if config.switch("normalize_before", default=True):
+                x = branch(g, config, layer, x, norm)
+            else:
+                x = g.norm(branch(g, config, layer, x, None), norm)
         g.tap(x)
     g.logits(x, w["lm_head"].matrix(config.vocab_size), norm=w["model.norm"].layer_norm(epsilon))
 
@@ -62,6 +81,7 @@ FAMILY = Family(
         },
         read_config=gguf_config,
     ),
+    paddle=gpt2_paddlenlp.NAMING,
     tokenizer_class="GPT2Tokenizer",
     defaults={"n_positions": 1024, "layer_norm_epsilon": 1e-5, "tie_word_embeddings": True},
     aliases={

@@ -5,6 +5,7 @@ from typing import Any
 
 from predictor.checkpoints.gguf.config import GgufSettings, expert_config, usual_config
 from predictor.checkpoints.gguf.naming import GgufNaming
+from predictor.checkpoints.paddlenlp_naming import PaddleNaming
 from predictor.graph.config import Config
 from predictor.graph.config_values import invalid
 from predictor.graph.family import Family
@@ -12,6 +13,8 @@ from predictor.graph.graph import Graph
 from predictor.graph.weights import Weights
 from predictor.models import llama, qwen2
 from predictor.ops.program import Value
+
+_PADDLENLP_DEFAULTS = {"max_position_embeddings": 8192, "rope_theta": 1e6, "sliding_window": 32768}
 
 
 def attend(g: Graph, config: Config, layer: Weights, x: Value) -> Value:
@@ -53,6 +56,7 @@ FAMILY = Family(
     architecture="Qwen2MoeForCausalLM",
     build=partial(llama.build, attend=attend, feed_forward=feed_forward),
     gguf=GgufNaming("qwen2moe", read_config=gguf_config),
+    paddle=PaddleNaming(read_config=lambda raw: _PADDLENLP_DEFAULTS | raw),
     tokenizer_class="Qwen2Tokenizer",
     defaults=qwen2.DEFAULTS
     | {

@@ -20,15 +20,19 @@ BASES = {
 }
 
 
-def save_adapter(folder, base, spread=0.08, **settings):
+def train(model, spread=0.08, **settings):
     """A stand-in for training: whatever peft would train is moved at random."""
     torch.manual_seed(1)
     settings = {"r": 4, "lora_alpha": 6, "target_modules": PROJECTIONS} | copy.deepcopy(settings)
-    model = peft.get_peft_model(load_reference(base), peft.LoraConfig(**settings))
+    model = peft.get_peft_model(model, peft.LoraConfig(**settings))
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data += spread * torch.randn_like(weight)
-    model.save_pretrained(folder)
+    return model.eval()
+
+
+def save_adapter(folder, base, **settings):
+    train(load_reference(base), **settings).save_pretrained(folder)
     return folder
 
 

@@ -2,8 +2,10 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,10 +21,20 @@ class Base(NamedTuple):
     """What a reader must know of the model under the adapter."""
 
     families: tuple[Naming, ...]  # its own first, then any that its file does not tell it from
+    classes: tuple[str, ...]  # that an adapter may have been trained on
     num_heads: int
     num_kv_heads: int
     head_dim: int
     tied_embeddings: bool
+    shapes: Mapping[str, tuple[int, ...]]  # of the tensors that it reads
+    unused: re.Pattern[str]  # for those that have no part in the next token, such as a vision tower's
+
+    def rename(self, module: str) -> str:
+        """To the name that the family's file reads."""
+        return self.families[0].rename(f"{module}.weight").removesuffix(".weight")
+
+    def experts_in(self, module: str) -> int:
+        return next(number for number in count() if f"{module}.{number}.down_proj.weight" not in self.shapes)
 
 
 class Factor(NamedTuple):
@@ -37,11 +49,14 @@ class Factor(NamedTuple):
         return cls(array.shape, array.read)
 
     def transposed(self) -> "Factor":
-        return Factor(self.shape[::-1], lambda: self.read().T)
+        return Factor((*self.shape[:-2], *self.shape[-2:][::-1]), self._read_transposed)
+
+    def _read_transposed(self) -> NDArray[Any]:
+        return self.read().swapaxes(-1, -2)
 
 
 class Update(NamedTuple):
-    """Adds `scale * up @ down` to a weight in transformers' layout."""
+    """Adds `scale * up @ down` to a weight in transformers' layout. A stack has its experts' axis first."""
 
     down: Factor  # [rank, inputs]
     up: Factor  # [outputs, rank]
@@ -49,11 +64,14 @@ class Update(NamedTuple):
 
     @property
     def rank(self) -> int:
-        return self.down.shape[0]
+        return self.down.shape[-2]
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.up.shape[0], self.down.shape[1]
+        return self.up.shape[-2], self.down.shape[-1]
+
+    def transposed(self) -> "Update":
+        return Update(self.up.transposed(), self.down.transposed(), self.scale)
 
 
 @dataclass
@@ -62,7 +80,7 @@ class Adapter:
     files: Sequence[Path]
     trained_on: object = None  # as its author named the base. Names of copies differ, so it proves nothing.
     covers_every_layer: bool = False  # by its own account
-    updates: dict[str, Update] = field(default_factory=dict)  # by transformers' name for the module
+    updates: dict[str, Update] = field(default_factory=dict)  # by the family's name for the module
     # Whole tensors that stand in for the base's, each as its source and its name there.
     replacements: dict[str, tuple[TensorSource, str]] = field(default_factory=dict)
 
@@ -75,12 +93,20 @@ class Adapter:
                     digest.update(piece)
         return digest.hexdigest()
 
-    def pair(self, module: str, halves: Mapping[str, Factor]) -> Update:
-        """A module's halves, which a reader found under "down" and "up", checked against each other."""
+    def add(self, module: str, update: Update) -> None:
+        if self.updates.setdefault(module, update) is not update:
+            raise self.damaged(f"it has {module:.80} under two names")
+
+    def pair(self, module: str, halves: Mapping[str, Factor], stack: tuple[int, ...] = ()) -> Update:
+        """A module's halves, which a reader found under "down" and "up", checked against each other.
+
+        `stack` is the axis that both have first, if any.
+        """
         if len(halves) < 2:
             raise self.damaged(f"it has only one of the two matrices of {module:.80}")
         down, up = halves["down"], halves["up"]
-        if (len(down.shape), len(up.shape)) != (2, 2) or not 0 < down.shape[0] == up.shape[1]:
+        is_whole = all(len(half.shape) > 1 and half.shape[:-2] == stack for half in (down, up))
+        if not is_whole or not 0 < down.shape[-2] == up.shape[-1]:
             raise self.damaged(f"the matrices of {module:.80} are {list(down.shape)} and {list(up.shape)}")
         return Update(down, up)
 

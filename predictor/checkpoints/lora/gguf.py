@@ -2,12 +2,12 @@
 
 import re
 from collections import defaultdict
-from functools import partial
 from pathlib import Path
 
 from predictor.checkpoints.base import EMBEDDING
 from predictor.checkpoints.gguf.file import GgufFile
-from predictor.checkpoints.lora.base import Adapter, Base, Factor
+from predictor.checkpoints.lora.base import Adapter, Base, Factor, Update
+from predictor.checkpoints.renamed import STACKED_EXPERTS
 from predictor.errors import PredictorError
 
 _KEY = re.compile(r"([\w.]+)\.weight\.lora_([ab])")
@@ -31,14 +31,14 @@ def read_gguf(name: str, path: Path, base: Base) -> Adapter:
         match = _KEY.fullmatch(key)
         if not match or not (module := naming.module_of(match[1])):
             raise adapter.other_maths(f"the tensor {key!r}")
-        factor, is_a = Factor(file.shape(key), partial(file.read, key)), match[2] == "a"
+        factor, is_a = _factor(file, key), match[2] == "a"
         if module == EMBEDDING:  # lora_a is [vocabulary, rank] and lora_b is [hidden, rank]
             halves[module]["up" if is_a else "down"] = factor if is_a else factor.transposed()
         else:
             halves[module]["down" if is_a else "up"] = factor
     alpha = metadata.get("adapter.lora.alpha", 0)
     for module, own in halves.items():
-        update = adapter.pair(module, own)
+        update = _pair(adapter, module, own, base)
         if naming.is_paired(str(naming.stored_as(module))):
             update = update._replace(up=_unpermuted(update.up, base.head_dim))
         is_unscaled = isinstance(alpha, int | float) and alpha == 0  # as llama.cpp reads it
@@ -46,6 +46,22 @@ def read_gguf(name: str, path: Path, base: Base) -> Adapter:
             update if is_unscaled else adapter.scaled(module, update, update.rank, alpha, rslora=False)
         )
     return adapter
+
+
+def _factor(file: GgufFile, key: str) -> Factor:
+    return Factor(file.shape(key), lambda: file.read(key).reshape(file.shape(key)))
+
+
+def _pair(adapter: Adapter, module: str, halves: dict[str, Factor], base: Base) -> Update:
+    if not (stack := STACKED_EXPERTS.fullmatch(module)):
+        return adapter.pair(module, halves)
+    update = adapter.pair(module, halves, stack=next(iter(halves.values())).shape[:1])
+    stored, count = update.down.shape[0], base.experts_in(stack[1])
+    if stored != count:
+        raise adapter.misfit(f"its {module} has {stored} experts, and the model's has {count}")
+    if update.shape[0] % len(stack[2].split("_")):
+        raise adapter.damaged(f"{module} has an odd number of outputs")
+    return update
 
 
 def _unpermuted(up: Factor, head_dim: int) -> Factor:

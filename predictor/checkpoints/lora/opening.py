@@ -8,6 +8,7 @@ from predictor.checkpoints.base import Checkpoint
 from predictor.checkpoints.gguf.checkpoint import GgufCheckpoint
 from predictor.checkpoints.lora import paddlenlp, peft
 from predictor.checkpoints.lora.base import Adapter, Base
+from predictor.checkpoints.lora.experts import unstack
 from predictor.errors import PredictorError
 
 _WANTED = f"a folder that holds {peft.CONFIG} or {paddlenlp.CONFIG}, or a GGUF file"
@@ -17,7 +18,8 @@ def open_adapter(name: str, base: Base) -> Adapter:
     """Reads settings and headers, and no tensor."""
     adapter = _read(name, base)
     if not adapter.updates:
-        raise adapter.damaged("it holds no LoRA matrices")
+        raise adapter.damaged("it holds no LoRA matrices for the text model")
+    adapter.updates = unstack(adapter.updates)
     return adapter
 
 

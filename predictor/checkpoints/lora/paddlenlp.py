@@ -22,7 +22,7 @@ _SAFETENSORS = "peft_model.safetensors"
 _INDEX = "peft_model.safetensors.index.json"
 
 _OTHER_MATHS = ("pissa", "loraga", "use_mora", "lora_use_mixer", "nola", "do_qat", "trainable_modules")
-_KEY = re.compile(r"(\w+)\.(layers\.\d+\.\w+\.\w+)\.lora_([AB])")
+_KEY = re.compile(r"((\w+)\.(?:\w+\.)?layers\.\d+\.[\w.]{1,200})\.lora_([AB])")
 
 
 def read_paddlenlp(name: str, folder: Path, base: Base) -> Adapter:
@@ -38,18 +38,20 @@ def read_paddlenlp(name: str, folder: Path, base: Base) -> Adapter:
     adapter.covers_every_layer = not re.search(r"\d|layers", targets)
     halves: dict[str, dict[str, Factor]] = defaultdict(dict)
     stored = index_pdparams(paths[0]) if paths[0].name == _PDPARAMS else SafetensorsWeights(paths).stored
+    naming, prefixes = base.families[0].paddle, {"model", *(family.paddle_type for family in base.families)}
     for key, array in stored.items():
+        if base.unused.fullmatch(naming.rename(key, prefixes)):
+            continue
         if not (match := _KEY.fullmatch(key)):
             raise adapter.other_maths(f"the tensor {key!r}")
-        if match[1] not in (*(family.model_type for family in base.families), "model"):
-            raise adapter.other_family(match[1], base.families[0].model_type)
-        halves[f"model.{match[2]}"]["down" if match[3] == "A" else "up"] = Factor.stored(
-            key, array
-        ).transposed()
+        if match[2] not in prefixes:
+            raise adapter.other_family(match[2], base.families[0].paddle_type)
+        halves[match[1]]["down" if match[3] == "A" else "up"] = Factor.stored(key, array).transposed()
     rank, alpha, rslora = settings.get("r", 8), settings.get("lora_alpha", 8), settings.get("rslora")
     for module, own in halves.items():
         update = adapter.scaled(module, adapter.pair(module, own), rank, alpha, rslora)
-        adapter.updates |= _unfuse(adapter, module, update, base)
+        for weight, part in _unfuse(adapter, f"{module}.weight", update, base).items():
+            adapter.add(base.rename(naming.rename(weight, prefixes).removesuffix(".weight")), part)
     return adapter
 
 
@@ -72,27 +74,22 @@ def _weight_files(name: str, folder: Path) -> list[Path]:
     )
 
 
-def _unfuse(adapter: Adapter, module: str, update: Update, base: Base) -> dict[str, Update]:
+def _unfuse(adapter: Adapter, weight: str, update: Update, base: Base) -> dict[str, Update]:
     """A fused module's parts share its `down`, and each has some rows of its `up`."""
-    parent, _, last = module.rpartition(".")
-    outputs, _ = update.shape
-    if last == "qkv_proj":  # for each KV head: its queries, its key, its value
-        queries = base.num_heads // base.num_kv_heads * base.head_dim
-        widths, groups = {"q": queries, "k": base.head_dim, "v": base.head_dim}, base.num_kv_heads
-    elif last == "gate_up_fused_proj":
-        widths, groups = {"gate": outputs // 2, "up": outputs // 2}, 1
-    else:
-        return {module: update}
-    if outputs != (expected := groups * sum(widths.values())):
-        raise adapter.misfit(f"its {module} has {outputs} outputs, and the model's has {expected}")
+    fusion, (outputs, _) = (
+        base.families[0].paddle.fusion(weight, base.num_heads, base.num_kv_heads),
+        update.shape,
+    )
+    if fusion is None:
+        return {weight: update}
+    if not fusion.divides(outputs):
+        raise adapter.misfit(f"its {weight:.80} has {outputs} outputs, which do not divide as the model's do")
 
-    def read(start: int, stop: int) -> NDArray[Any]:
-        grouped = np.reshape(update.up.read(), (groups, -1, update.rank))
-        return grouped[:, start:stop].reshape(-1, update.rank)
+    def read(rows: range) -> NDArray[Any]:
+        grouped = np.reshape(update.up.read(), (fusion.groups, -1, update.rank))
+        return grouped[:, rows.start : rows.stop].reshape(-1, update.rank)
 
-    parts, start = {}, 0
-    for part, width in widths.items():
-        up = Factor((groups * width, update.rank), partial(read, start, start + width))
-        parts[f"{parent}.{part}_proj"] = update._replace(up=up)
-        start += width
-    return parts
+    return {
+        part: update._replace(up=Factor((fusion.groups * len(rows), update.rank), partial(read, rows)))
+        for part, rows in fusion.parts(weight, outputs)
+    }

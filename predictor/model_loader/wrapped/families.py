@@ -27,8 +27,6 @@ class WrappedFamily(NamedTuple):
 
 
 WRAPPED_FAMILIES = (
-    WrappedFamily("GPT", "gpt", "GPTTokenizer", square_masks=True),
-    WrappedFamily("Mixtral", "mixtral", "LlamaTokenizer"),
     WrappedFamily("Gemma", "gemma", "GemmaTokenizer"),
     WrappedFamily("GPTJ", "gptj", "GPTJTokenizer", square_masks=True),
     WrappedFamily("OPT", "opt", "GPTTokenizer", "cache", takes_positions=False),

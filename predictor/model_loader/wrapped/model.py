@@ -12,7 +12,6 @@ from predictor.checkpoints.paddlenlp_package import quiet_paddlenlp
 from predictor.errors import PredictorError
 from predictor.model_loader.base import AdapterChoice
 from predictor.model_loader.wrapped.cache import PastLayout
-from predictor.model_loader.wrapped.experts import mend_routing
 from predictor.model_loader.wrapped.families import context_length, find_wrapped_family
 from predictor.model_loader.wrapped.network import load_network
 from predictor.ops.framework import paddle, share
@@ -67,7 +66,6 @@ class WrappedModel:
         # With this in place of its output layer the network returns hidden states, and only the rows
         # that are scored pay for logits.
         network.lm_head = _DeferredLayer(network.lm_head)
-        mend_routing(network)
         try:
             self._layout = PastLayout(*(self._run([0] * count, 0, None)[1] for count in (2, 3)))
         except Exception as error:  # settings that it lacks fail only once it runs

@@ -17,8 +17,6 @@ from predictor.ops.framework import paddle, share
 
 _SLAB_WEIGHTS = 8 << 20
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer")
-# Switches for training and for fused GPU kernels, which leave the maths and the tensors as they are.
-_DROPPED = ("use_fast_layer_norm", "fused_softmax_with_triangular", "output_router_logits", "torch_dtype")
 
 
 def load_network(checkpoint: Checkpoint, family: WrappedFamily, free_memory: int) -> Any:
@@ -57,7 +55,7 @@ def load_network(checkpoint: Checkpoint, family: WrappedFamily, free_memory: int
 
 def _safe_settings(raw: Mapping[str, Any], config_class: Any, transformers: Any) -> dict[str, Any]:
     """PaddleNLP sets every key as an attribute, so none may replace a method."""
-    dropped = {*_DROPPED, *transformers.configuration_utils.LlmMetaConfig._get_defaults()}
+    dropped = {"torch_dtype", *transformers.configuration_utils.LlmMetaConfig._get_defaults()}
     kept = {
         key: copy.deepcopy(value)
         for key, value in raw.items()
@@ -75,10 +73,9 @@ def _check_sizes(
 ) -> None:
     """Even without weights, a network takes memory for each layer, and for its tables and masks."""
     layers = max(settings.get(key) or 1 for key in _LAYER_COUNTS)
-    experts = settings.get("num_local_experts") or 1
     width = settings.get("hidden_size") or settings.get("n_embd")
     widths = {size for array in stored.values() for size in array.shape}
-    if layers * experts > len(stored) or width not in widths or settings.get("head_dim", 0) > max(widths):
+    if layers > len(stored) or width not in widths or settings.get("head_dim", 0) > max(widths):
         raise PredictorError(
             f"the sizes in the config.json of {name} do not fit its {len(stored)} tensors; "
             "use the config.json that came with these weights"
