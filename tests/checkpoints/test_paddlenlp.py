@@ -133,8 +133,8 @@ def test_weights_split_for_parallel_training_are_named(tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "pattern"),
     [
-        ("MixtralForCausalLM", "MixtralForCausalLM.*pip install .*paddlenlp"),
-        ("ErnieForMaskedLM", "'ErnieForMaskedLM'.* is not supported.*with the paddlenlp extra.*Mixtral"),
+        ("GemmaForCausalLM", "GemmaForCausalLM.*pip install .*paddlenlp"),
+        ("ErnieForMaskedLM", "'ErnieForMaskedLM'.* is not supported.*with the paddlenlp extra.*Bloom"),
     ],
 )
 def test_without_the_extra_another_architecture_names_it(tmp_path, monkeypatch, architecture, pattern):

@@ -1,3 +1,5 @@
+import copy
+import functools
 import importlib
 import shutil
 import sys
@@ -9,6 +11,7 @@ from predictor.model_loader import decoder
 from predictor.model_loader.families import all_families
 from tests.models.adapters import BASES, save_adapter
 from tests.models.saved import save_with_transformers
+from tests.models.test_families import MODELS
 
 
 @pytest.fixture(scope="package")
@@ -27,6 +30,20 @@ def base(bases):
 @pytest.fixture(scope="package")
 def adapter(base, tmp_path_factory):
     return save_adapter(tmp_path_factory.mktemp("adapter"), base)
+
+
+@pytest.fixture(scope="package")
+def variant(tmp_path_factory):
+    """The folder of one of MODELS, with changes."""
+
+    @functools.cache
+    def save(name, **changes):
+        kind, settings = MODELS[name]
+        return save_with_transformers(
+            tmp_path_factory.mktemp("base"), kind, **copy.deepcopy(settings) | changes
+        )
+
+    return save
 
 
 @pytest.fixture

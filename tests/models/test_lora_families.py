@@ -1,64 +1,44 @@
 """Adapters on every family, and each form that one for experts takes."""
 
-import copy
 import functools
 import json
 import re
 import shutil
 
 import numpy as np
-import peft
 import pytest
 import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
-from predictor.evaluation.internals import engine_of
-from predictor.state.batch import Feed
 from tests.checkpoints.faults import refused
 from tests.gguf_model import GGUF_NAMES, needs_llama_cpp, run_llama_cpp, write_file, write_gguf
-from tests.models.adapters import CONFIG, WEIGHTS, change_settings, load_with_peft, save_adapter, train
-from tests.models.saved import save_with_transformers
+from tests.models.adapters import (
+    CONFIG,
+    WEIGHTS,
+    change_settings,
+    load_with_peft,
+    random_halves,
+    save_adapter,
+    train,
+    write_adapter,
+    write_halves,
+)
+from tests.models.logits import PROMPT, ours, theirs
 from tests.models.test_families import FIRSTS, MODELS
 from tests.reference import load_reference
-from tests.scripted import load
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
-PROMPT = b"the cat sat on the mat"
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 ON_EXPERTS = {"target_modules": [], "target_parameters": STACKS}
-PREFIX = "base_model.model."
 
 
 @pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    @functools.cache
-    def save(name, **changes):
-        kind, settings = MODELS[name]
-        return save_with_transformers(
-            tmp_path_factory.mktemp("base"), kind, **copy.deepcopy(settings) | changes
-        )
-
-    return save
-
-
-@pytest.fixture(scope="module")
-def on_experts(saved, tmp_path_factory):
+def on_experts(variant, tmp_path_factory):
     return functools.cache(
-        lambda name: save_adapter(tmp_path_factory.mktemp("experts"), saved(name), **ON_EXPERTS)
+        lambda name: save_adapter(tmp_path_factory.mktemp("experts"), variant(name), **ON_EXPERTS)
     )
-
-
-def ours(base, adapter=None, **options):
-    runner, blocks = engine_of(load(base, lora_path=adapter, **options)).runner, []
-    runner.cache.resize(blocks, len(PROMPT))
-    return runner.logits([Feed(list(PROMPT), 0, blocks, scored=len(PROMPT))]).numpy()
-
-
-def theirs(model):
-    with torch.no_grad():
-        return model(input_ids=torch.tensor([list(PROMPT)])).logits[0].numpy()
 
 
 def require_logits_of_peft(base, adapter):
@@ -78,8 +58,8 @@ def every_matrix(model):
 
 
 @pytest.mark.parametrize("name", FIRSTS)
-def test_an_adapter_on_every_matrix_gives_the_logits_of_peft(saved, tmp_path, name):
-    base, model = saved(name), load_reference(saved(name))
+def test_an_adapter_on_every_matrix_gives_the_logits_of_peft(variant, tmp_path, name):
+    base, model = variant(name), load_reference(variant(name))
     without, matrices = theirs(model), sum(own.ndim > 1 and len(own) > 1 for own in model.parameters())
     adapted = train(model, **every_matrix(model))
     adapted.save_pretrained(tmp_path)
@@ -106,60 +86,36 @@ def test_an_adapter_on_every_matrix_gives_the_logits_of_peft(saved, tmp_path, na
     ],
     ids=str,
 )
-def test_other_targets_give_the_logits_of_peft(saved, tmp_path, name, settings):
-    require_logits_of_peft(saved(name), save_adapter(tmp_path, saved(name), **settings))
+def test_other_targets_give_the_logits_of_peft(variant, tmp_path, name, settings):
+    require_logits_of_peft(variant(name), save_adapter(tmp_path, variant(name), **settings))
 
 
-def test_experts_with_scale_0_on_a_quantized_base_keep_every_bit(saved, on_experts):
-    base, int4 = saved("Mixtral"), {"quant_type": "weight_only_int4"}
+def test_experts_with_scale_0_on_a_quantized_base_keep_every_bit(variant, on_experts):
+    base, int4 = variant("Mixtral"), {"quant_type": "weight_only_int4"}
     assert np.array_equal(ours(base, on_experts("Mixtral"), lora_scale=0, **int4), ours(base, **int4))
     assert not np.array_equal(ours(base, on_experts("Mixtral"), **int4), ours(base, **int4))
-
-
-def write_adapter(folder, tensors, **settings):
-    peft.LoraConfig(r=4, lora_alpha=6, **settings).save_pretrained(folder)
-    save_file({key: np.ascontiguousarray(value) for key, value in tensors.items()}, folder / WEIGHTS)
-    return folder
-
-
-def random_halves(base, pattern):
-    """For each of the checkpoint's own modules that match, as peft had them with transformers 4."""
-    rng = np.random.default_rng(0)
-    for name, weight in load_file(base / "model.safetensors").items():
-        if re.search(pattern, name):
-            halves = (rng.normal(0, 0.1, shape) for shape in [(4, weight.shape[1]), (len(weight), 4)])
-            yield name.removesuffix(".weight"), *(half.astype(np.float32) for half in halves)
-
-
-def write_halves(folder, halves, **settings):
-    tensors = {
-        f"{PREFIX}{name}.lora_{half}.weight": own
-        for name, *both in halves
-        for half, own in zip("AB", both, strict=True)
-    }
-    return write_adapter(folder, tensors, **settings)
 
 
 @pytest.mark.parametrize(
     ("name", "targets"),
     [("Mixtral", ["w1", "w2", "w3", "gate"]), ("Qwen3-MoE", ["gate_proj", "up_proj", "down_proj"])],
 )
-def test_an_adapter_on_each_expert_s_own_modules(saved, tmp_path, name, targets):
-    halves = random_halves(saved(name), rf"\.({'|'.join(targets)})\.weight")
-    require_logits_of_peft(saved(name), write_halves(tmp_path, halves, target_modules=targets))
+def test_an_adapter_on_each_expert_s_own_modules(variant, tmp_path, name, targets):
+    halves = random_halves(variant(name), rf"\.({'|'.join(targets)})\.weight")
+    require_logits_of_peft(variant(name), write_halves(tmp_path, halves, target_modules=targets))
 
 
-def test_an_adapter_on_some_experts_equals_its_sum_with_their_weights(saved, tmp_path):
-    halves = list(random_halves(saved("ERNIE 4.5 MoE"), r"experts\.(\d*[05]\.up|\d*[13]\.down)_proj"))
-    merged = shutil.copytree(saved("ERNIE 4.5 MoE"), tmp_path / "merged")
+def test_an_adapter_on_some_experts_equals_its_sum_with_their_weights(variant, tmp_path):
+    halves = list(random_halves(variant("ERNIE 4.5 MoE"), r"experts\.(\d*[05]\.up|\d*[13]\.down)_proj"))
+    merged = shutil.copytree(variant("ERNIE 4.5 MoE"), tmp_path / "merged")
     weights = load_file(merged / "model.safetensors")
     weights |= {f"{name}.weight": weights[f"{name}.weight"] + 1.5 * up @ down for name, down, up in halves}
     save_file(weights, merged / "model.safetensors", metadata={"format": "pt"})
     adapter = write_halves(tmp_path / "adapter", halves, target_modules=".*experts.*")
     np.testing.assert_allclose(
-        ours(saved("ERNIE 4.5 MoE"), adapter), expected := theirs(load_reference(merged)), atol=3e-4
+        ours(variant("ERNIE 4.5 MoE"), adapter), expected := theirs(load_reference(merged)), atol=3e-4
     )
-    assert np.abs(ours(saved("ERNIE 4.5 MoE")) - expected).max() > 0.05
+    assert np.abs(ours(variant("ERNIE 4.5 MoE")) - expected).max() > 0.05
 
 
 def as_peft_0_18(tensors, experts):
@@ -175,8 +131,8 @@ def as_peft_0_18(tensors, experts):
 @pytest.mark.parametrize(
     ("targets", "version"), [(STACKS[:1], "0.19.0"), (STACKS[:1], None), (STACKS, "0.22.0")]
 )
-def test_the_older_layout_is_told_by_its_shapes_or_else_by_its_version(saved, tmp_path, targets, version):
-    base = saved("Granite MoE", intermediate_size=32)  # which makes gate_up_proj square
+def test_the_older_layout_is_told_by_its_shapes_or_else_by_its_version(variant, tmp_path, targets, version):
+    base = variant("Granite MoE", intermediate_size=32)  # which makes gate_up_proj square
     expected = require_logits_of_peft(
         base, save_adapter(tmp_path, base, **ON_EXPERTS | {"target_parameters": targets})
     )
@@ -185,14 +141,14 @@ def test_the_older_layout_is_told_by_its_shapes_or_else_by_its_version(saved, tm
     np.testing.assert_allclose(ours(base, tmp_path), expected, atol=3e-4)
 
 
-def test_granite_s_stacks_under_their_stored_names(saved, on_experts, tmp_path):
+def test_granite_s_stacks_under_their_stored_names(variant, on_experts, tmp_path):
     tensors = {
         key.replace("experts.base_layer", "input_linear").replace("experts", "output_linear"): value
         for key, value in load_file(on_experts("Granite MoE") / WEIGHTS).items()
     }
     write_adapter(tmp_path, tensors, target_parameters=["input_linear.weight", "output_linear.weight"])
     assert np.array_equal(
-        ours(saved("Granite MoE"), tmp_path), ours(saved("Granite MoE"), on_experts("Granite MoE"))
+        ours(variant("Granite MoE"), tmp_path), ours(variant("Granite MoE"), on_experts("Granite MoE"))
     )
 
 
@@ -206,20 +162,20 @@ def test_granite_s_stacks_under_their_stored_names(saved, on_experts, tmp_path):
         ("Qwen3-MoE", {"num_hidden_layers": 4}, "another base.*3 layers, and the model has 4"),
     ],
 )
-def test_an_adapter_for_other_experts_is_refused(saved, on_experts, no_loading, name, changes, pattern):
+def test_an_adapter_for_other_experts_is_refused(variant, on_experts, no_loading, name, changes, pattern):
     with refused(pattern):
-        ours(saved(name, **changes), on_experts("Qwen3-MoE"))
+        ours(variant(name, **changes), on_experts("Qwen3-MoE"))
 
 
-def test_a_module_under_two_names_is_refused(saved, tmp_path, no_loading):
-    ((name, *both),) = random_halves(saved("Mixtral"), r"layers\.0\..*experts\.0\.w1")
+def test_a_module_under_two_names_is_refused(variant, tmp_path, no_loading):
+    ((name, *both),) = random_halves(variant("Mixtral"), r"layers\.0\..*experts\.0\.w1")
     write_halves(tmp_path, [(name, *both), (name.replace("w1", "gate_proj"), *both)], target_modules=".*")
     with refused("damaged.*experts.0.gate_proj under two names"):
-        ours(saved("Mixtral"), tmp_path)
+        ours(variant("Mixtral"), tmp_path)
 
 
-def test_an_adapter_that_was_trained_on_gemma_3_with_its_vision_tower(saved, tmp_path):
-    text, whole, adapter = saved("Gemma 3, layer_types"), tmp_path / "whole", tmp_path / "adapter"
+def test_an_adapter_that_was_trained_on_gemma_3_with_its_vision_tower(variant, tmp_path):
+    text, whole, adapter = variant("Gemma 3, layer_types"), tmp_path / "whole", tmp_path / "adapter"
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.AutoConfig.for_model(
         "gemma3", text_config=json.loads((text / "config.json").read_text()), vision_config=vision
@@ -234,7 +190,7 @@ def test_an_adapter_that_was_trained_on_gemma_3_with_its_vision_tower(saved, tmp
     for base in (whole, text):
         np.testing.assert_allclose(ours(base, adapter), theirs(adapted), atol=3e-4)
     with refused("trained on Gemma3ForConditionalGeneration, and the model is Gemma2"):
-        ours(saved("Gemma 2"), adapter)
+        ours(variant("Gemma 2"), adapter)
     tensors = load_file(adapter / WEIGHTS)
     save_file({key: tensors[key] for key in tensors if "vision_tower" in key}, adapter / WEIGHTS)
     with refused("no LoRA matrices for the text model"):
@@ -271,15 +227,15 @@ def gguf_experts(count, inner):
         ("Phi-4-mini", {"attn_qkv": (128, 64), "ffn_up": (192, 64)}),
     ],
 )
-def test_a_gguf_adapter_gives_the_logits_of_llama_cpp(saved, tmp_path, name, shapes):
-    base = write_gguf(tmp_path / "base.gguf", saved(name))
+def test_a_gguf_adapter_gives_the_logits_of_llama_cpp(variant, tmp_path, name, shapes):
+    base = write_gguf(tmp_path / "base.gguf", variant(name))
     adapter = write_gguf_adapter(tmp_path / "adapter.gguf", MODELS[name][0], shapes)
     flags = ["-t", 1, "-c", 256, "-fa", "off", "-ctk", "f32", "-ctv", "f32", "--no-warmup", "--save-logits"]
     run_llama_cpp(
         "debug", "-m", base, "--lora", adapter, "-p", PROMPT.decode(), *flags, "--logits-output-dir", tmp_path
     )
     expected = np.fromfile(tmp_path / "llamacpp-base.bin", np.float32)
-    for model in (base, saved(name)):
+    for model in (base, variant(name)):
         np.testing.assert_allclose(ours(model, adapter)[-1], expected, atol=1e-3)
     assert np.abs(ours(base)[-1] - expected).max() > 0.05
 
@@ -294,6 +250,6 @@ def test_a_gguf_adapter_gives_the_logits_of_llama_cpp(saved, tmp_path, name, sha
         ({"attn_q": (5, 64, 64)}, r"damaged.*\[5, 4, 64\]"),
     ],
 )
-def test_a_gguf_adapter_with_other_stacks_is_refused(saved, tmp_path, no_loading, shapes, pattern):
+def test_a_gguf_adapter_with_other_stacks_is_refused(variant, tmp_path, no_loading, shapes, pattern):
     with refused(pattern):
-        ours(saved("Mixtral"), write_gguf_adapter(tmp_path / "adapter.gguf", "mixtral", shapes))
+        ours(variant("Mixtral"), write_gguf_adapter(tmp_path / "adapter.gguf", "mixtral", shapes))

@@ -21,8 +21,10 @@ SIZES = {
     "Llama": _LLAMA,
     "Mistral": _LLAMA,
     "Qwen2": _LLAMA,
-    "GPT": _USUAL | {"intermediate_size": 96},
+    "GPT": _USUAL | {"intermediate_size": 192},
     "Mixtral": _LLAMA | {"num_local_experts": 4},
+    "Qwen2Moe": _LLAMA
+    | {"num_experts": 5, "moe_intermediate_size": 40, "shared_expert_intermediate_size": 72},
     "Gemma": _LLAMA | {"head_dim": 16},
     "GPTJ": _GPTJ,
     "CodeGen": _GPTJ | {"n_ctx": 256},
@@ -60,26 +62,29 @@ def save(model, folder, dtype="float32", **options):
 
 
 @contextlib.contextmanager
-def _older_where():
-    """PaddleNLP's Mixtral needs paddle.where to give its indices as columns, as it did in Paddle 3.0."""
-    where = paddle.where
+def _older_paddle():
+    """PaddleNLP's routing needs Paddle 3.0's ways: `where` gave columns, and `cumsum` kept the type."""
+    where, cumsum = paddle.where, paddle.cumsum
 
-    def older(condition, *values, **keywords):
+    def older_where(condition, *values, **keywords):
         result = where(condition, *values, **keywords)
         return result if values or keywords else [index.unsqueeze(1) for index in result]
 
-    with mock.patch.object(paddle, "where", older):
+    def older_cumsum(x, axis=None, dtype=None):
+        return cumsum(x, axis, dtype).astype(dtype or x.dtype)
+
+    with mock.patch.multiple(paddle, where=older_where, cumsum=older_cumsum):
         yield
 
 
-@_older_where()
+@_older_paddle()
 def their_logits(model, tokens):
     ids = paddle.to_tensor([tokens])
     with paddle.no_grad():
         return model(input_ids=ids, attention_mask=paddle.ones_like(ids), return_dict=True).logits[0].numpy()
 
 
-@_older_where()
+@_older_paddle()
 def their_greedy(model, tokens, count):
     ids = paddle.to_tensor([tokens])
     options = {"decode_strategy": "greedy_search", "max_new_tokens": count, "use_cache": True}

@@ -36,6 +36,9 @@ def adapt(model, folder, unified=False, target_modules=EVERY_PROJECTION, **optio
         ("Llama", FUSED, {"unified": True, "rslora": True}),
         ("Qwen2", FUSED | {"tie_word_embeddings": True}, {}),
         ("Mistral", {}, {"unified": True, "target_modules": [".*q_proj", ".*layers.1.*v_proj"]}),
+        ("GPT", FUSED, {"target_modules": [".*_proj", ".*linear[12]"]}),
+        # With all its experts chosen, so that rounding can't change the choice.
+        ("Mixtral", {"num_experts_per_tok": 4}, {"target_modules": [".*o_proj", ".*w[123]"]}),
     ],
 )
 def test_an_adapter_gives_paddlenlp_s_logits(tmp_path, family, settings, options):

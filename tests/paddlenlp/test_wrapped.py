@@ -36,18 +36,18 @@ from tests.tiny_model import write_tiny_model
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    built = {family: build(family) for family in ("GPT", "Mixtral")}
+    built = {family: build(family) for family in ("GPTJ", "Gemma")}
     return {family: (model, save(model, tmp_path_factory.mktemp(family))) for family, model in built.items()}
 
 
-@pytest.fixture(params=["GPT", "Mixtral"])
+@pytest.fixture(params=["GPTJ", "Gemma"])
 def either(request, models):
     return models[request.param]
 
 
 @pytest.fixture
-def gpt_copy(models, tmp_path):
-    return shutil.copytree(models["GPT"][1], tmp_path / "copy")
+def gptj_copy(models, tmp_path):
+    return shutil.copytree(models["GPTJ"][1], tmp_path / "copy")
 
 
 def expected_tokens(model, predictor, prompt, count=12):
@@ -58,7 +58,7 @@ def expected_tokens(model, predictor, prompt, count=12):
 def test_logits_through_our_cache_equal_paddlenlp_s_single_pass(tmp_path, monkeypatch, recwarn, family):
     model, tokens = build(family), random_tokens(40)
     layout = {"safe_serialization": True, "dtype": "bfloat16", "max_shard_size": "60KB"}
-    save(model, tmp_path, **layout if family in ("Mixtral", "OPT") else {})
+    save(model, tmp_path, **layout if family in ("Gemma", "OPT") else {})
     for module, name in [(pickle, "load"), (pickle, "loads"), (pickle, "Unpickler"), (paddle, "load")]:
         monkeypatch.delattr(module, name)
     recwarn.clear()
@@ -68,7 +68,7 @@ def test_logits_through_our_cache_equal_paddlenlp_s_single_pass(tmp_path, monkey
 
 
 def test_the_plain_ops_cache_serves_too(models):
-    (model, folder), tokens = models["GPT"], random_tokens(20)
+    (model, folder), tokens = models["GPTJ"], random_tokens(20)
     (runner,) = runners_on_one_cache(
         [load_target(open_target(str(folder)), PlainOps(1), None, "", None)], 64, 1, 16, None
     )
@@ -78,7 +78,7 @@ def test_the_plain_ops_cache_serves_too(models):
 
 
 def test_speculation_is_off_unless_asked_for_and_the_line_says_what_is_lost(models):
-    folder = models["GPT"][1]
+    folder = models["GPTJ"][1]
     predictor = ours(folder)
     assert engine_of(predictor).speculation.drafter is None
     assert "slower, and without bit-equality" in predictor.describe()
@@ -117,7 +117,7 @@ def test_batches_chunks_preemption_and_shared_prefixes(either, monkeypatch):
     model, folder = either
     prompts = [PROMPT * 2 + " there", "in the rain", PROMPT * 2 + " here", "you ran", PROMPT * 2]
     block_bytes = engine_of(ours(folder, block_size=16)).runner.cache.block_bytes
-    assert block_bytes == 16 * 2 * 2 * 4 * (64 if hasattr(model, "gpt") else 32)
+    assert block_bytes == 16 * 2 * 2 * 4 * (64 if hasattr(model, "transformer") else 32)
     settings = {"batch_size": 3, "prefill_chunk_size": 7, "block_size": 16, "max_length": 40}
     settings["cache_prompt"] = True
     predictor = ours(folder, kv_cache_memory=7 * block_bytes, speculate_method="auto", **settings)
@@ -135,7 +135,7 @@ def test_batches_chunks_preemption_and_shared_prefixes(either, monkeypatch):
 
 def test_check_passes_and_bench_can_time_it(models, monkeypatch):
     monkeypatch.setattr("predictor.evaluation.passes.BANDWIDTH_BYTES", 2**20)
-    values = {"model_name_or_path": str(models["Mixtral"][1]), "max_length": 12, "num_threads": 1}
+    values = {"model_name_or_path": str(models["Gemma"][1]), "max_length": 12, "num_threads": 1}
     checks = Checks(values | {"speculate_method": "auto"}, PROMPT)
     findings = dict(checks.run())
     assert findings.pop("rows of a tree") == ("skip", "the model takes chains only")
@@ -147,7 +147,7 @@ def test_check_passes_and_bench_can_time_it(models, monkeypatch):
 
 
 def test_the_command_prints_none_of_paddlenlp_s_noise(models):
-    flags = ["--model_name_or_path", str(models["Mixtral"][1]), "--prompt", "a", "--max_length", "2"]
+    flags = ["--model_name_or_path", str(models["Gemma"][1]), "--prompt", "a", "--max_length", "2"]
     run = subprocess.run([sys.executable, "-m", "predictor", *flags], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     first, *rest = run.stderr.splitlines()
@@ -161,56 +161,56 @@ def test_the_command_prints_none_of_paddlenlp_s_noise(models):
 def test_options_that_it_cannot_honour_are_refused(models, option, tmp_path, monkeypatch):
     (tmp_path / "adapter_config.json").write_text("{}")
     monkeypatch.chdir(tmp_path)
-    with refused(f"{next(iter(option))}.* is not supported for GPTForCausalLM"):
-        ours(models["GPT"][1], **option)
+    with refused(f"{next(iter(option))}.* is not supported for GPTJForCausalLM"):
+        ours(models["GPTJ"][1], **option)
 
 
 def test_a_gpu_is_refused(models):
     ops = PlainOps(1)
     ops.device = "gpu"
     with refused("device gpu is not supported"):
-        load_target(open_target(str(models["GPT"][1])), ops, None, "", None)
+        load_target(open_target(str(models["GPTJ"][1])), ops, None, "", None)
 
 
 @pytest.mark.parametrize(
     ("changes", "pattern"),
     [
-        ({"intermediate_size": 2**30}, r"has shape \[64, 96\], but config.json implies \[64, 1073741824\]"),
-        ({"num_hidden_layers": 3}, "have no tensor gpt.decoder.layers.2"),
-        ({"num_hidden_layers": 10**6}, "do not fit its .* tensors"),
-        ({"max_position_embeddings": 2**20}, "needs .* GB"),
-        ({"num_attention_heads": 5}, "PaddleNLP cannot build GPTForCausalLM"),
+        ({"n_inner": 2**30}, r"has shape \[64, 256\], but config.json implies \[64, 1073741824\]"),
+        ({"n_layer": 3}, "have no tensor transformer.h.2"),
+        ({"n_layer": 10**6}, "do not fit its .* tensors"),
+        ({"n_positions": 2**20}, "needs .* GB"),
+        ({"n_head": 5}, "PaddleNLP cannot build GPTJForCausalLM"),
         ({"hidden_activation": "__loader__"}, "sets hidden_activation"),
         ({"quantization_config": {"weight_quantize_algo": "nf4"}}, "sets quantization_config"),
         ({"architectures": ["os.system"]}, "'os.system'.* is not supported"),
     ],
 )
-def test_a_config_that_does_not_fit_is_refused(gpt_copy, changes, pattern):
-    change_config(gpt_copy, **changes)
+def test_a_config_that_does_not_fit_is_refused(gptj_copy, changes, pattern):
+    change_config(gptj_copy, **changes)
     with refused(pattern):
-        ours(gpt_copy)
+        ours(gptj_copy)
 
 
-def test_settings_for_training_are_left_out(models, gpt_copy):
-    change_config(gpt_copy, tensor_parallel_degree=2, use_flash_attention=True, to_dict=1, dtype="float16")
-    assert ours(gpt_copy).predict([PROMPT]) == ours(models["GPT"][1]).predict([PROMPT])
+def test_settings_for_training_are_left_out(models, gptj_copy):
+    change_config(gptj_copy, tensor_parallel_degree=2, use_flash_attention=True, to_dict=1, dtype="float16")
+    assert ours(gptj_copy).predict([PROMPT]) == ours(models["GPTJ"][1]).predict([PROMPT])
 
 
 def test_a_window_that_paddlenlp_would_ignore_limits_the_context(tmp_path):
-    assert "context 48" in ours(save(build("Mixtral", sliding_window=48), tmp_path)).describe()
+    assert "context 48" in ours(save(build("Gemma", sliding_window=48), tmp_path)).describe()
 
 
 def test_weights_in_transformers_layout_are_refused(tmp_path):
-    write_tiny_model(tmp_path, architectures=["MixtralForCausalLM"], model_type="mixtral")
-    with refused("'MixtralForCausalLM'.* is not supported"):
+    write_tiny_model(tmp_path, architectures=["GemmaForCausalLM"], model_type="gemma")
+    with refused("'GemmaForCausalLM'.* is not supported"):
         ours(tmp_path)
     change_config(tmp_path, paddlenlp_version=None)
     with refused("has weights in transformers' layout"):
         ours(tmp_path)
 
 
-def test_a_pickle_runs_no_code(gpt_copy):
-    (gpt_copy / "model_state.pdparams").write_bytes(pickle.dumps(Call(os.mkdir, (str(gpt_copy / "ran"),))))
+def test_a_pickle_runs_no_code(gptj_copy):
+    (gptj_copy / "model_state.pdparams").write_bytes(pickle.dumps(Call(os.mkdir, (str(gptj_copy / "ran"),))))
     with refused("could run code"):
-        ours(gpt_copy)
-    assert not (gpt_copy / "ran").exists()
+        ours(gptj_copy)
+    assert not (gptj_copy / "ran").exists()

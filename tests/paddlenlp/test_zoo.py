@@ -47,11 +47,11 @@ def test_what_paddlenlp_cached_needs_no_request(zoo, tmp_path):
 
 
 def test_the_hub_comes_first_even_if_its_copy_cannot_run(zoo):
-    save(build("Mixtral"), zoo.folder, safe_serialization=True)
+    save(build("Gemma"), zoo.folder, safe_serialization=True)
     zoo.hub.refusal = None
     config = open_target(NAME).folder / "config.json"
-    config.write_text(json.dumps({"architectures": ["MixtralForCausalLM"], "transformers_version": "4.36"}))
-    with refused("Mixtral"):
+    config.write_text(json.dumps({"architectures": ["GemmaForCausalLM"], "transformers_version": "4.36"}))
+    with refused("GemmaForCausalLM"):
         open_target(NAME)
     assert zoo.requests == []
 
