@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from transformers import AutoTokenizer
 
@@ -49,3 +51,26 @@ def test_a_correct_or_lightly_edited_reference_saves_steps():
         (result,) = predictor.generate([prompt], reference=reference)
         assert answers([result]) == answers([without])
         assert without.stats.steps >= 1.7 * result.stats.steps
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "openai-community/gpt2",
+        pytest.param(
+            "ibm-granite/granite-3.1-1b-a400m-instruct",
+            marks=pytest.mark.skipif(
+                not os.environ.get("LARGE_MODELS"), reason="it takes 11 GB; set LARGE_MODELS=1"
+            ),
+        ),
+    ],
+)
+def test_other_families_give_the_greedy_answers_of_transformers_with_drafts(model):
+    results = load(model, "auto", dtype="float32", temperature=0, batch_size=2, **SHARED).generate(PROMPTS)
+    reference, tokenizer = load_reference(model), AutoTokenizer.from_pretrained(model)
+    for prompt, result in zip(PROMPTS, results, strict=True):
+        messages = [{"role": "user", "content": prompt}]
+        chat = tokenizer.chat_template and tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+        logits = reference_logits(reference, (chat or tokenizer(prompt))["input_ids"], result.token_ids)
+        assert result.token_ids == logits.argmax(-1).tolist()
+        assert result.logprobs == pytest.approx(reference_logprobs(logits, result.token_ids), abs=1e-3)

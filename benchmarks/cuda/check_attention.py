@@ -113,8 +113,8 @@ def _trees_equal_their_paths(own, random, context, window, nodes=9):
 
 
 def check_attention_with_a_cap_and_two_ropes(ops):
-    for dtype in ("float16", "float32"):
-        own = Attention(ops, dtype, 4, 2, 32, 16, 80)
+    for dtype, head_dim in (("float16", 32), ("float16", 128), ("float32", 32)):
+        own = Attention(ops, dtype, 4, 2, head_dim, 16, 80)
         own.frequencies[12:] = 0
         plan = flatten([own.feed(0, 0, 70), own.feed(1, 0, 9)], ops).plan
         rows = plan.rows.numpy().copy()

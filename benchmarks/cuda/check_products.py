@@ -67,7 +67,9 @@ def random_blocks(seed, format, outputs, inputs, spread=1.0):
         blocks[:, 0] = 125 + int(np.log2(spread)) + blocks[:, 0] % 3
         return blocks.reshape(outputs, -1)
     blocks[:, 2] %= np.uint8(17) if format.startswith("uint") else np.uint8(255)
-    scales = random.standard_normal((len(blocks), halves.shape[1] // 2))
+    scales = random.choice([-1, 1], size := (len(blocks), halves.shape[1] // 2)) * random.uniform(
+        0.8, 1, size
+    )
     halves[:] = scales.astype("<f2").view(np.uint8)
     halves[:] = (scales * spread / decode(blocks[:64], KINDS[format]).std()).astype("<f2").view(np.uint8)
     return blocks.reshape(outputs, -1)
@@ -82,7 +84,9 @@ def from_blocks(ops, blocks, format, inputs):
 
 def random_matrix(ops, seed, format, outputs, inputs):
     if format not in FROM_FLOATS:
-        return from_blocks(ops, random_blocks(seed, format, outputs, inputs, inputs**-0.5), format, inputs)
+        return from_blocks(
+            ops, random_blocks(seed, format, outputs, inputs, 0.5 * inputs**-0.5), format, inputs
+        )
     return packed(ops, normal(seed, outputs, inputs) / np.float32(inputs**0.5), format)
 
 

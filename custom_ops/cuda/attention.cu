@@ -118,9 +118,9 @@ constexpr int ParkedQueries(int head, bool is_whole, bool is_int8) {
 }
 
 // A lane has two pairs, `half` 0 and 1: the rows g and g + 8 of its warp's products.
-template <int kHead, bool kIsInt8, bool kIsWhole>
+template <int kHead, bool kIsInt8, bool kIsWhole, bool kMayCap = true>
 __global__ void __launch_bounds__(kThreads, kIsWhole || kHead > 128   ? 1
-                                            : kIsInt8 && kHead == 128 ? 2
+                                            : kMayCap && kHead == 128 ? 2
                                                                       : kSplitBlocks)
     AttentionKernel(ItemJob job) {
   using Own = Stages<kHead, kIsInt8>;
@@ -193,7 +193,7 @@ __global__ void __launch_bounds__(kThreads, kIsWhole || kHead > 128   ? 1
         WarpMultiply<true>(scores + 4 * n, own + 4, b + 2);
       }
     }
-    if (job.soft_cap) {
+    if (kMayCap && job.soft_cap) {
 #pragma unroll
       for (float& score : scores) score = job.Capped(score);
     }
@@ -324,9 +324,10 @@ void AttendAs(const ItemJob& job, int items, bool is_whole, Device& device) {
   }
   using Own = Stages<kHead, kIsInt8>;
   const dim3 grid(job.cache.kv_heads, items, CeilDiv(job.sharing, kItemPairs) * Own::kSlices);
-  device.Chain("attention",
-               is_whole ? AttentionKernel<kHead, kIsInt8, true> : AttentionKernel<kHead, kIsInt8, false>,
-               grid, kThreads, job,
+  // The commonest kernel has no register for a soft cap.
+  const auto split = job.soft_cap ? AttentionKernel<kHead, kIsInt8, false> : AttentionKernel < kHead, kIsInt8,
+             false, kHead != 128 || kIsInt8 > ;
+  device.Chain("attention", is_whole ? AttentionKernel<kHead, kIsInt8, true> : split, grid, kThreads, job,
                Own::kCount * Own::kBytes + 4 * kThreads * ParkedQueries(kHead, is_whole, kIsInt8));
 }
 

@@ -1,14 +1,16 @@
 """Phi-3 and Phi-4: Llama with fused projections. RoPE may turn only a part of each head."""
 
 from functools import partial
+from typing import Any
 
+from predictor.checkpoints.gguf.config import GgufSettings, usual_config
 from predictor.checkpoints.gguf.naming import GgufNaming
 from predictor.graph.config import Config
 from predictor.graph.family import Family
 from predictor.graph.graph import Graph
 from predictor.graph.rope import RopeStyle
 from predictor.graph.weights import Weights
-from predictor.models import llama, mistral
+from predictor.models import llama
 from predictor.ops.program import Value
 
 
@@ -26,6 +28,11 @@ def feed_forward(g: Graph, config: Config, layer: Weights, x: Value) -> Value:
     return g.linear(inner, layer["mlp.down_proj"].matrix(x.width), add=x)
 
 
+def gguf_config(settings: GgufSettings) -> dict[str, Any]:
+    window = settings.take("attention.sliding_window")
+    return usual_config(settings, may_be_partial=True) | {"sliding_window": window}
+
+
 FAMILY = Family(
     name="Phi-3",
     model_type="phi3",
@@ -37,7 +44,7 @@ FAMILY = Family(
             "blk.N.attn_qkv": "model.layers.N.self_attn.qkv_proj",
             "blk.N.ffn_up": "model.layers.N.mlp.gate_up_proj",
         },
-        read_config=mistral.gguf_config,
+        read_config=gguf_config,
     ),
     tokenizer_class="LlamaTokenizer",
     defaults={

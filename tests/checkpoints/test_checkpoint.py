@@ -108,8 +108,8 @@ def test_the_home_folder_is_expanded(folder, monkeypatch):
 
 
 def test_the_config_is_checked_before_the_weights(tmp_path):
-    (tmp_path / files.CONFIG).write_text('{"model_type": "gpt2"}')
-    with refused("gpt2"):
+    (tmp_path / files.CONFIG).write_text('{"model_type": "mamba"}')
+    with refused("mamba"):
         open_checkpoint(str(tmp_path), record)
 
 

@@ -83,10 +83,10 @@ def test_rotary_scaling_is_carried_over(tiny_model, tmp_path, settings, expected
 @pytest.mark.parametrize(
     ("metadata", "tensors", "message"),
     [
-        ({"general.architecture": "qwen35"}, {}, "architecture 'qwen35'.*llama, qwen2, qwen3"),
+        ({"general.architecture": "qwen35"}, {}, "architecture 'qwen35'.*llama, phi3, qwen2"),
         ({"general.type": "adapter"}, {}, "is an adapter.*lora_path"),
         ({"general.architecture": "clip"}, {}, "mmproj"),
-        ({"llama.expert_count": 8}, {}, "'llama.expert_count' to 8"),
+        ({"llama.expert_count": 8}, {}, "no tensor blk.0.ffn_down_exps"),
         ({"llama.rope.dimension_count": 8}, {}, "'llama.rope.dimension_count' to 8"),
         ({"llama.attention.causal": False}, {}, "llama.attention.causal"),
         ({"llama.attention.head_count": [4, 2]}, {}, r"head_count' to \[4, 2\]"),
@@ -98,7 +98,7 @@ def test_rotary_scaling_is_carried_over(tiny_model, tmp_path, settings, expected
         ({"llama.block_count": 3}, {}, "no tensor blk.2.attn_norm.weight"),
         ({"llama.block_count": 1}, {}, "has the tensor 'blk.1"),
         ({"llama.feed_forward_length": 96}, {}, r"blk.0.ffn_gate.weight .* \[160, 64\].*\[96, 64\]"),
-        ({}, {"blk.0.attn_output.bias": ONES}, "'blk.0.attn_output.bias'"),
+        ({}, {"blk.1.attn_output.bias": ONES}, "'blk.1.attn_output.bias'"),
         ({}, {"rope_freqs.weight": ONES}, "does not have 8 values"),
         ({}, {"output.weight": np.ones((260, 64), np.int8)}, "output.weight .* I8"),
         ({"tokenizer.ggml.tokens": None}, {}, "holds no tokenizer"),

@@ -54,6 +54,21 @@ def test_rows_equal_those_of_the_packages_reader(tmp_path, kind):
         np.testing.assert_array_equal(file.read_blocks("w", start, stop), data[start:stop])
 
 
+@pytest.mark.parametrize("weights", [64, 128])
+def test_two_bit_blocks_of_either_length_are_told_apart(tmp_path, weights):
+    """The package lacks the kind, so the tensor is written as bytes, and its header is then mended."""
+    levels = np.random.default_rng(0).integers(-1, 3, (64, 256 // weights, weights))
+    codes = ((levels + 1).reshape(64, -1, weights // 4, 4) << [0, 2, 4, 6]).sum(-1).astype(np.uint8)
+    scales = np.arange(levels.size // weights, dtype="<f2").reshape(64, -1, 1)
+    blocks = np.concatenate([scales.view(np.uint8), codes], -1).reshape(64, -1)
+    path = write_file(tmp_path / "a.gguf", {}, {"ternary": blocks.view(np.int8), "after": WEIGHT})
+    overwrite(path, b"ternary", struct.pack("<QQI", 256, 64, 42), skip=4)
+    assert GgufFile(path).kind("ternary") == "Q2_0"
+    np.testing.assert_array_equal(
+        GgufFile(path).read("ternary", 3, 9), (levels * scales).reshape(64, -1)[3:9]
+    )
+
+
 def test_a_one_bit_block_is_a_scale_and_signs_from_the_lowest_bit(tmp_path):
     block = np.frombuffer(struct.pack("<e", 0.25) + b"\x05" + bytes(14) + b"\x80", np.uint8)
     row = GgufFile(write_file(tmp_path / "a.gguf", {}, {"w": (block[None], "Q1_0")})).read("w")[0]

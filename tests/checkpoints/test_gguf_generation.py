@@ -123,13 +123,15 @@ def test_float_logits_equal_llama_cpps(tmp_path, family, config, settings, tenso
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q1_0", "Q4_K_M"])
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q1_0", "Q4_K_M", "Q5_K_M", "Q2_K", "IQ4_XS"])
 def test_a_file_from_llama_cpps_quantizer_gives_its_logits(wide, tmp_path, caplog, monkeypatch, kind):
     path = tmp_path / "a.gguf"
     run_llama_cpp("quantize", write_gguf(tmp_path / "float.gguf", wide), path, kind, 1)
     assert kind.removesuffix("_M") in {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
-    # These kernels round activations in groups of 32, as llama.cpp does. We round K kinds again. Quantizing
-    # itself moves the logits by 0.05 for Q8_0, and by over 0.4 for the others.
+    # These kernels round activations in groups of 32, as llama.cpp does but for kinds with blocks of 256.
+    # Quantizing itself moves the logits by 0.05 for Q8_0, and by over 0.4 for the others.
     monkeypatch.setenv("PREDICTOR_KERNELS", "portable")
-    assert distance(last_logits(path), llama_cpp_logits(path, PROMPT)) < (0.15 if kind == "Q4_K_M" else 0.045)
-    assert ("Q4_K to " in caplog.text) == (kind == "Q4_K_M")
+    assert distance(last_logits(path), llama_cpp_logits(path, PROMPT)) < (
+        0.045 if kind.endswith("_0") else 0.08
+    )
+    assert "converting" not in caplog.text

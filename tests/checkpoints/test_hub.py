@@ -236,8 +236,8 @@ def test_only_a_name_that_the_hub_lacks_goes_to_the_zoo(hub, monkeypatch, fault)
     if fault == "RepoNotFound":
         assert open_checkpoint(NAME).folder == hub.folder
     else:
-        (hub.folder / files.CONFIG).write_text('{"model_type": "gpt2"}')
-        with refused("gated|could not be downloaded|gpt2"):
+        (hub.folder / files.CONFIG).write_text('{"model_type": "mamba"}')
+        with refused("gated|could not be downloaded|mamba"):
             open_checkpoint(NAME, record)
 
 
@@ -267,8 +267,8 @@ def test_an_adapter_s_template_comes_from_the_hub_once(hub, tmp_path):
 
 
 def test_an_unsupported_architecture_is_refused_before_the_weights_come(hub):
-    (hub.folder / files.CONFIG).write_text('{"model_type": "gpt2"}')
-    with refused("gpt2"):
+    (hub.folder / files.CONFIG).write_text('{"model_type": "mamba"}')
+    with refused("mamba"):
         open_checkpoint(NAME, record)
     assert downloaded(hub) == {files.CONFIG}
 

@@ -6,38 +6,32 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
-from gguf.quants import dequantize, quantize
+from gguf import GGMLQuantizationType
+from gguf.quants import quantize
 
+from benchmarks.cuda.check_products import random_blocks
 from predictor.model_loader import matrices
 from predictor.model_loader.decoder import Decoder
 from predictor.model_loader.families import record
 from predictor.model_loader.loading import open_checkpoint
+from predictor.ops.blocks import decode
+from predictor.ops.formats import BLOCK_FORMATS
 from predictor.ops.loading import load_ops
+from predictor.state.batch import Feed, flatten
 from tests.checkpoints.faults import refused
 from tests.tiny_model import write_tiny_model
 
 SIZES = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 32, "num_key_value_heads": 1}  # keys and values start inside a panel
-SCALE_PLACES = {"Q4_K": (0, 2), "Q6_K": (208,), "Q3_K": (108,), "Q1_0": (0,)}
 
 
 def encode(rows, kind):
     """Blocks and their values. Kinds that the package cannot write get random codes."""
-    if kind not in SCALE_PLACES:
+    if kind in ("Q8_0", "Q4_0", "Q5_0", "TQ2_0"):
         blocks = quantize(rows, GGMLQuantizationType[kind])
-        return blocks, dequantize(blocks, GGMLQuantizationType[kind])
-    count, size = (128, 18) if kind == "Q1_0" else GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
-    rng = np.random.default_rng(0)
-    each = rng.integers(256, size=(rows.size // count, size), dtype=np.uint8)
-    scales = rng.uniform(1e-4, 2e-4, (len(each), 1)).astype(np.float16)
-    for place in SCALE_PLACES[kind]:
-        each[:, place : place + 2] = scales.view(np.uint8)
-    blocks = each.reshape(len(rows), -1)
-    if kind != "Q1_0":
-        return blocks, dequantize(blocks, GGMLQuantizationType[kind])
-    signs = (each[:, 2:, None] >> np.arange(8) & 1).reshape(-1, 128) * 2 - 1
-    return blocks, (signs * scales).astype(np.float32).reshape(rows.shape)
+    else:
+        blocks = random_blocks(0, BLOCK_FORMATS[kind], *rows.shape, spread=0.05)
+    return blocks, decode(blocks, kind)
 
 
 class BlockSource:
@@ -79,11 +73,12 @@ def load(floats, monkeypatch):
         """The model, the format of each matrix, and how far each module is from its stored values."""
         source = BlockSource(floats.weights, kind, others or {})
         model = Decoder(replace(floats, weights=source), load_ops(1), **options)
-        graph, errors = record(floats.config).graph, {}
+        asked, errors = options.get("dtype") or options.get("quant_type"), {}
+        graph = record(floats.config).graph.split(lambda _, name: asked or source.dtype(f"{name}.weight"))
         held = [*(product.matrix for product in model.products), model.embedding]
         for matrix, joined in zip(held, [*graph.products, *graph.tables], strict=True):
             rows = model.ops.embed(range(matrix.outputs), matrix).numpy()
-            if joined.is_swiglu:
+            if joined.gate:
                 pieces = rows.reshape(-1, 2, 16, 256).swapaxes(0, 1).reshape(2, -1, 256)
             else:
                 pieces = np.split(rows, np.cumsum(list(joined.modules.values()))[:-1])
@@ -101,14 +96,15 @@ def load(floats, monkeypatch):
         ("Q8_0", {}, "int8 " * 6, "Q8_0"),
         ("Q4_0", {"lm_head": "Q8_0"}, "int4 int4 int4 int4 int8 int4", "Q4_0 + Q8_0"),
         ("Q1_0", {}, "int1 " * 6, "Q1_0"),
+        ("Q4_K", {"v_proj": "Q6_K", "lm_head": "Q6_K"}, "Q4_K Q6_K Q4_K Q4_K Q4_K Q6_K Q4_K", "Q4_K + Q6_K"),
         (
             "Q4_0",
             {"v_proj": "Q8_0", "up_proj": "Q1_0"},
-            "int8 int4 int4 int4 int4 int4",
+            "int4 int8 int4 int4 int1 int4 int4 int4",
             "Q4_0 + Q1_0 + Q8_0",
         ),
-        ("Q1_0", {"up_proj": "Q8_0"}, "int1 int1 int8 int1 int1 int1", "Q1_0 + Q8_0"),
-        ("Q8_0", {"k_proj": "float16"}, "float32 int8 int8 int8 int8 int8", "Q8_0 + float16"),
+        ("Q1_0", {"up_proj": "Q8_0"}, "int1 int1 int1 int8 int1 int1 int1", "Q1_0 + Q8_0"),
+        ("Q8_0", {"k_proj": "float16"}, "int8 float16 " + "int8 " * 6, "Q8_0 + float16"),
         ("float16", {"lm_head": "float32"}, "float16 " * 4 + "float32 float16", "float16 + float32"),
     ],
 )
@@ -120,26 +116,28 @@ def test_kinds_with_a_kernel_keep_every_value(load, caplog, kind, others, format
 
 
 def test_other_kinds_are_converted_and_one_line_says_so(load, caplog):
-    others = {"v_proj": "Q6_K", "up_proj": "Q4_0", "down_proj": "Q3_K", "lm_head": "Q5_0"}
-    model, held, errors = load("Q4_K", others)
-    assert held == "int6 int6 int8 int4 int6 int6"
-    assert errors["up_proj"] == 0  # though it shares a matrix with a converted part
-    assert errors["gate_proj"] < 0.008
-    assert errors.pop("down_proj") < 0.1
-    assert max(errors.values()) < 0.03
-    assert "Q4_K as int6" in model.storage
+    model, held, errors = load("Q5_0", {"down_proj": "TQ2_0"})
+    assert (held, model.storage) == ("Q5_0 Q5_0 Q5_0 int8 Q5_0 Q5_0", "Q5_0 + TQ2_0 as int8")
+    assert errors.pop("down_proj") < 0.001
+    assert not any(errors.values())
     (warning,) = caplog.records
     assert (warning.name, warning.levelno) == ("predictor", logging.WARNING)
-    assert "Q3_K to int4, Q4_K to int6, Q4_K to int8, Q5_0 to int6, Q6_K to int6" in warning.message
-    in_memory, in_file = map(float, re.findall(r"([\d.]+) MB", warning.message))
-    assert in_file == pytest.approx((1036 * 144 + 8 * 210 + 256 * 110 + 260 * 176) / 1e6, rel=0.01)
-    assert in_memory == pytest.approx((256 * 272 + 1048 * 208 + 256 * 144) / 1e6, rel=0.06)
+    assert "converting TQ2_0 to int8" in warning.message
+    sizes = [float(size) for size in re.findall(r"([\d.]+) MB", warning.message)]
+    assert sizes == pytest.approx([256 * 272 / 1e6, 256 * 66 / 1e6], rel=0.01)
 
 
-def test_a_file_that_is_mostly_six_bits_takes_eight(load):
-    _, held, errors = load("Q6_K")
-    assert held.split() == ["int8"] * 6
-    assert max(errors.values()) < 0.008
+@pytest.mark.parametrize("others", [{"k_proj": "float32"}, {"up_proj": "float32"}])
+def test_a_matrix_that_is_held_apart_gives_the_logits_of_a_whole_one(floats, others):
+    source, ops = BlockSource(floats.weights, "float16", others), load_ops(1)
+    apart, whole = (Decoder(replace(floats, weights=source), ops, dtype) for dtype in (None, "float32"))
+    assert len(apart.products) > len(whole.products)
+
+    def logits(model):
+        caches = [ops.new_cache(shape, 1) for shape in whole.cache_shapes(16)]
+        return model.forward(flatten([Feed([1, 2, 3], 0, [0])], ops), caches, ())[0].numpy()
+
+    np.testing.assert_allclose(logits(apart), logits(whole), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -149,6 +147,7 @@ def test_a_file_that_is_mostly_six_bits_takes_eight(load):
         ("Q4_K", {"quant_type": "weight_only_int8"}, "int8 " * 6, 0.008),
         ("Q4_0", {"quant_type": "weight_only_int8"}, "int8 " * 6, 0),
         ("Q1_0", {"quant_type": "weight_only_int4"}, "int4 " * 6, 0),
+        ("Q2_0", {"quant_type": "weight_only_int4"}, "int4 " * 6, 0),
         ("Q4_K", {"dtype": "float32"}, "float32 " * 6, 0),
         ("Q8_0", {"dtype": "float16"}, "float16 " * 6, 3e-4),
     ],

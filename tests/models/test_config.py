@@ -80,17 +80,24 @@ def test_settings_that_leave_the_maths_alone_are_accepted(settings):
 @pytest.mark.parametrize(
     ("settings", "pattern"),
     [
-        ({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}, "GPT2LMHeadModel.*Llama"),
+        ({"architectures": ["MambaForCausalLM"], "model_type": "mamba"}, "MambaForCausalLM.*Llama"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"model_type": "granite"}, "granite"),
         ({"architectures": None, "model_type": None}, "neither model_type nor architectures"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "yarn.*for this family"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1] * 64}}, "long_factor.*64 numbers"),
+        (of("mixtral") | {"num_experts_per_tok": 9}, "num_experts_per_tok.*from 1 to 8"),
+        (of("qwen2_moe") | {"mlp_only_layers": 1}, "mlp_only_layers"),
+        (of("smollm3") | {"no_rope_layers": [1]}, "no_rope_layers"),
+        (of("phi3") | {"partial_rotary_factor": 0.4}, "partial_rotary_factor"),
+        (of("gemma2") | {"hidden_activation": "relu"}, "hidden_activation"),
+        (of("gemma3_text") | {"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        (of("gemma3_text") | {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"rope_scaling_type": "dynamic_ntk"}, "dynamic_ntk.*rope_scaling_type"),
         ({"rope_parameters": {"rope_type": ["linear"]}}, "RoPE type"),
         ({"rope_parameters": {"mrope_section": [16, 24, 24]}}, "mrope_section"),
         ({"rope_parameters": {"rope_type": "divisors", "divisors": [1.0]}}, "divisors.*64 numbers"),
         ({"rope_parameters": {"rope_type": "divisors", "divisors": [0.0] * 64}}, "divisors.*positive"),
-        (of("qwen3") | {"attention_bias": True}, "attention_bias"),
+        (of("mistral") | {"attention_bias": True}, "attention_bias"),
         (of("qwen2") | {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
         (of("qwen2") | {"layer_types": ["full_attention"]}, "layer_types.*3 types"),
         (of("qwen2") | {"layer_types": ["linear_attention"] * 3}, "linear_attention"),
@@ -111,8 +118,8 @@ def test_other_architectures_and_rotary_kinds_are_refused(settings, pattern):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("attention_bias", True),
-        ("mlp_bias", True),
+        ("attention_bias", "yes"),
+        ("mlp_bias", 2),
         ("hidden_act", "gelu"),
         ("partial_rotary_factor", 0.5),
         ("rope_interleaved", True),
@@ -152,9 +159,15 @@ def as_transformers_reads(raw):
 )
 def test_absent_keys_mean_what_they_mean_to_transformers(family, settings):
     raw = BASE | of(family.model_type) | {"num_hidden_layers": 30} | settings
-    ours, theirs = summary_of(raw), as_transformers_reads(raw)
-    assert (ours.num_kv_heads, ours.head_dim) == (theirs.num_key_value_heads, getattr(theirs, "head_dim", 8))
-    assert (ours.norm_eps, ours.context_length) == (theirs.rms_norm_eps, theirs.max_position_embeddings)
+    theirs = as_transformers_reads(raw)
+    if "sliding_attention" in (getattr(theirs, "layer_types", None) or ()) and not theirs.sliding_window:
+        with refused("no sliding_window is in use"):  # nor can transformers run it
+            summary_of(json.loads(theirs.to_json_string()))
+        return
+    ours, epsilon = summary_of(raw), getattr(theirs, "rms_norm_eps", None) or theirs.layer_norm_epsilon
+    assert ours.num_kv_heads == getattr(theirs, "num_key_value_heads", 64)
+    assert ours.head_dim == (getattr(theirs, "head_dim", None) or 8)
+    assert (ours.norm_eps, ours.context_length) == (epsilon, theirs.max_position_embeddings)
     window = getattr(theirs, "sliding_window", None) or 0
     types = getattr(theirs, "layer_types", ["sliding_attention"] * 30)
     assert ours.windows == tuple(window if kind == "sliding_attention" else 0 for kind in types)
@@ -177,8 +190,35 @@ def test_yarn_equals_that_of_transformers(settings):
     raw = BASE | of("qwen3") | {"rope_theta": 1e6, "rope_scaling": yarn}
     ours, theirs = summary_of(raw), Qwen3RotaryEmbedding(as_transformers_reads(raw))
     np.testing.assert_allclose(rope_frequencies(ours), theirs.inv_freq.numpy(), rtol=1e-6)
-    assert ours.rope.score_scale == pytest.approx(theirs.attention_scaling**2)
+    assert ours.rope.magnitude == pytest.approx(theirs.attention_scaling)
     assert ours.context_length == 131072
+
+
+@pytest.mark.parametrize("kind", ["longrope", "su"])
+def test_longrope_equals_that_of_transformers(kind):
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    lists = {"short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 8.0, 32.0]}
+    raw = BASE | of("phi3") | {"partial_rotary_factor": 0.75, "max_position_embeddings": 131072}
+    raw |= {"rope_scaling": {"type": kind, **lists}}
+    ours, theirs = summary_of(raw).rope, as_transformers_reads(raw)
+    for own, length in (
+        (ours.frequencies, ours.short_length),
+        (ours.long_frequencies, ours.short_length + 1),
+    ):
+        expected, magnitude = ROPE_INIT_FUNCTIONS["longrope"](theirs, seq_len=length)
+        np.testing.assert_allclose([*own, ours.magnitude], [*expected, 0, magnitude], rtol=1e-6)
+
+
+def test_gemma3_as_transformers_4_wrote_it_keeps_its_context():
+    old = {
+        "rope_theta": 2e6,
+        "rope_local_base_freq": 3e4,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    }
+    raw = BASE | of("gemma3_text") | old | {"sliding_window_pattern": 2}
+    assert summary_of(raw) == summary_of(json.loads(as_transformers_reads(raw).to_json_string()))
+    assert (summary_of(raw).context_length, summary_of(raw).windows) == (131072, (4096, 0, 4096))
 
 
 def frequencies(**settings):
@@ -210,7 +250,7 @@ def test_the_keys_of_paddlenlp():
 def test_a_family_is_known_whatever_its_settings():
     assert is_known(BASE | {"hidden_act": "gelu"})
     assert is_known({"architectures": ["Qwen3ForCausalLM"]})
-    assert not is_known({"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]})
+    assert not is_known({"model_type": "mamba", "architectures": ["MambaForCausalLM"]})
     assert not is_known({"model_type": "qwen2", "architectures": ["LlamaForCausalLM"]})
     assert not is_known({})
 

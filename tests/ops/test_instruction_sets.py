@@ -3,6 +3,7 @@
 import pytest
 
 from predictor import PredictorArgument, PredictorError, create_predictor
+from predictor.ops.plain import PlainOps
 from tests.internals import block_bytes
 from tests.scripted import PROMPTS, load
 
@@ -13,8 +14,10 @@ from tests.scripted import PROMPTS, load
     ids=["bfloat16", "int8"],
 )
 def test_a_model_agrees_with_the_twin_and_speculation_changes_no_bit(
-    tiny_model, kernels, storage, monkeypatch
+    tiny_model, kernels, twin, storage, monkeypatch
 ):
+    monkeypatch.setattr(PlainOps, "interpreter", twin.interpreter)  # which rounds as these kernels do
+
     def answers(kernels, **options):
         monkeypatch.setenv("PREDICTOR_KERNELS", kernels)
         arguments = PredictorArgument(

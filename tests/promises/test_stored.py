@@ -79,11 +79,12 @@ def test_a_trace_is_shown_and_added_to():
     assert "draft_head" in Path("trace.html").read_text(encoding="utf-8")
 
 
-def test_a_head_guesses_what_it_guessed():
+def test_a_head_guesses_what_it_guessed(monkeypatch):
+    monkeypatch.setenv("PREDICTOR_KERNELS", "portable")  # which round as those that made the samples did
     for stored, own in zip(lines("head_guesses.json")[0], head_guesses(), strict=True):
         found = dict(own.tolist())
         for token, logprob in stored[:3]:
-            assert found.get(token) == pytest.approx(logprob, abs=0.3)  # kernels round differently
+            assert found.get(token) == pytest.approx(logprob, abs=0.1)
 
 
 def test_a_memory_is_read_whole_and_added_to():

@@ -121,13 +121,13 @@ def sizes_config(settings: GgufSettings) -> dict[str, Any]:
     }
 
 
-def usual_config(settings: GgufSettings) -> dict[str, Any]:
-    """From those that most have."""
+def usual_config(settings: GgufSettings, may_be_partial: bool = False) -> dict[str, Any]:
+    """From those that most have. RoPE must turn whole heads, unless it `may_be_partial`."""
     config = sizes_config(settings)
     context, window = config["max_position_embeddings"], settings.take("attention.sliding_window", 0)
     if window != 0 and not (type(window) is int and window >= context):
         raise settings.unsupported("attention.sliding_window", window)  # the file omits which layers slide
-    rope = _rope(settings, config["head_dim"], context)
+    rope = _rope(settings, config["head_dim"], context, may_be_partial)
     return config | {
         "sliding_window": None,  # or else a family's default would apply
         "attention_bias": "blk.0.attn_output.bias" in settings.file,
@@ -150,9 +150,11 @@ def expert_config(settings: GgufSettings, count: str, chosen: str = "num_experts
     }
 
 
-def _rope(settings: GgufSettings, head_dim: int, context: int) -> dict[str, Any]:
+def _rope(settings: GgufSettings, head_dim: int, context: int, may_be_partial: bool) -> dict[str, Any]:
     file, turned = settings.file, settings.size("rope.dimension_count", head_dim)
     rope = {"rope_type": "default", "rope_theta": settings.take("rope.freq_base", 10000.0)}
+    if turned != head_dim and not may_be_partial:
+        raise settings.unsupported("rope.dimension_count", turned)
     if turned != head_dim:
         rope["partial_rotary_factor"] = (turned + 0.5) / head_dim  # the product is rounded down
     kind = settings.take("rope.scaling.type", "linear")
@@ -160,7 +162,7 @@ def _rope(settings: GgufSettings, head_dim: int, context: int) -> dict[str, Any]
     original = {
         "original_max_position_embeddings": settings.take("rope.scaling.original_context_length") or context
     }
-    if kind not in ("none", "linear", "yarn", "longrope"):
+    if kind not in ("none", "linear", "yarn") and (kind != "longrope" or _LONG not in file):
         raise settings.unsupported("rope.scaling.type", kind)
     is_scaled = kind in ("linear", "yarn") and factor != 1
     if is_scaled and any(name in file for name in ROPE_TENSORS):
