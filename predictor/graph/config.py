@@ -127,7 +127,10 @@ class Config:
 
     @cached_property
     def sliding_rope(self) -> Rope:
-        return self._parse_rope("sliding_attention")
+        rope = self._parse_rope("sliding_attention")
+        if rope.short_length not in (None, self.rope.short_length):  # the engine switches at one length
+            raise unsupported("the sliding layers' RoPE type", rope.kind)
+        return rope
 
     @cached_property
     def context_length(self) -> int:
