@@ -16,6 +16,7 @@ from predictor.drafters.base import Step
 from predictor.errors import PredictorError
 from predictor.runtime.row import Row
 from predictor.state.draft import NO_DRAFT, Draft, View
+from predictor.state.long_rope import LongRope
 from predictor.state.request import Request
 from predictor.verifiers.base import Verdict, Verifier
 
@@ -56,16 +57,18 @@ class Masks(Source):
 
     name = "block"
 
-    def __init__(self, mask_token: int, size: int, context: int) -> None:
+    def __init__(self, mask_token: int, size: int, context: int, long_rope: LongRope) -> None:
         self._mask_token, self._size, self._context = mask_token, size, context
+        self._long_rope = long_rope
         self._guesses: dict[Request, list[int]] = {}
 
     def propose(self, request: Request, limit: int) -> Draft:
         if guesses := self._guesses.get(request):
             return Draft(guesses, sources=[self.name] * len(guesses)).first(limit)
         # A block's rows see each other, so one that shrank at the length limit would give other tokens.
-        settings = request.settings
-        size = min(settings.n_future_tokens or self._size, self._context - len(request.tokens))
+        settings, length = request.settings, len(request.tokens)
+        room = min(self._context - length, 1 + self._long_rope.reach(length))
+        size = min(settings.n_future_tokens or self._size, room)
         is_verified = settings.speculate_verify_strategy is not None
         return MaskBlock(request.tokens[-1], self._mask_token, size, is_verified) if size > 1 else NO_DRAFT
 
@@ -121,6 +124,7 @@ def _create(setup: Setup, config: Mapping[str, Any]) -> Masks:
         mask_token,
         size if type(size) is int and 1 <= size <= LARGEST_SIZE else USUAL_SIZE,
         setup.runner.context,
+        setup.runner.long_rope,
     )
 
 

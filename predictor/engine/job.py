@@ -9,6 +9,7 @@ from predictor.engine.generation import Generation, Stats
 from predictor.errors import PredictorError
 from predictor.runtime.row import Row
 from predictor.state.draft import Draft
+from predictor.state.long_rope import LongRope
 from predictor.state.request import Request
 from predictor.text.prompt import EncodedPrompt
 from predictor.text.stream import TextStream
@@ -30,6 +31,7 @@ class Job:
         stream: TextStream,
         end_tokens: Collection[int],
         context: int,
+        long_rope: LongRope,
         prompt: EncodedPrompt,
         caller: Hashable,
     ) -> None:
@@ -50,6 +52,7 @@ class Job:
         self.matched = 0  # those that it knew, even if sliding layers had dropped them
         self.blocks: list[int] = []
         self.cached = 0  # leading tokens whose keys and values are in `blocks`
+        self.is_long = long_rope.is_long(len(request.tokens))  # the kind of those keys
         self.fresh = 0  # last tokens that its next decoding step feeds: those that no pass has stored
         self.verifier: Verifier | None = None  # made from its settings when it is first needed
         self.account: Account | None = None  # of its latest step, if the engine explains
@@ -58,6 +61,7 @@ class Job:
         self._stream = stream
         self._end_tokens = () if request.settings.ignore_eos else end_tokens
         self._longest = min(request.prompt_length + request.settings.max_length, context)
+        self._long_rope = long_rope
         self._is_paused = False
 
     @property
@@ -91,6 +95,20 @@ class Job:
     def remaining(self) -> int:
         """Tokens that the answer may still gain."""
         return self._longest - len(self.request.tokens)
+
+    @property
+    def draft_room(self) -> int:
+        """The most tokens that its next draft may add. The bonus token takes the answer's last place."""
+        return min(self.remaining - 1, self._long_rope.reach(len(self.request.tokens)))
+
+    @property
+    def has_outgrown_keys(self) -> bool:
+        """Its text has become long, and its keys are still short ones."""
+        return self.is_long != self._long_rope.is_long(len(self.request.tokens))
+
+    def start_over(self) -> None:
+        """It has lost its blocks, and will read its text again."""
+        self.cached, self.is_long = 0, self._long_rope.is_long(len(self.request.tokens))
 
     @property
     def backlog(self) -> int:

@@ -181,4 +181,5 @@ class Engine:
 def _feed(one: ScheduledRequest) -> Feed:
     job = one.job
     tokens = job.request.tokens[job.cached : job.cached + one.count]
-    return Feed(tokens, job.cached, job.blocks, one.draft, scored=1 + len(one.draft) if one.emits else 0)
+    scored = 1 + len(one.draft) if one.emits else 0
+    return Feed(tokens, job.cached, job.blocks, one.draft, scored, is_long=job.is_long)

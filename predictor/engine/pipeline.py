@@ -70,4 +70,5 @@ class Pipeline(LoadedModel):
         tokens = list(prompt.token_ids)
         request = Request(tokens, len(tokens), self.strategies.settled(settings), seed, references, scope)
         stream = TextStream(self.tokenizer, settings.stop, prompt.is_continued)
-        return Job(request, index, stream, self.end_tokens, self.limits.context, prompt, caller)
+        long_rope = self.engine.runner.long_rope
+        return Job(request, index, stream, self.end_tokens, self.limits.context, long_rope, prompt, caller)

@@ -48,6 +48,8 @@ class Scheduler:
 
     def schedule(self) -> list[ScheduledRequest]:
         """Each has room for its text, and for what a drafter must write after that."""
+        for job in [job for job in reversed(self.running) if job.has_outgrown_keys]:
+            self._preempt(job)
         while self.waiting and self._admit_one():
             pass
         chunks, scheduled = self._share_prefill(), []
@@ -93,7 +95,7 @@ class Scheduler:
             job = one.job
             needed = min(len(job.request.tokens) + further(one), cache.total_blocks * cache.block_size)
             while job.blocks and needed > cache.room(job.blocks):
-                self._preempt()
+                self._preempt(self.running[-1])
             if job.blocks:
                 cache.resize(job.blocks, needed)
                 placed.append(one)
@@ -126,7 +128,8 @@ class Scheduler:
         """Starts again from an empty cache, whatever state the queues and the blocks were left in."""
         self._cache.reset()
         for job in jobs:
-            job.blocks, job.cached = [], 0
+            job.blocks = []
+            job.start_over()
         self.running, self.waiting = [], deque(jobs)
 
     def _admit_one(self) -> bool:
@@ -152,10 +155,14 @@ class Scheduler:
     def _is_ready(self, job: Job) -> bool:
         """A job waits for a sibling that is reading their prompt."""
         last = job.request.prompt_length - 1
-        return not job.is_paused and all(sibling.cached >= last for sibling in _siblings(job, self.running))
+        return not job.is_paused and all(donor.cached >= last for donor in self._donors(job))
+
+    def _donors(self, job: Job) -> list[Job]:
+        """The running siblings whose keys it can share."""
+        return [other for other in _siblings(job, self.running) if other.is_long == job.is_long]
 
     def _known_prefix(self, job: Job) -> Prefix:
-        cache, tokens = self._cache, job.request.tokens
+        cache, tokens = self._cache, _indexed_text(job)
         most = len(tokens) - max(job.fresh, 1)  # the rest gives logits
         for other in self.running if job.request.settings.cache_prompt else ():
             if _scope(other) == _scope(job):  # its last block is still being written
@@ -170,9 +177,7 @@ class Scheduler:
         # The index is asked again, since the scope decides where a shorter match may end.
         while (stored := reusable(*found)).length < min(found.length, most):
             found = cache.prefixes.find(_scope(job), tokens[: stored.length])
-        shared = [
-            reusable(other.blocks, job.request.prompt_length - 1) for other in _siblings(job, self.running)
-        ]
+        shared = [reusable(donor.blocks, job.request.prompt_length - 1) for donor in self._donors(job)]
         return max([stored, *shared], key=lambda prefix: prefix.length)
 
     def _start(self, job: Job, prefix: Prefix) -> None:
@@ -186,8 +191,8 @@ class Scheduler:
         if job.caller is not None:  # its other jobs go to the back, so that callers alternate
             self.waiting = deque(sorted(self.waiting, key=lambda other: other.caller == job.caller))
 
-    def _preempt(self) -> None:
-        job = self.running.pop()
+    def _preempt(self, job: Job) -> None:
+        self.running.remove(job)
         self._vacate(job)
         self.waiting.appendleft(job)
 
@@ -196,17 +201,22 @@ class Scheduler:
             self._keep(job, job.cached)
         self._cache.resize(job.blocks, 0)
         self._cache.tables.pop(job.request, None)
-        job.cached = 0
+        job.start_over()
 
     def _keep(self, job: Job, length: int) -> None:
         # An answer that has ended is a whole message too.
         boundaries = [*job.prompt.boundaries, job.request.prompt_length, *([length] if job.result else [])]
-        self._cache.prefixes.add(_scope(job), job.blocks, job.request.tokens[:length], boundaries)
+        self._cache.prefixes.add(_scope(job), job.blocks, _indexed_text(job)[:length], boundaries)
 
 
 def _siblings(job: Job, others: Iterable[Job]) -> list[Job]:
     """The other answers to the very same prompt, as with `n`."""
     return [other for other in others if other.prompt is job.prompt]
+
+
+def _indexed_text(job: Job) -> list[int]:
+    """Its tokens as the prefix index has them. A long text's are `~token`, so they match no short text's."""
+    return [~token for token in job.request.tokens] if job.is_long else job.request.tokens
 
 
 def _scope(job: Job) -> Hashable:

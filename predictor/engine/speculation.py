@@ -87,7 +87,7 @@ class Speculation:
         for one in scheduled:
             request = one.job.request
             if one.emits and (source := self._decoding_sources.get(request.settings.decode_strategy)):
-                one.draft, one.is_isolated = as_draft(source.propose(request, one.job.remaining - 1)), True
+                one.draft, one.is_isolated = as_draft(source.propose(request, one.job.draft_room)), True
         return scheduled
 
     def _ask_drafter(self, scheduled: list[ScheduledRequest]) -> list[ScheduledRequest]:
@@ -111,8 +111,7 @@ class Speculation:
         for one in scheduled:
             job = one.job
             wanted = job.request.settings.speculate_max_draft_token_num or LONGEST_DRAFT
-            # The bonus token takes the last place, so no draft can overshoot the length limit.
-            limit = min(wanted, job.remaining - 1, cap - 1 if cap else wanted)
+            limit = min(wanted, job.draft_room, cap - 1 if cap else wanted)
             if limit > 0 and job.proposal is None:
                 terms = _call(self.policy, "terms", one.is_isolated)
                 takes_trees = (

@@ -21,14 +21,16 @@ BANDWIDTH_BYTES = 2 << 30  # several times the last-level cache of any current C
 
 
 @contextlib.contextmanager
-def prefilled(runner: ModelRunner, prefix: Sequence[int], capacity: int) -> Iterator[list[int]]:
+def prefilled(
+    runner: ModelRunner, prefix: Sequence[int], capacity: int, is_long: bool = False
+) -> Iterator[list[int]]:
     """Blocks with room for `capacity` tokens, holding `prefix`."""
     blocks: list[int] = []
     runner.cache.resize(blocks, capacity)
     try:
         for start in range(0, len(prefix), PREFILL_ROWS):
             fed = prefix[start : start + PREFILL_ROWS]
-            runner.logits([Feed(fed, start, blocks, scored=0)])
+            runner.logits([Feed(fed, start, blocks, scored=0, is_long=is_long)])
             runner.cache.advance(blocks, start + len(fed), Branches())
         yield blocks
     finally:
@@ -36,13 +38,26 @@ def prefilled(runner: ModelRunner, prefix: Sequence[int], capacity: int) -> Iter
 
 
 def forced_logits(runner: ModelRunner, tokens: Sequence[int], first: int) -> Iterator[tuple[range, Tensor]]:
-    """Runs of positions from `first` on, each with the logits for its tokens and one more row after them."""
-    with prefilled(runner, tokens[: first - 1], len(tokens)) as blocks:
-        for start in range(first, len(tokens), SCORED_ROWS):
+    """Runs of positions from `first` on, each with the logits for its tokens and one more row after them.
+
+    That row is generation's only in the last run, which may have no other.
+    """
+    first_long = runner.long_rope.short_length + 1
+    if first < first_long:
+        yield from _forced(runner, tokens[:first_long], first, is_long=False)
+    if len(tokens) >= first_long:
+        yield from _forced(runner, tokens, max(first, first_long), is_long=True)
+
+
+def _forced(
+    runner: ModelRunner, tokens: Sequence[int], first: int, is_long: bool
+) -> Iterator[tuple[range, Tensor]]:
+    with prefilled(runner, tokens[: first - 1], len(tokens), is_long) as blocks:
+        for start in range(first, len(tokens), SCORED_ROWS) or [first]:
             positions = range(start, min(start + SCORED_ROWS, len(tokens)))
             fed = tokens[start - 1 : positions.stop]
             runner.cache.advance(blocks, start - 1, Branches())
-            yield positions, runner.logits([Feed(fed, start - 1, blocks, scored=len(fed))])
+            yield positions, runner.logits([Feed(fed, start - 1, blocks, scored=len(fed), is_long=is_long)])
 
 
 class PassCosts(NamedTuple):

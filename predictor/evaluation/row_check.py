@@ -12,7 +12,7 @@ from predictor.evaluation.passes import prefilled
 from predictor.ops.operands import Tensor
 from predictor.runtime.runner import ModelRunner
 from predictor.state.batch import Feed
-from predictor.state.draft import ROOT, Draft
+from predictor.state.draft import NO_DRAFT, ROOT, Draft
 
 ROUNDING = 1e-3  # how far a logit may move in a model that does not promise bit-equality
 NODES = 19  # with the root, more rows than a kernel's widest tile
@@ -24,20 +24,23 @@ TREE = tuple(node // 3 - 1 for node in range(NODES))
 class Context:
     """Tokens in the cache, after which drafts can be scored again and again."""
 
-    def __init__(self, runner: ModelRunner, tokens: Sequence[int], blocks: list[int]) -> None:
-        self._runner, self._tokens, self._blocks = runner, tokens, blocks
+    def __init__(self, runner: ModelRunner, tokens: Sequence[int], blocks: list[int], is_long: bool) -> None:
+        self._runner, self._tokens, self._blocks, self._is_long = runner, tokens, blocks, is_long
 
     def logits(self, draft: Draft) -> Tensor:
         """[1 + nodes, vocabulary], from one pass."""
-        feed = Feed(self._tokens[-1:], len(self._tokens) - 1, self._blocks, draft, scored=1 + len(draft))
-        return self._runner.logits([feed])
+        return self._pass(self._tokens[-1], len(self._tokens) - 1, draft)
 
     def logits_singly(self, path: Sequence[int]) -> list[bytes]:
         """The row after the context and after each of these tokens, from one pass each."""
         return [
-            self._runner.logits([Feed([token], start, self._blocks)]).numpy().tobytes()  # type: ignore[union-attr]
+            self._pass(token, start, NO_DRAFT).numpy().tobytes()
             for start, token in enumerate([self._tokens[-1], *path], len(self._tokens) - 1)
         ]
+
+    def _pass(self, token: int, start: int, draft: Draft) -> Tensor:
+        feed = Feed([token], start, self._blocks, draft, scored=1 + len(draft), is_long=self._is_long)
+        return self._runner.logits([feed])
 
 
 @contextlib.contextmanager
@@ -48,8 +51,9 @@ def cached(runner: ModelRunner, tokens: Sequence[int]) -> Iterator[Context]:
             f"the check needs a context of {len(tokens) + NODES} tokens, and has {runner.context}; "
             "raise total_max_length, or give a shorter prompt"
         )
-    with prefilled(runner, tokens[:-1], len(tokens) + NODES) as blocks:
-        yield Context(runner, tokens, blocks)
+    is_long = runner.long_rope.is_long(len(tokens))
+    with prefilled(runner, tokens[:-1], len(tokens) + NODES, is_long) as blocks:
+        yield Context(runner, tokens, blocks, is_long)
 
 
 def check_rows(runner: ModelRunner, prompt: Sequence[int], parents: Sequence[int]) -> Finding:

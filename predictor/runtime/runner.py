@@ -13,15 +13,19 @@ from predictor.runtime.hidden_states import HiddenStates
 from predictor.state.batch import Feed, flatten
 from predictor.state.cache_groups import CacheGroup, OpaqueGroup, TrailingGroup
 from predictor.state.kv_cache import KVCache
+from predictor.state.long_rope import LongRope
 from predictor.state.window_group import WindowGroup
 
 
 class ModelRunner:
-    def __init__(self, model: Model, cache: KVCache, groups: Sequence[CacheGroup], context: int) -> None:
+    def __init__(
+        self, model: Model, cache: KVCache, groups: Sequence[CacheGroup], context: int, long_rope: LongRope
+    ) -> None:
         self.model = model
         self.ops = model.ops
         self.cache = cache
         self.groups = groups
+        self.long_rope = long_rope
         self.context = min(context, model.config.context_length, cache.total_blocks * cache.block_size)
         self._depths: tuple[int, ...] = ()
         self.hidden: list[HiddenStates] = []
@@ -53,6 +57,11 @@ def require_decoder(model: Model) -> Decoder:
             "use a model of a built-in family, or another speculate_method"
         )
     return model
+
+
+def _long_rope(model: Model) -> LongRope:
+    short_length = model.config.rope.short_length if isinstance(model, Decoder) else None
+    return LongRope(short_length) if short_length else LongRope()
 
 
 def runners_on_one_cache(
@@ -89,4 +98,10 @@ def runners_on_one_cache(
     groups = [[target_group(shape) for shape in shapes[0]]]
     groups += [[TrailingGroup(ops, shape, blocks) for shape in own] for own in shapes[1:]]
     cache = KVCache([group for own in groups for group in own], blocks)
-    return [ModelRunner(model, cache, own, context) for model, own in zip(models, groups, strict=True)]
+    ropes = [_long_rope(models[0])]
+    for model in models[1:]:
+        ropes.append(_long_rope(model).beside(ropes[0], min(context, model.config.context_length)))
+    return [
+        ModelRunner(model, cache, own, context, rope)
+        for model, own, rope in zip(models, groups, ropes, strict=True)
+    ]

@@ -19,6 +19,7 @@ class Feed(NamedTuple):
     draft: Draft = NO_DRAFT
     scored: int = 1  # how many of its last rows need logits
     stored_nodes: int = 0  # leading nodes of the draft that an earlier pass has already stored
+    is_long: bool = False  # as in LongRope, of the whole text. The keys in `blocks` are of the same kind
 
 
 class FlatBatch(NamedTuple):
@@ -26,7 +27,7 @@ class FlatBatch(NamedTuple):
     plan: Plan
     scored_rows: list[int]
     feed_rows: list[range]
-    rows: list[int]  # the plan's, flat
+    rows: list[int]  # the plan's, flat, with no position marked as long
 
     @property
     def positions(self) -> list[int]:
@@ -52,9 +53,9 @@ def flatten(feeds: Sequence[Feed], ops: Ops) -> FlatBatch:
             extras += further
         scored += draft.scored_rows(len(tokens), feed.scored)
         feed_rows.append(range(first, len(tokens)))
-    plan = Plan(
-        ops.tensor(np.array(rows, np.int32).reshape(-1, 6)),
-        ops.tensor(tables),
-        ops.tensor(np.array(extras, np.int32)),
-    )
+    marked = np.array(rows, np.int32).reshape(-1, 6)
+    for feed, own in zip(feeds, feed_rows, strict=True):
+        if feed.is_long:
+            marked[own.start : own.stop, 1] ^= ~0
+    plan = Plan(ops.tensor(marked), ops.tensor(tables), ops.tensor(np.array(extras, np.int32)))
     return FlatBatch(tokens, plan, scored, feed_rows, rows)

@@ -13,7 +13,7 @@ from predictor.runtime.runner import ModelRunner
 from predictor.runtime.sampler import Sampler
 from predictor.state.batch import Feed
 from predictor.state.cache_groups import TrailingGroup
-from predictor.state.draft import Draft
+from predictor.state.draft import NO_DRAFT, Draft
 from predictor.state.request import Request
 
 TOP_COUNT = 6
@@ -105,8 +105,8 @@ class DraftRunner:
         feeds, drafts = [], []
         for request in requests:
             tokens, known = request.tokens, self._first_unchecked(request)
-            checked, blocks = Draft(tokens[known:]), self._cache.tables[request]
-            feeds.append(Feed(tokens[known - 1 : known], known - 1, blocks, checked, 1 + len(checked)))
+            checked = Draft(tokens[known:])
+            feeds.append(self._feed(request, known - 1, known, checked, scored=1 + len(checked)))
             drafts.append((replace(request, tokens=tokens[:known]), checked))
         all_rows = self._run(feeds, drafts)
         for request, feed, rows in zip(requests, feeds, all_rows, strict=True):
@@ -123,13 +123,19 @@ class DraftRunner:
         Returns the rows after the new ones.
         """
         feeds = [
-            Feed((), len(request.tokens), self._cache.tables[request], tree, new, len(tree) - new)
+            self._feed(request, len(request.tokens), len(request.tokens), tree, new, len(tree) - new)
             for request, tree, new in trees
         ]
         return self._run(feeds, [(request, tree) for request, tree, _ in trees])
 
     def guess(self, request: Request, row: Row) -> int:
         return row.drawn if self.states[request].draw_is_shared or self.draws_at_random else row.top_tokens[0]
+
+    def _feed(
+        self, request: Request, start: int, end: int, draft: Draft, scored: int, stored_nodes: int = 0
+    ) -> Feed:
+        blocks, is_long = self._cache.tables[request], self.runner.long_rope.is_long(len(request.tokens))
+        return Feed(request.tokens[start:end], start, blocks, draft, scored, stored_nodes, is_long)
 
     def _cached(self, request: Request) -> int:
         return self._groups[0].length(self._cache.tables[request])
@@ -169,12 +175,7 @@ class DraftRunner:
         if not spans:
             return
         started, tables = time.perf_counter(), self._cache.tables
-        self.runner.logits(
-            [
-                Feed(request.tokens[start:end], start, tables[request], scored=0)
-                for request, start, end in spans
-            ]
-        )
+        self.runner.logits([self._feed(*span, NO_DRAFT, scored=0) for span in spans])
         for request, start, end in spans:
             self._note_written(tables[request], start, end)
         if (
