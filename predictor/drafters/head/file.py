@@ -17,7 +17,7 @@ from predictor.model_loader.decoder import Decoder
 
 FORMAT, VERSION = "predictor-draft-head", 1
 CONFIG, WEIGHTS, TRAINING = "draft_head.json", "draft_head.safetensors", "training"
-SIZES = ("vocab_size", "hidden_size", "num_layers", "intermediate_size")
+SIZES = ("vocab_size", "hidden_size", "num_layers")
 NORM_TOLERANCE = 2**-7  # twice the rounding of bfloat16; no quantization touches the norms
 LEAST_COSINE = 0.9  # between a matrix and a quantized copy of it
 RETRAIN = "train one for this model with `predictor train-head`"
@@ -95,8 +95,11 @@ def _samples(target: Decoder) -> dict[str, NDArray[Any]]:
 
 
 def _difference(recorded: dict[str, Any], weights: dict[str, NDArray[Any]], target: Decoder) -> str | None:
+    # A GGUF file may lack the rows that pad the vocabulary, which a head has no use for.
+    has_its_tokens = weights["vocabulary"].max() < target.config.vocab_size
     for size in SIZES:
-        if recorded[size] != (own := getattr(target.config, size)):
+        own = getattr(target.config, size)
+        if recorded[size] != own and not (size == "vocab_size" and has_its_tokens):
             return f"whose {size} is {recorded[size]!r:.20}, not {own}"
     if recorded["adapter"] != target.adapter_fingerprint:
         if not recorded["adapter"]:
@@ -106,7 +109,8 @@ def _difference(recorded: dict[str, Any], weights: dict[str, NDArray[Any]], targ
     if not np.allclose(weights["target_norms"], samples["target_norms"], rtol=NORM_TOLERANCE, atol=1e-6):
         return "whose norm weights differ from this model's"
     theirs, ours = weights["target_rows"], samples["target_rows"]
-    if np.vdot(theirs, ours) < LEAST_COSINE * np.linalg.norm(theirs) * np.linalg.norm(ours):
+    least = LEAST_COSINE * np.linalg.norm(theirs) * np.linalg.norm(ours)
+    if theirs.shape != ours.shape or np.vdot(theirs, ours) < least:
         return "whose last layer's weights differ from this model's"
     return None
 
