@@ -8,6 +8,8 @@ constexpr int kThreads = 256, kMostRuns = 64;
 
 // Grid: [rows].
 __global__ void CopyRowsKernel(CopyRowsJob job) {
+  LetNextKernelStart();
+  AwaitEarlierKernels();  // the rows are written
   const size_t row = job.indices ? job.indices[blockIdx.x] : blockIdx.x;
   float* to = job.out + static_cast<size_t>(blockIdx.x) * job.stride;
   for (int i = threadIdx.x; i < job.width; i += kThreads) to[i] = job.x[row * job.width + i];
@@ -62,7 +64,7 @@ __global__ void __launch_bounds__(kThreads) NormRunsKernel(NormRunsJob job) {
 void CopyRows(CopyRowsJob job, Device& device) {
   if (job.indices)
     std::tie(job.indices) = device.Stage(HostSpan<int32_t>{job.indices, static_cast<size_t>(job.rows)});
-  device.Launch("copying rows", CopyRowsKernel, dim3(job.rows), kThreads, job);
+  device.Chain("copying rows", CopyRowsKernel, dim3(job.rows), kThreads, job);
 }
 
 void Permute(const PermuteJob& job, Device& device) {
