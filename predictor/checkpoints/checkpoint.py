@@ -12,8 +12,9 @@ from predictor.checkpoints.base import EMBEDDING, OUTPUT, Checkpoint, TensorSour
 from predictor.checkpoints.gguf.checkpoint import check_gguf, open_gguf
 from predictor.checkpoints.hub_name import parse_hub_name
 from predictor.checkpoints.naming import CheckConfig, CheckNames, Naming
+from predictor.checkpoints.quantized.settings import with_quantization
+from predictor.checkpoints.quantized.weights import open_safetensors
 from predictor.checkpoints.renamed import RenamedTensors
-from predictor.checkpoints.safetensors import SafetensorsWeights
 from predictor.checkpoints.text_model import text_config
 from predictor.errors import PredictorError
 
@@ -50,7 +51,7 @@ def read_checkpoint(
 
 
 def _open_folder(name: str, folder: Path, families: Sequence[Naming], check: CheckConfig) -> Checkpoint:
-    config = files.read_json(_require(folder, files.CONFIG))
+    config = with_quantization(files.read_json(_require(folder, files.CONFIG)), folder)
     model_types = [family.model_type for family in families]
     is_paddlenlp = paddlenlp.holds_its_weights(folder, model_types)
     config = text_config(paddlenlp.standard_config(config, is_paddlenlp))
@@ -63,7 +64,7 @@ def _open_folder(name: str, folder: Path, families: Sequence[Naming], check: Che
         if stored.has_own_output_layer:
             config["tie_word_embeddings"] = False
     else:
-        weights = SafetensorsWeights(paths, naming.transposed if naming else None)
+        weights = open_safetensors(paths, config, naming.transposed if naming else None)
     weights = RenamedTensors(weights, naming) if naming else weights
     if not is_paddlenlp and config.get("tie_word_embeddings", True) is True and _stores_two_tables(weights):
         config["tie_word_embeddings"] = False

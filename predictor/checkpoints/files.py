@@ -24,6 +24,7 @@ PDPARAMS_INDEX = "model_state.pdparams.index.json"
 PEFT_CONFIG, PADDLENLP_LORA_CONFIG = "adapter_config.json", "lora_config.json"
 PEFT_WEIGHTS = "adapter_model.safetensors"
 ADDED_TOKENS = "added_tokens.json"
+QUANTIZATION_CONFIGS = ("quantize_config.json", "quant_config.json")  # AutoGPTQ's and AutoAWQ's
 VOCABULARY, MERGES = "vocab.json", "merges.txt"
 
 # Alternatives, of which the first that a model has is used.
@@ -172,6 +173,11 @@ def lacks_file(model: str, wanted: str, present: Iterable[str]) -> PredictorErro
     if wanted == WEIGHTS and any(re.match(r"model.*[._-](tp|pp)\d\d", name) for name in names):
         return PredictorError(
             f"{model} has weights that are split for parallel training; merge them with PaddleNLP first"
+        )
+    own = [name for name in names if name.endswith(".safetensors")]
+    if wanted == WEIGHTS and len(own) == 1 and set(QUANTIZATION_CONFIGS) & set(names):
+        return PredictorError(
+            f"{model} has its weights in {own[0]!r:.100}; in a local copy, rename that file to {WEIGHTS}"
         )
     for suffix in () if has_weights else _OTHER_WEIGHT_SUFFIXES:
         if any(name.endswith(suffix) and name != "training_args.bin" for name in names):

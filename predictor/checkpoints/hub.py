@@ -10,6 +10,8 @@ from predictor.checkpoints import files, paddlenlp_zoo
 from predictor.checkpoints.hub_name import HubName
 from predictor.checkpoints.naming import CheckConfig, CheckNames
 from predictor.checkpoints.paddlenlp import standard_config
+from predictor.checkpoints.quantized import settings as quantization
+from predictor.checkpoints.quantized.names import unquantized_names
 from predictor.checkpoints.snapshot import NoSuchModel, Snapshot, quiet_hub
 from predictor.checkpoints.text_model import text_config
 from predictor.errors import PredictorError
@@ -69,6 +71,10 @@ def _holds_only_gguf(snapshot: Snapshot) -> bool:
 
 def _fetch_folder(snapshot: Snapshot, check_config: CheckConfig, check_names: CheckNames) -> Path:
     raw = files.read_json(snapshot.folder / files.CONFIG)
+    may_lack_files = snapshot.went_online or not files.has_whole_weights(snapshot.folder)
+    if may_lack_files and not (raw.get(quantization.KEY) or constants.HF_HUB_OFFLINE):
+        snapshot.fetch_listed(files.QUANTIZATION_CONFIGS)
+    raw = quantization.with_quantization(raw, snapshot.folder)
     config = text_config(standard_config(raw, snapshot.is_known_to_have_pdparams()))
     check_config(config)
     tokenizer = _fetch_first(snapshot, files.TOKENIZER_FILES)
@@ -81,7 +87,7 @@ def _fetch_folder(snapshot: Snapshot, check_config: CheckConfig, check_names: Ch
     if first.name == files.WEIGHTS_INDEX and not files.has_whole_weights(snapshot.folder):
         names = files.weight_map(first).keys()
         if any(name.startswith("model.") for name in names):  # or else they may be in PaddleNLP's layout
-            check_names(config, names)
+            check_names(config, unquantized_names(names) if config.get(quantization.KEY) else names)
     for path in files.weight_files(first):
         snapshot.require(path.name)
     return snapshot.folder

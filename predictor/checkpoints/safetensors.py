@@ -22,6 +22,7 @@ _DTYPES: dict[str, Any] = {
     "BF16": ml_dtypes.bfloat16,
     "U16": ml_dtypes.bfloat16,  # as Paddle hands it to numpy
     "F16": np.float16,
+    **{"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": ml_dtypes.float8_e8m0fnu},  # FP8's codes and scales
     # A file may have these beside its weights, as masks and counters.
     **{"F64": np.float64, "I64": np.int64, "I32": np.int32, "I16": np.int16, "I8": np.int8},
     **{"U64": np.uint64, "U32": np.uint32, "U8": np.uint8, "BOOL": np.bool_},

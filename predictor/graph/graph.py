@@ -1,13 +1,14 @@
 """Records a network as a flat program. What its weights are, and its cache's shape, follow from that."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 from predictor.checkpoints.head_order import HeadOrder
 from predictor.graph.rope import Rope
-from predictor.graph.splitting import biases_of, record_apart
+from predictor.graph.splitting import biases_of, record_apart, record_in_order
 from predictor.graph.weights import Constant, Joined, NormWeight, Vector, Weights
 from predictor.ops import program as code
 from predictor.ops.operands import CacheShape
@@ -206,16 +207,23 @@ class Graph:
             for (kv_heads, head_dim, window), layers in self._layers.items()
         ]
 
-    def split(self, format_of: Callable[[Joined, str], Hashable]) -> "Graph":
-        """The same network, with a product for each run of a matrix's modules that have one format."""
+    def split(
+        self, format_of: Callable[[Joined, str], Hashable], orders: Mapping[str, tuple[int, ...]] = {}
+    ) -> "Graph":
+        """The same network, with a product for each run of a matrix's modules that have one format and order.
+
+        `orders` has the `input_order` of each module whose columns are moved.
+        """
         graph, values = Graph(), list[Value]()
+        add = partial(record_in_order, graph._add, orders)
         for own in self.instructions:
             own = code.with_values(own, lambda value: values[value.place])
             matrix: Any = own.matrix if isinstance(own, code.Linear) else None
-            formats = {module: format_of(matrix, module) for module in matrix.modules} if matrix else {}
+            modules = matrix.modules if matrix else ()
+            formats = {module: (format_of(matrix, module), orders.get(module)) for module in modules}
             runs = [list(run) for _, run in groupby(formats, formats.get)]
             is_mixed = isinstance(own, code.Linear) and len(runs) > 1
-            values.append(record_apart(graph._add, own, runs) if is_mixed else graph._add(own))  # type: ignore[arg-type]
+            values.append(record_apart(add, own, runs) if is_mixed else add(own))  # type: ignore[arg-type]
         graph.taps, graph._layers = [values[tap.place] for tap in self.taps], self._layers
         return graph
 

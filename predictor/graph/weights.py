@@ -25,6 +25,7 @@ class Joined(NamedTuple):
     orders: Mapping[str, HeadOrder] = {}
     experts: int = 1
     keeps_type: bool = False  # whatever the user asks for: it is small, and its errors cost much
+    input_order: tuple[int, ...] = ()  # for each column, the modules' input that it takes, if they are moved
 
     @property
     def name(self) -> str:
@@ -47,6 +48,10 @@ class Joined(NamedTuple):
         modules, count = list(self.modules.items()), len(self.modules) // self.experts
         for first in range(0, len(modules), count):
             yield self._replace(modules=dict(modules[first : first + count]), experts=1)
+
+    def in_input_order(self, rows: NDArray[Any]) -> NDArray[Any]:
+        """[rows, the modules' inputs], with its columns as this matrix has them."""
+        return rows.take(self.input_order, 1) if self.input_order else rows
 
     def rows(self, read: Callable[[str, int, int], NDArray[Any]], start: int, stop: int) -> NDArray[Any]:
         """Rows start:stop of one expert's matrix, from a function that reads a range of one module's rows."""

@@ -111,7 +111,7 @@ def _join(
     downs, columns, end = np.zeros((rank, joined.inputs), np.float32), {}, 0
     for down in _downs(adapter, joined):
         columns[down] = slice(end, end := end + down.shape[0])
-        downs[columns[down]] = down.read()
+        downs[columns[down]] = joined.in_input_order(down.read())
 
     def read_up(module: str, start: int, stop: int) -> NDArray[np.float32]:
         rows = np.zeros((stop - start, rank), np.float32)

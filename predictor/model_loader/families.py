@@ -4,10 +4,13 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from predictor import models
 from predictor.checkpoints.naming import architectures_of
+from predictor.checkpoints.quantized.names import SORTED_NAMES
+from predictor.checkpoints.quantized.settings import read_quantization
 from predictor.errors import PredictorError
 from predictor.graph.config import Config
 from predictor.graph.config_values import MAX_CONTEXT, size
@@ -33,12 +36,8 @@ def all_families() -> tuple[Family, ...]:
 def record(raw: Mapping[str, Any]) -> Recorded:
     """Needs no weights. What the program would compute wrongly is refused by name."""
     family = find_family(raw)
-    for key in ("quantization_config", "quantization"):
-        if raw.get(key):
-            raise PredictorError(
-                f"config.json has {key}, and checkpoints quantized that way are not supported; "
-                "use the model's float32, bfloat16 or float16 weights, or a GGUF file"
-            )
+    if quantization := read_quantization(raw):
+        family = replace(family, unused=(*family.unused, *quantization.unused, SORTED_NAMES))
     if raw.get("max_position_embeddings") is None and raw.get("seq_length") is not None:  # PaddleNLP's
         raw = {**raw, "max_position_embeddings": size(raw, "seq_length", MAX_CONTEXT)}
     config, graph = Config({**family.defaults, **raw}, family.aliases, family.rope_style), Graph()

@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 from predictor.checkpoints.base import Checkpoint
 from predictor.checkpoints.lora.base import Adapter
+from predictor.checkpoints.quantized.names import INPUT_ORDER, SORTED_WEIGHT
+from predictor.checkpoints.quantized.settings import KEY
+from predictor.errors import PredictorError
 from predictor.graph.graph import Graph
 from predictor.model_loader import storage
 from predictor.model_loader.adapters import load_low_ranks, low_rank_shapes
@@ -15,6 +18,7 @@ from predictor.model_loader.binding import bind
 from predictor.model_loader.families import Recorded
 from predictor.model_loader.matrices import Part, StoredMatrix, check_memory, load_matrices
 from predictor.model_loader.tensors import find_tensors
+from predictor.ops.formats import BLOCK_FORMATS
 from predictor.ops.interface import Ops
 from predictor.ops.program import Program, Value
 
@@ -35,13 +39,18 @@ def load_weights(
     """`asked` is a dtype or a quant_type. Without one, weights keep their stored values where they can."""
     graph, parts = recorded.graph, find_tensors(checkpoint, recorded)
     parts |= {name: Part(*place) for name, place in (adapter.replacements if adapter else {}).items()}
+    if checkpoint.config.get(KEY):
+        _refuse_spare_biases(checkpoint, parts)
     kinds = {name: part.kind for name, part in parts.items()}
     in_layers = (own for own in graph.products[:-1] if not own.keeps_type)
     if asked and storage.is_already(
         asked, (kinds[f"{module}.weight"] for own in in_layers for module in own.modules)
     ):
         asked = None
-    graph = graph.split(lambda _, module: storage.choose_format([kinds[f"{module}.weight"]], asked))
+    orders = {} if asked else _sort_inputs(graph, parts)
+    graph = graph.split(
+        lambda _, module: storage.choose_format([parts[f"{module}.weight"].kind], asked), orders
+    )
     by_name = _choose_sources(graph, parts, asked)
     # A tied table is held once.
     distinct = {tuple(source.parts.values()): source for source in by_name.values()}
@@ -61,6 +70,32 @@ def load_weights(
     matrices = {name: held[tuple(source.parts.values())] for name, source in by_name.items()}
     program, taps = bind(graph, ops, matrices, lambda name: parts[name].read(), low_ranks)
     return Loaded(program, taps, asked or _describe(sources), working_type, parts)
+
+
+def _refuse_spare_biases(checkpoint: Checkpoint, parts: dict[str, Part]) -> None:
+    """A quantizer may write zeros for a module that has no bias, and only those may go unread."""
+    tensors = checkpoint.weights
+    for name in (weight.removesuffix("weight") + "bias" for weight in parts):
+        if name in tensors and name not in parts and tensors.read(name).any():
+            raise PredictorError(
+                f"{checkpoint.name} has the tensor {tensors.stored_name(name)!r:.100}, which is not zero, "
+                "and config.json has no place for it; use the config.json that came with these weights"
+            )
+
+
+def _sort_inputs(graph: Graph, parts: dict[str, Part]) -> dict[str, tuple[int, ...]]:
+    """Replaces parts with scattered groups by their sorted forms, and returns each such module's order.
+
+    Experts share their input, and a draft head feeds the output layer itself, so those stay as they are.
+    """
+    orders = {}
+    for module in (name for own in graph.products[:-1] if own.experts == 1 for name in own.modules):
+        tensors = parts[f"{module}.weight"].tensors
+        by_group = Part(tensors, f"{module}.{SORTED_WEIGHT}")
+        if by_group.name in tensors and by_group.kind in BLOCK_FORMATS:
+            parts[f"{module}.weight"] = by_group
+            orders[module] = tuple(tensors.read(f"{module}.{INPUT_ORDER}").astype(int).tolist())
+    return orders
 
 
 def _choose_sources(graph: Graph, parts: dict[str, Part], asked: str | None) -> dict[str, StoredMatrix]:

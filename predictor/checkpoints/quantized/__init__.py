@@ -1,0 +1,1 @@
+"""Safetensors that AWQ, GPTQ, compressed-tensors or FP8 quantized."""
