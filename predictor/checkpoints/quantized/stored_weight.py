@@ -92,7 +92,7 @@ def _fit(scheme: Scheme, arrays: Mapping[str, StoredArray]) -> tuple[int, ...] |
         "shape": (_INDEX_TYPES, (len(shape),)),
     }
     if scheme.layout in BY_INPUT:
-        packed = (inputs // 8 * 8, words(outputs)) if scheme.layout == "awq" else (words(inputs), outputs)
+        packed = (inputs, words(outputs)) if scheme.layout == "awq" else (words(inputs), outputs)
         wanted["scales"] = (_SCALE_TYPES, (groups, outputs))
         wanted["zeros"] = (["int32"], (groups, words(outputs)))
     else:
@@ -103,6 +103,8 @@ def _fit(scheme: Scheme, arrays: Mapping[str, StoredArray]) -> tuple[int, ...] |
         elif scheme.layout != "fp8":
             wanted["zeros"] = (["int8"], (*stack, bands, groups))
     wanted["codes"] = ([_CODE_TYPES.get(scheme.layout, "int32")], packed)
+    if codes.shape != packed or (scheme.layout == "awq" and inputs % 8):  # it is transposed in squares of 8
+        return None
     for role, array in arrays.items():
         types, sizes = wanted.get(role, ((), ()))
         if array.dtype.name not in types or _squeezed(array.shape) != _squeezed(sizes):
