@@ -172,7 +172,7 @@ def _unpack_zeros(words: NDArray[np.uint32], weight: StoredWeight) -> NDArray[np
     if weight.layout == "gptq_v2":
         return unpack(words, weight.bits, weight.rows)
     if weight.bits == 3:
-        return (unpack(words, 3, weight.rows) + 1) & 7
+        return np.asarray((unpack(words, 3, weight.rows) + 1) & 7, np.uint8)
     # GPTQModel subtracts from the whole word, so a zero of 0 has borrowed from its neighbour.
     ones = np.uint32((2**32 - 1) // (2**weight.bits - 1))
     return unpack(words + ones, weight.bits, weight.rows)
@@ -180,4 +180,4 @@ def _unpack_zeros(words: NDArray[np.uint32], weight: StoredWeight) -> NDArray[np
 
 @cache
 def _fp8_values() -> NDArray[np.float32]:
-    return np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    return np.asarray(np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn), np.float32)

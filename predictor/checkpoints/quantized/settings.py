@@ -17,7 +17,7 @@ WHOLE = 2**31  # the side of a tile that spans its matrix
 Layout = Literal["awq", "gptq", "gptq_v2", "packed", "int8", "fp8"]
 
 _BITS = (2, 3, 4, 8)
-_OFF = (None, False, {}, [])
+_OFF: tuple[object, ...] = (False, {}, [])
 _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 _MEND = "use the model's unquantized weights, or a copy in AWQ (GEMM), GPTQ, compressed-tensors, FP8 or GGUF"
 # They say how activations and the KV cache were rounded, which the weights' values don't depend on.

@@ -91,6 +91,7 @@ def _fit(scheme: Scheme, arrays: Mapping[str, StoredArray]) -> tuple[int, ...] |
         "groups": (_INDEX_TYPES, (inputs,)),
         "shape": (_INDEX_TYPES, (len(shape),)),
     }
+    packed: tuple[int, ...]
     if scheme.layout in BY_INPUT:
         packed = (inputs, words(outputs)) if scheme.layout == "awq" else (words(inputs), outputs)
         wanted["scales"] = (_SCALE_TYPES, (groups, outputs))
