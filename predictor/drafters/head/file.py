@@ -14,6 +14,7 @@ from predictor.errors import PredictorError
 from predictor.files.reading import read_text
 from predictor.files.writing import replace_file
 from predictor.model_loader.decoder import Decoder
+from predictor.ops.program import Permute
 
 FORMAT, VERSION = "predictor-draft-head", 1
 CONFIG, WEIGHTS, TRAINING = "draft_head.json", "draft_head.safetensors", "training"
@@ -87,11 +88,11 @@ def read_head(path: str, target: Decoder) -> HeadFile:
 def _samples(target: Decoder) -> dict[str, NDArray[Any]]:
     """Some of the target's weights, to know it by in any type or file format."""
     in_layers = (f"model.layers.{n}.post_attention_layernorm.weight" for n in range(target.config.num_layers))
-    norms, last = target.stored_vectors(["model.norm.weight", *in_layers]), target.products[-2].matrix
-    return {
-        "target_norms": np.array(norms, np.float32),
-        "target_rows": target.ops.embed(range(min(8, last.outputs)), last).numpy(),
-    }
+    norms, last = target.stored_vectors(["model.norm.weight", *in_layers]), target.products[-2]
+    rows = target.ops.embed(range(min(8, last.matrix.outputs)), last.matrix).numpy()
+    if isinstance(feed := target.instructions[last.x.place], Permute):
+        rows = rows[:, np.argsort(feed.columns.numpy())]
+    return {"target_norms": np.array(norms, np.float32), "target_rows": rows}
 
 
 def _difference(recorded: dict[str, Any], weights: dict[str, NDArray[Any]], target: Decoder) -> str | None:
