@@ -19,8 +19,8 @@ from predictor.model_loader.storage import QUANTIZED_FORMATS
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2, "int8": 6e-2, "int4": 6e-2}
 # A family takes those of these that its config has.
 VARIED = {"sliding_window": 40, "use_sliding_window": True, "max_window_layers": 1, "head_dim": 40}
-VARIED |= {"moe_intermediate_size": 40, "shared_expert_intermediate_size": 56, "query_pre_attn_scalar": 30}
-VARIED |= {"num_experts": 3, "num_local_experts": 3, "num_experts_per_tok": 2}
+VARIED |= {"moe_intermediate_size": 40, "shared_expert_intermediate_size": 56, "query_pre_attn_scalar": 70}
+VARIED |= {"num_experts": 3, "num_local_experts": 3, "num_experts_per_tok": 2, "attention_multiplier": 0.2}
 
 
 @cache

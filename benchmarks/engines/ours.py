@@ -15,6 +15,7 @@ from predictor import Predictor, PredictorArgument
 from predictor.evaluation.internals import DraftingClock, SharedModels, engine_of, submit, tokenizer_of
 from predictor.evaluation.passes import forced_logits, measure_passes
 from predictor.ops.operands import Matrix
+from predictor.ops.program import Attention
 
 STORAGE = {
     "float32": {"dtype": "float32"},
@@ -52,7 +53,10 @@ class Engine:
 
     def _sizes(self) -> dict[str, float]:
         model = self._runner.model
-        parts, ops = list(_arrays(model.instructions)), model.ops
+        parts, ops = (
+            list(_arrays([own for own in model.instructions if not isinstance(own, Attention)])),
+            model.ops,
+        )
         count = size = 0
         for part in {id(part): part for part in parts}.values():
             is_matrix = isinstance(part, Matrix)

@@ -57,8 +57,8 @@ __global__ void __launch_bounds__(kSortThreads) SortKernel(Job job) {
   __shared__ int counts[kMostExperts], first_tiles[kMostExperts + 1];
   LetNextKernelStart();
   const int experts = job.router.experts, pairs = job.rows.rows * job.router.chosen;
-  for (int e = threadIdx.x; e < experts; e += kSortThreads) counts[e] = 0;
   AwaitEarlierKernels();  // the rows are routed
+  for (int e = threadIdx.x; e < experts; e += kSortThreads) counts[e] = 0;
   __syncthreads();
   for (int i = threadIdx.x; i < pairs; i += kSortThreads)
     job.pairs[i].slot = atomicAdd(counts + job.pairs[i].expert, 1);

@@ -46,14 +46,14 @@ def test_signs_are_read_from_the_lowest_bit(ops, twin):
 
 @pytest.mark.parametrize("format", BLOCK_FORMATS.values())
 def test_blocks_multiply_like_the_twin(ops, twin, format):
-    blocks, x = random_blocks(1, format, 75, 512), normal(2, 9, 512)
+    blocks, x = random_blocks(1, format, 75, 512, spread=0.1), normal(2, 9, 512)
     first = {"Q2_K": 16, "Q3_K": 0, "Q6_K": 0}.get(format, 4)
     end = {"Q2_K": 80, "Q3_K": 96, "Q6_K": 192}.get(format, LAYOUTS[format].block_bytes)
     blocks[3:7, first:end] = [[0x80], [0xFF], [0x7F], [0]]  # the largest sums that a group can make
     x[0], x[1] = 1, -1
     ours, theirs = (from_blocks(each, blocks, format, 512) for each in (ops, twin))
     assert_array_equal(unpacked(ops, ours), unpacked(twin, theirs))
-    assert_allclose(linear(ops, x, ours), linear(twin, x, theirs), rtol=1e-5, atol=3e-4)
+    assert_allclose(linear(ops, x, ours), linear(twin, x, theirs), rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.parametrize("format", BLOCK_FORMATS.values())

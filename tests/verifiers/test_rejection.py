@@ -76,6 +76,7 @@ def fit(predictor, **settings):
     return stats.chisquare([counts["".join(text)] for text in texts], expected).pvalue
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize(("drafter", "policy"), PAIRS)
 def test_the_distribution_is_kept(target, draft, drafter, policy):
     predictor = load_drafting(target, drafter, draft, "rejection", speculate_draft_policy=policy, **SAMPLING)
