@@ -118,9 +118,9 @@ class Graph:
         self._layers[shape] += 1
         place = code.Group([*self._layers].index(shape)), self._layers[shape] - 1
         norms = _norm(query_norm, head_dim, order), _norm(key_norm, head_dim, order)
-        variant: Any = (*norms, window, float(scale), float(soft_cap), rope.magnitude)
         short, long = Constant(rope.frequencies), rope.long_frequencies and Constant(rope.long_frequencies)
-        return self._add(code.Attention(heads * head_dim, qkv, short, heads, *place, *variant, long))
+        variant: Any = (*norms, window, float(scale), float(soft_cap), rope.magnitude, long)
+        return self._add(code.Attention(heads * head_dim, qkv, short, heads, *place, *variant))
 
     def norm(self, x: Value, norm: NormWeight, size: int | None = None) -> Value:
         """Of the row, or of each run of `size` values. Before a product, `linear` is quicker."""
