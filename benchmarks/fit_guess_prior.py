@@ -13,7 +13,7 @@ import sys
 
 from predictor import ModelArgument, PredictorArgument
 from predictor.cli.flags import parse_flags
-from predictor.data_file import read_data_file
+from predictor.data.reading import read_data_file
 from predictor.drafters.guessing.guesser import feature_names, new_calibration
 from predictor.drafters.head.file import is_head
 from predictor.evaluation.internals import SharedModels, engine_of

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from predictor import Draft, PredictorArgument, create_predictor
-from predictor.data_file import read_data_file
+from predictor.data.reading import read_data_file
 from predictor.drafters.auto import SHARED_MEMORY, Auto
 from predictor.drafters.guessing.guesser import Guesser, Memory, new_calibration
 from predictor.evaluation.internals import engine_of, tokenizer_of

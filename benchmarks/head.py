@@ -20,7 +20,7 @@ import numpy as np
 from predictor import Draft, Drafter, ModelArgument, PredictorArgument
 from predictor.cli import train_head
 from predictor.cli.flags import parse_flags
-from predictor.data_file import read_data_file
+from predictor.data.reading import read_data_file
 from predictor.evaluation.internals import SharedModels, engine_of
 from predictor.training.answers import record_type
 

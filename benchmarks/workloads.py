@@ -15,7 +15,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-from predictor.data_file import Example, read_data_file
+from predictor.data.examples import Example
+from predictor.data.reading import read_data_file
 from predictor.files.reading import read_text
 
 MOST_MIB = 64

@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from predictor.drafters.base import Step as Step
     from predictor.drafters.base import Terms as Terms
     from predictor.engine.generation import Generation as Generation
+    from predictor.engine.generation import Score as Score
     from predictor.engine.generation import Stats as Stats
+    from predictor.engine.generation import ToolCall as ToolCall
     from predictor.engine.job import Piece as Piece
     from predictor.errors import PredictorError as PredictorError
     from predictor.policies.base import DraftPolicy as DraftPolicy
@@ -48,11 +50,13 @@ _HOMES = {
     "PredictorError": "errors",
     "Request": "state.request",
     "Row": "runtime.row",
+    "Score": "engine.generation",
     "Stats": "engine.generation",
     "Step": "drafters.base",
     "Stream": "predictor",
     "Terms": "drafters.base",
     "Tokenizer": "runtime.model_info",
+    "ToolCall": "engine.generation",
     "Verdict": "verifiers.base",
     "Verifier": "verifiers.base",
     "create_predictor": "predictor",

@@ -12,15 +12,17 @@ from typing import Any
 
 from predictor.errors import PredictorError
 from predictor.files.writing import Paths, numbered
+from predictor.options.answer_shape import ShapeSettings
 from predictor.options.built_in import built_in_names
 from predictor.options.config_file import read_config
-from predictor.options.declaration import CheckedOptions, Group, given_names, options_of, refuse_unknown
+from predictor.options.declaration import Group, given_names, options_of, refuse_unknown
 from predictor.options.fastdeploy import with_speculative_config
 from predictor.options.kinds import (
     Boolean,
     ByteSize,
     Choice,
     ChoiceOrPlugin,
+    Encoding,
     Integer,
     Keywords,
     Location,
@@ -70,7 +72,7 @@ RESOURCES = Group("Resources", "speed")
 
 
 @dataclass(kw_only=True)
-class GenerationSettings(CheckedOptions):
+class GenerationSettings(ShapeSettings):
     """The options that one request may set."""
 
     max_length: int = LENGTH.option(
@@ -211,10 +213,12 @@ class GenerationSettings(CheckedOptions):
         False,
         Boolean(),
         "Reuse the keys and values of earlier text that a prompt begins with, and keep this request's for "
-        "later ones. The server has it on unless told otherwise.",
+        "later ones. The server and `predictor chat` have it on unless told otherwise, and a data file then "
+        "keeps what its prompts share.",
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.min_length > self.max_length:
             raise PredictorError(
                 f"min_length {self.min_length} is above max_length {self.max_length}; "
@@ -397,6 +401,13 @@ class _OwnOptions(GenerationSettings):
         "Answer this one prompt, streaming to standard output. Piped text follows it. "
         "Read by the command only.",
     )
+    prompt_template: str | None = FILES.option(
+        None,
+        Text(),
+        "Makes each prompt of a data file from this text, in which {NAME} stands for the line's value of "
+        "that name. Read by the command only.",
+        effect="answer",
+    )
     output_details: bool = FILES.option(
         False,
         Boolean(),
@@ -507,8 +518,13 @@ class ModelArgument(PaddleNLPModelFlags):
     data_file: str | None = FILES.option(
         None,
         Location("a path"),
-        "Prompts to answer: JSON Lines or one JSON array, each object with a src. - is standard input.",
+        "Prompts to answer: JSON Lines, one JSON array, CSV, TSV or an OpenAI batch. - is standard input.",
+    )
+    encoding: str | None = FILES.option(
+        None, Encoding(), "Of the data file. Unless given it is Unicode, or for CSV and TSV is detected."
     )
     output_file: str = FILES.option(
-        "output.json", Location("a path"), "Where a data file's answers go, as UTF-8 JSON Lines."
+        "output.json",
+        Location("a path"),
+        "Where a data file's answers go: as CSV or TSV if so named, or else as JSON Lines.",
     )

@@ -1,29 +1,36 @@
 """The public class: prompts in, text out."""
 
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from itertools import count
 from numbers import Integral
 from typing import Any, Literal, overload
 
 from predictor.arguments import ModelArgument, PredictorArgument
-from predictor.engine.generation import Generation
+from predictor.engine.generation import Generation, Score
 from predictor.engine.job import Job, Piece
 from predictor.engine.loop import Engine
 from predictor.engine.pipeline import Pipeline, Resolved
+from predictor.engine.scoring import PromptScores
 from predictor.errors import PredictorError
 from predictor.runtime.model_info import Tokenizer
-from predictor.text.tokenizer import Prompt
+from predictor.text.tokenizer import EncodedPrompt, Prompt
 
 Settings = Mapping[str, Any]
+MOST_TOP_LOGPROBS = 100
 UNREAD_PIECES = 4  # at which a stream first gives up its place to a request that waits
 
 
 class Stream(Iterator[Piece]):
     """The pieces of one answer, which join to its text. Closing it cancels the request."""
 
+    on_reasoning: Callable[[str], object] | None = None
+    """If set, it is called with each piece of the model's thoughts, which come before the text."""
+
     def __init__(self, engine: Engine, job: Job) -> None:
         self._engine, self._job = engine, job
+        self._asides_told = 0
         self._is_started = self._is_closed = False
         job.patience = UNREAD_PIECES
 
@@ -35,6 +42,10 @@ class Stream(Iterator[Piece]):
                 self._engine.add(job)
             while not self._is_closed:
                 has_ended = job.has_ended  # first, as another thread's step may add its last pieces
+                for part in job.asides[self._asides_told :]:
+                    self._asides_told += 1
+                    if self.on_reasoning and part.kind == "reasoning":
+                        self.on_reasoning(part.text)
                 if job.pieces:
                     return job.pieces.popleft()
                 if has_ended and job.fault:  # raised to the job's own caller, whoever ran the step
@@ -153,6 +164,42 @@ class Predictor:
             answers(self._pipeline, zip(count(int(first_index)), prompts, resolved)), int(first_index)
         )
 
+    def score(
+        self,
+        texts: Iterable[str],
+        prompts: Iterable[Prompt] | None = None,
+        *,
+        top_logprobs: int = 1,
+        **settings: Any,
+    ) -> list[Score]:
+        """The logprob of each text's tokens, and that many of the most likely tokens in each place.
+
+        With `prompts`, each text is scored as the answer to its own. Otherwise it gets no template, and its
+        first token is not scored, unless the tokenizer puts a start token before it.
+        """
+        listed: list[Any] = _as_list(texts)
+        before: Sequence[Prompt | None] = [None] * len(listed) if prompts is None else _as_list(prompts)
+        if len(before) != len(listed):
+            raise PredictorError(
+                f"there are {len(listed)} texts and {len(before)} prompts; give one for each"
+            )
+        if not (isinstance(top_logprobs, int) and 0 <= top_logprobs <= MOST_TOP_LOGPROBS):
+            raise PredictorError(f"top_logprobs must be an integer from 0 to {MOST_TOP_LOGPROBS}")
+        pipeline, scores = self._pipeline, {}
+        resolved = pipeline.resolve({**settings, "max_length": 1, "min_length": 0})
+        makers = (
+            (index, partial(_scoring_job, pipeline, text, prompt, resolved, top_logprobs, index))
+            for index, (text, prompt) in enumerate(zip(listed, before, strict=True))
+        )
+        with closing(_ended(pipeline, makers)) as ended:
+            for index, job in ended:
+                if not (isinstance(job, Job) and (own := job.scores)):
+                    raise PredictorError(f"text {index}: {job}")
+                tokens = job.prompt.token_ids[len(job.prompt.token_ids) - len(own.logprobs) :]
+                tops = list(map(dict, own.top_logprobs))
+                scores[index] = Score(token_ids=tokens, logprobs=own.logprobs, top_logprobs=tops)
+        return [scores[index] for index in range(len(listed))]
+
     @property
     def tokenizer(self) -> Tokenizer:
         """The model's."""
@@ -164,24 +211,36 @@ class Predictor:
 
 
 def answers(
-    pipeline: Pipeline, requests: Iterable[tuple[int, Prompt, Resolved]]
+    pipeline: Pipeline, requests: Iterable[tuple[int, Prompt, Resolved | Settings]]
 ) -> Generator[tuple[int, Generation], None, None]:
     """Each request's index and result, in the step that ends it. Closing it cancels the rest."""
-    engine, batch_size, requests = pipeline.engine, pipeline.arguments.batch_size, iter(requests)
-    started: list[Job] = []
     caller = object()
+
+    def start(index: int, prompt: Prompt, settings: Resolved | Settings) -> Job:
+        resolved = settings if isinstance(settings, Resolved) else pipeline.resolve(settings)
+        return pipeline.job_from_text(prompt, resolved, index, caller)
+
+    with closing(_ended(pipeline, ((one[0], partial(start, *one)) for one in requests))) as ended:
+        for index, job in ended:
+            yield index, job.result if isinstance(job, Job) and job.result else _failure(job)
+
+
+def _ended(
+    pipeline: Pipeline, makers: Iterable[tuple[int, Callable[[], Job]]]
+) -> Generator[tuple[int, Job | PredictorError], None, None]:
+    engine, batch_size, makers = pipeline.engine, pipeline.arguments.batch_size, iter(makers)
+    started: list[Job] = []
     try:
         while True:
             for job in [job for job in started if job.has_ended]:
                 started.remove(job)
-                yield job.index, _failure(job.fault) if job.fault or not job.result else job.result
+                yield job.index, job.fault or job
             # Prompts are tokenized only as places in the batch come up.
-            while len(started) < 2 * batch_size and (request := next(requests, None)):
-                index, prompt, resolved = request
+            while len(started) < 2 * batch_size and (maker := next(makers, None)):
                 try:
-                    started.append(pipeline.job_from_text(prompt, resolved, index, caller))
+                    started.append(maker[1]())
                 except PredictorError as error:
-                    yield index, _failure(error)
+                    yield maker[0], error
                 else:
                     engine.add(started[-1])
             if not started:
@@ -191,6 +250,27 @@ def answers(
         for job in started:
             engine.cancel(job)
         engine.save()
+
+
+def _scoring_job(
+    pipeline: Pipeline, text: object, prompt: Prompt | None, resolved: Resolved, top_count: int, index: int
+) -> Job:
+    if not isinstance(text, str) or not text:
+        raise PredictorError("it is empty or not a string; give some text")
+    context = pipeline.limits.context
+    if prompt is None:
+        tokens, first = (
+            pipeline.tokenizer.without_template()
+            .encode_prompt(text, resolved.settings.src_length, context=context)
+            .token_ids,
+            1,
+        )
+    else:
+        before = pipeline.chat.prepare(prompt, resolved.settings, context)[0].token_ids
+        tokens, first = before + pipeline.tokenizer.encode_sequel(text), len(before)
+    job = pipeline.job_from_tokens(EncodedPrompt(tokens, was_cut=False), resolved.settings, (), index)
+    job.scores = PromptScores(tokens, first, top_count)
+    return job
 
 
 def _failure(error: object) -> Generation:

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from predictor.data_file import MAX_RECORD_DEPTH, read_data_file
+from predictor.data.examples import MAX_RECORD_DEPTH
+from predictor.data.reading import read_data_file
 from predictor.errors import PredictorError
 
 RECORDS = [{"src": "Grüße\u2028你好 🙂", "tgt": "a", "id": [1, {"k": None}]}, {"src": "two\r\nlines"}]
@@ -99,7 +100,7 @@ def test_numbers_that_json_lacks_become_null(read):
         ("// a note", "no comments"),
         ("just text", "not valid JSON"),
         ('"text"', "not a JSON object"),
-        ('{"prompt": "a"}', "no \"src\" among the keys ['prompt']"),
+        ('{"text": "a"}', "no \"src\" among the keys ['text']"),
         ('{"src": 3}', '"src" must be'),
         ('{"src": []}', '"src" must be'),
         ('{"src": [{"role": "user"}]}', "message 1 has no text"),

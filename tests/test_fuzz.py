@@ -19,7 +19,7 @@ from predictor.cli.flags import parse_flags
 from predictor.cli.main import COMMANDS
 from predictor.cli.output_lines import encode_line
 from predictor.cli.resume import refuse_changed_run, resumed_arguments
-from predictor.data_file import read_data_file
+from predictor.data.reading import read_data_file
 from predictor.model_loader.families import record
 from predictor.model_loader.loading import open_checkpoint
 from predictor.options.declaration import options_of

@@ -9,6 +9,12 @@ from predictor.ops.operands import Sampling
 from predictor.ops.row_settings import RowSettings
 
 
+def masks_for(vocabulary):
+    """About half of the tokens, and an eighth. Token 1 is in both."""
+    words = np.random.default_rng(3).integers(-(2**31), 2**31, (4, -(-vocabulary // 32)), np.int32)
+    return np.stack([words[0], words[1] & words[2] & words[3]]) | 2
+
+
 def summarise(raw, settings, pool, biases, top_count):
     temperature, top_k, top_p, min_p, repetition, presence, frequency, *key = settings[:9]
     prompt, output, path, banned, asked, biased = (
@@ -21,6 +27,9 @@ def summarise(raw, settings, pool, biases, top_count):
     logits[seen] *= np.where(logits[seen] > 0, 1 / repetition, repetition)
     logits = (logits - presence * (uses > 0) - frequency * uses).astype(np.float32).astype(np.float64)
     logits[banned] = -np.inf
+    if settings.mask:
+        ids = np.arange(len(raw))
+        logits[masks_for(len(raw))[settings.mask - 1, ids // 32] >> ids % 32 & 1 == 0] = -np.inf
     order = np.argsort(-logits, kind="stable")
     weights = (np.arange(len(raw)) == order[0]).astype(float)
     if temperature:
@@ -38,7 +47,8 @@ def summarise(raw, settings, pool, biases, top_count):
 
 def sample(ops, logits, settings, pool, biases, top_count):
     operands = (logits, np.array(settings, np.float64), pool.astype(np.int32), biases.astype(np.float64))
-    return ops.sample(Sampling(*map(ops.tensor, operands), top_count, settings[0].asked_count)).numpy()
+    masks = ops.tensor(masks_for(logits.shape[1]))
+    return ops.sample(Sampling(*map(ops.tensor, operands), masks, top_count, settings[0].asked_count)).numpy()
 
 
 def compared(ops, logits, settings, *others):
@@ -64,6 +74,9 @@ def check_sample(ops):
         ]
         summary = compared(ops, logits, settings, pool, biases, 3)
         assert_array_equal(sample(ops, logits[3:4], settings[3:4], pool, biases, 3)[0], summary[3])
+        if vocabulary > 7:
+            masked = [own._replace(mask=(row + 1) % 3) for row, own in enumerate(settings)]
+            compared(ops, logits, masked, pool, biases, 3)
     for spoilt in (np.nan, np.inf):
         logits[0, 600] = spoilt
         assert (sample(ops, logits[:1], settings[:1], pool, biases, 3)[..., 0] == -1).all()
@@ -83,7 +96,7 @@ def check_entropy(ops):
     chances = np.stack([whole[..., 1], np.exp(whole[..., 2])], 1)
     lines = np.array([own._replace(asked_count=0, wants_entropy=1) for own in settings], np.float64)
     summary = ops.sample(
-        Sampling(*map(ops.tensor, (logits, lines, pool.astype(np.int32), np.zeros(1))), 1, 1)
+        Sampling(*map(ops.tensor, (logits, lines, pool.astype(np.int32), np.zeros(1), masks_for(3001))), 1, 1)
     )
     assert_allclose(summary.numpy()[:, -1, 1:], -(chances * np.log(chances + 1e-300)).sum(-1), atol=1e-4)
 

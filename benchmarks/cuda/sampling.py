@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks.cuda.models import LLAMA_8B
-from predictor.ops.operands import Sampling
+from predictor.ops.operands import Sampling, blank_masks
 from predictor.ops.row_settings import RowSettings
 
 GREEDY = RowSettings(0, 0, 1, 0, 1, 0, 0, 0, 0)
@@ -27,10 +27,11 @@ def measure(rig, rows, spread):
         np.float32(spread) * np.random.default_rng(0).standard_normal((rows, vocabulary), np.float32)
     )
     tokens, biases, figures = ops.tensor(np.arange(512, dtype=np.int32)), ops.tensor(np.zeros(1)), {}
+    masks = ops.tensor(blank_masks(vocabulary))
     for name, (settings, top_count) in CASES.items():
         lines = ops.tensor(np.array([settings] * rows, np.float64))
         figures[name] = rig.milliseconds(
-            partial(ops.sample, Sampling(logits, lines, tokens, biases, top_count, 0)), 51
+            partial(ops.sample, Sampling(logits, lines, tokens, biases, masks, top_count, 0)), 51
         )
     return {"milliseconds": figures}
 

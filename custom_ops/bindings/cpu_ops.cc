@@ -52,8 +52,9 @@ void MoveSlots(Tensor& storage, const Tensor& moves, int isa, int threads) {
 }
 
 std::vector<Tensor> Sample(const Tensor& logits, const Tensor& settings, const Tensor& tokens,
-                           const Tensor& biases, int top_count, int asked_width, int isa, int threads) {
-  auto job = AsSampleJob<cpu::SampleJob>(logits, settings, tokens, biases, top_count, asked_width);
+                           const Tensor& biases, const Tensor& masks, int top_count, int asked_width, int isa,
+                           int threads) {
+  auto job = AsSampleJob<cpu::SampleJob>(logits, settings, tokens, biases, masks, top_count, asked_width);
   Tensor out = Empty({job.rows, job.Width(), sizeof(Entry) / sizeof(double)}, DataType::FLOAT64);
   job.out = reinterpret_cast<Entry*>(out.data<double>());
   Cpu cpu = Cpu::Take(isa, threads);

@@ -57,8 +57,8 @@ void MoveSlots(Tensor& storage, const Tensor& moves) {
 }
 
 std::vector<Tensor> Sample(const Tensor& logits, const Tensor& settings, const Tensor& tokens,
-                           const Tensor& biases, int top_count, int asked_width) {
-  auto job = AsSampleJob<cuda::SampleJob>(logits, settings, tokens, biases, top_count, asked_width);
+                           const Tensor& biases, const Tensor& masks, int top_count, int asked_width) {
+  auto job = AsSampleJob<cuda::SampleJob>(logits, settings, tokens, biases, masks, top_count, asked_width);
   Tensor out = EmptyOnHost({job.rows, job.Width(), sizeof(Entry) / sizeof(double)}, DataType::FLOAT64);
   job.token_count = Size(tokens, 0);
   job.bias_count = Size(biases, 0);

@@ -27,7 +27,7 @@ BUILD_OP(OP_NAME(move_slots))
     .SetKernelFn(GUARDED_KERNEL(MoveSlots));
 
 BUILD_OP(OP_NAME(sample))
-    .Inputs({"logits", "settings", "tokens", "biases"})
+    .Inputs({"logits", "settings", "tokens", "biases", "masks"})
     .Outputs({"summary"})
     .Attrs({"top_count: int", "asked_width: int", DEVICE_ATTRIBUTES})
     .SetKernelFn(GUARDED_KERNEL(Sample));

@@ -23,9 +23,13 @@ struct RowSettings {
   double first_bias;
   // Unless 0, llama.cpp's order: min-p follows top-p, and what is kept is weighed again at this temperature.
   double late_temperature;
+  double mask;  // unless 0, which of the op's masks, from 1, has the tokens that the row may draw
   // Unless 0, the summary's last entry is {-1, the entropy of the final distribution, that of the raw one}.
   double wants_entropy;
 };
+
+// A mask has a bit for each token, from the lowest of its first word.
+PREDICTOR_ANYWHERE constexpr int MaskWords(int vocabulary) { return (vocabulary + 31) / 32; }
 
 // A row's summary is entries: the draw, the top tokens after and before penalties, then those asked for.
 struct Entry {

@@ -98,6 +98,7 @@ struct SampleJob {
   const RowSettings* settings;
   const int32_t* tokens;  // the pool that spans point into
   const double* biases;
+  const uint32_t* masks;  // [masks][MaskWords(vocabulary)]
   int top_count, asked_width;
   Entry* out;  // [rows][Width()]
 

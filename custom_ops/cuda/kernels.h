@@ -48,6 +48,7 @@ struct SampleJob {
   const RowSettings* settings;  // host
   const int32_t* tokens;        // host, the pool that spans point into
   const double* biases;         // host
+  const uint32_t* masks;        // host, [masks][MaskWords(vocabulary)]
   int token_count, bias_count, top_count, asked_width;
   Entry* out;  // host, [rows][Width()]
 

@@ -1,5 +1,6 @@
-// All work across the vocabulary, one block a row: biases, penalties, temperature, top-k, min-p, top-p and
-// the keyed draw. A greedy row is read once, a sampled one twice, and top-k and top-p add two reads each.
+// All work across the vocabulary, one block a row: biases, penalties, a mask, temperature, top-k, min-p,
+// top-p and the keyed draw. A greedy row is read once, a sampled one twice, and top-k and top-p add two reads
+// each.
 #include <cfloat>
 
 #include "cuda/kernels.h"
@@ -23,7 +24,7 @@ PREDICTOR_ANYWHERE bool IsPenalised(const RowSettings& row) {
   return row.repetition_penalty != 1 || row.presence_penalty != 0 || row.frequency_penalty != 0;
 }
 PREDICTOR_ANYWHERE bool IsAdjusted(const RowSettings& row) {
-  return IsPenalised(row) || row.biased.count > 0 || row.banned.count > 0;
+  return IsPenalised(row) || row.biased.count > 0 || row.banned.count > 0 || row.mask != 0;
 }
 
 ON_DEVICE float Sharpness(double temperature) {
@@ -36,7 +37,7 @@ ON_DEVICE void ForEachIn(const SampleJob& job, const TokenSpan& span, const Visi
   for (int i = threadIdx.x; i < static_cast<int>(span.count); i += kRowThreads) visit(tokens[i], i);
 }
 
-// Biases, penalties and bans. Only the tokens that they name are touched.
+// Biases, penalties and bans, which touch only the tokens that they name, and the mask.
 ON_DEVICE void Adjust(const SampleJob& job, const RowSettings& settings, float* logits, int* marks) {
   const double* biases = job.biases + static_cast<size_t>(settings.first_bias);
   ForEachIn(job, settings.biased, [&](int token, int i) {
@@ -63,6 +64,12 @@ ON_DEVICE void Adjust(const SampleJob& job, const RowSettings& settings, float* 
     });
   }
   ForEachIn(job, settings.banned, [&](int token, int) { logits[token] = -INFINITY; });
+  __syncthreads();
+  if (settings.mask == 0) return;
+  const uint32_t* mask = job.masks + static_cast<size_t>(settings.mask - 1) * MaskWords(job.vocabulary);
+  for (int token = threadIdx.x; token < job.vocabulary; token += kRowThreads) {
+    if (!(mask[token / 32] >> (token % 32) & 1)) logits[token] = -INFINITY;
+  }
   __syncthreads();
 }
 
@@ -238,12 +245,16 @@ void Sample(SampleJob job, Device& device) {
   // Only the plainer kernel has registers to spare for the entropy, which is asked of one row by itself.
   const bool wants_entropy = std::any_of(job.settings, job.settings + rows,
                                          [](const RowSettings& row) { return row.wants_entropy != 0; });
+  size_t masks = 0;
+  for (size_t row = 0; row < rows; ++row)
+    masks = std::max(masks, static_cast<size_t>(job.settings[row].mask));
   Entry* host = job.out;
   job.out = device.Get<Entry>(Scratch::kResult, entries);
-  std::tie(job.settings, job.tokens, job.biases) =
+  std::tie(job.settings, job.tokens, job.biases, job.masks) =
       device.Stage(HostSpan<RowSettings>{job.settings, rows},
                    HostSpan<int32_t>{job.tokens, static_cast<size_t>(job.token_count)},
-                   HostSpan<double>{job.biases, static_cast<size_t>(job.bias_count)});
+                   HostSpan<double>{job.biases, static_cast<size_t>(job.bias_count)},
+                   HostSpan<uint32_t>{job.masks, masks * MaskWords(job.vocabulary)});
   const Pass pass{job,
                   is_adjusted ? device.Get<float>(Scratch::kScores, 2 * rows * job.vocabulary) : nullptr};
   const bool is_aligned = job.vocabulary % 4 == 0 && AreAligned(job.logits) && !wants_entropy;

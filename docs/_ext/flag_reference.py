@@ -9,16 +9,19 @@ from sphinx.util.docutils import SphinxDirective
 from predictor import GenerationSettings, ModelArgument, PredictorArgument
 from predictor.arguments import FILES, MODEL
 from predictor.cli.bench import BenchArgument
+from predictor.cli.chat import ChatArgument
 from predictor.cli.trace import TraceArgument
 from predictor.cluster.arguments import RayDataArgument, RayServeArgument
 from predictor.options.declaration import Option, options_of
+from predictor.options.text_files import TextFiles
 from predictor.server.arguments import ServerArgument
 from predictor.training.arguments import TargetArgument, TrainingArgument
 
-SHARED = options_of(PredictorArgument, ModelArgument)
+SHARED = options_of(PredictorArgument, ModelArgument, TextFiles)
 OWN = {
     "predict": options_of(RayDataArgument),
     "serve": options_of(ServerArgument, RayServeArgument),
+    "chat": options_of(ChatArgument),
     "bench": options_of(BenchArgument),
     "trace": options_of(TraceArgument),
     "train-head": options_of(TrainingArgument),

@@ -14,7 +14,8 @@ from predictor.cli.best_config import config_output, config_text
 from predictor.cli.console import progress_bar, say, show, unwind_on_sigterm
 from predictor.cli.flags import Given, parse_flags
 from predictor.cli.output_file import OutputFile
-from predictor.data_file import Example, read_data_file
+from predictor.data.examples import Example
+from predictor.data.reading import read_prompts
 from predictor.errors import PredictorError
 from predictor.evaluation.sides import Side, plan_sides
 from predictor.evaluation.sweeps import Config, expand, parse_sweeps
@@ -82,7 +83,7 @@ def run(words: Sequence[str]) -> int:
     plot = None if output.is_stream else OutputFile(_plot_path(own.output_file), inputs, resume=False)
     others = {**inputs, "output_file": output.path, "the plot": plot.path if plot else None}
     best = config_output(own.best_config, others) if own.best_config else None
-    examples = read_data_file(data_file)
+    examples = read_prompts(data_file, given.values.get("prompt_template"), given.values.get("encoding"))
     if metric:
         metric.check_targets(examples)
 

@@ -17,6 +17,7 @@ from tqdm import tqdm
 from predictor.errors import PredictorError
 
 GREEN, UNCOLORED, _DEFAULT_COLOR = "\x1b[32m", "", "\x1b[39m"
+_DIM, _UNDIMMED = "\x1b[2m", "\x1b[22m"
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -50,6 +51,12 @@ def show(text: str, color: str | None = None) -> None:
         raise
     except OSError as error:
         raise PredictorError(f"cannot write to standard output: {error.strerror}") from None
+
+
+def murmur(text: str) -> None:
+    """Writes text to standard error at once, dimly on a terminal."""
+    text = _inert(text.replace("\r", ""))
+    print(f"{_DIM}{text}{_UNDIMMED}" if sys.stderr.isatty() else text, end="", file=sys.stderr, flush=True)
 
 
 def _inert(text: str) -> str:

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import json
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from predictor.cli.output_lines import encode_line, is_failure, own_values
+from predictor.cli.line_formats import AnswerLines, LineFormat, line_format
 from predictor.cli.pending import read_pending
 from predictor.cli.resume import START_OVER
-from predictor.data_file import PROMPT_KEYS, Example, example_of
+from predictor.data.examples import Example
 from predictor.errors import PredictorError
-from predictor.files.json_values import decoder, is_spelt_alike
+from predictor.files.json_values import decoder
 
 _decode = decoder().decode
 
@@ -39,28 +37,26 @@ class Finished:
 
 
 def read_finished(output_path: str, examples: Sequence[Example], details: bool = False) -> Finished:
-    finished = Finished()
-    pending = dict.fromkeys(entry for entry in read_pending(output_path) if _parsed(entry[1]))
-    for index, (line, answer, end) in enumerate(_output_lines(output_path)):
+    finished, format = Finished(), line_format(examples, details)
+    pending = dict.fromkeys(entry for entry in read_pending(output_path) if _parsed(entry[1], format))
+    for index, (line, answer, end) in enumerate(_output_lines(output_path, format)):
         pending.pop((index, line), None)
-        if index == finished.lines < len(examples) and _stands(answer, examples[index], details):
+        if index == finished.lines < len(examples) and format.stands(answer, examples[index]):
             finished.lines, finished.size = index + 1, end
         else:
             pending[index, line] = None
     answers = []
     for index, line in sorted(pending):
-        if (parsed := _parsed(line)) and not is_failure(parsed):
+        if (parsed := _parsed(line, format)) and not format.is_failure(parsed):
             finished.others.append((index, line))
             answers.append(parsed)
     for (_, line), answer, place in zip(
-        finished.others, answers, _places(finished, answers, examples), strict=True
+        finished.others, answers, _places(finished, answers, examples, format), strict=True
     ):
         if place is None:
             finished.unwanted.append(line)
-        elif _has_own_values(answer, examples[place], details):
-            finished.waiting[place] = line
         else:
-            finished.waiting[place] = encode_line(answer | own_values(examples[place].record, details))
+            finished.waiting[place] = format.rewritten(answer, examples[place]) or line
     if finished.unwanted and not finished.count:
         raise PredictorError(
             f"cannot resume {output_path}: it answers none of the data file's prompts; "
@@ -70,20 +66,20 @@ def read_finished(output_path: str, examples: Sequence[Example], details: bool =
 
 
 def _places(
-    finished: Finished, answers: Sequence[dict[str, Any]], examples: Sequence[Example]
+    finished: Finished, answers: Sequence[dict[str, Any]], examples: Sequence[Example], format: LineFormat
 ) -> list[int | None]:
     """Each answer's new index. Among lines that ask alike, it keeps its own, or else takes the first free."""
     if not answers:
         return []
-    asked = [_question_of_line(answer) for answer in answers]
-    free = {index: _question(examples[index]) for index in range(finished.lines, len(examples))}
+    asked = [format.question_of(answer) for answer in answers]
+    free = {index: format.question(examples[index]) for index in range(finished.lines, len(examples))}
     places: list[int | None] = []
     for (index, _), question in zip(finished.others, asked, strict=True):
         stays = index in free and free[index] == question
         places.append(index if stays else None)
         if stays:
             del free[index]
-    alike: defaultdict[bytes | None, deque[int]] = defaultdict(deque)
+    alike: defaultdict[str | None, deque[int]] = defaultdict(deque)
     for index, question in free.items():
         alike[question].append(index)
     return [
@@ -92,39 +88,17 @@ def _places(
     ]
 
 
-def _stands(answer: dict[str, Any], example: Example, details: bool) -> bool:
-    if is_failure(answer) or not _has_own_values(answer, example, details):
-        return False
-    # With the same values and no others, it asks the same. A key may have left the input, though.
-    return answer.keys() & PROMPT_KEYS <= example.record.keys() or _question_of_line(answer) == _question(
-        example
-    )
+def answer_lines(output_path: str) -> Iterator[dict[str, Any]]:
+    return (answer for _, answer, _ in _output_lines(output_path, AnswerLines(False, None)))
 
 
-def _has_own_values(answer: dict[str, Any], example: Example, details: bool) -> bool:
-    """Keys that the user has added to an output line are left there."""
-    values = own_values(example.record, details)
-    return all(key in answer and is_spelt_alike(answer[key], value) for key, value in values.items())
-
-
-def _question(example: Example) -> bytes:
-    return hashlib.sha256(json.dumps([example.prompt, example.settings], sort_keys=True).encode()).digest()
-
-
-def _question_of_line(answer: dict[str, Any]) -> bytes | None:
-    try:
-        return _question(example_of(0, answer))
-    except PredictorError:
-        return None
-
-
-def _output_lines(output_path: str) -> Iterator[tuple[bytes, dict[str, Any], int]]:
+def _output_lines(output_path: str, format: LineFormat) -> Iterator[tuple[bytes, dict[str, Any], int]]:
     """Each whole line, parsed too, and the offset of its end."""
     with contextlib.suppress(FileNotFoundError), open(output_path, "rb") as file:
         for number, line in enumerate(file, start=1):
             if not line.endswith(b"\n") or not line.strip():
                 continue
-            if answer := _parsed(line):
+            if answer := _parsed(line, format):
                 yield line, answer, file.tell()
             elif file.read(1):  # the last one is torn, though an editor or a power cut gave it a line end
                 raise PredictorError(
@@ -132,9 +106,9 @@ def _output_lines(output_path: str) -> Iterator[tuple[bytes, dict[str, Any], int
                 )
 
 
-def _parsed(line: bytes) -> dict[str, Any] | None:
+def _parsed(line: bytes, format: LineFormat) -> dict[str, Any] | None:
     try:
         answer = _decode(line.decode("utf-8-sig"))
     except (ValueError, RecursionError):
         return None
-    return answer if isinstance(answer, dict) and "output" in answer else None
+    return answer if isinstance(answer, dict) and format.key in answer else None

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from predictor.cli.console import show
 from predictor.errors import PredictorError
+from predictor.files.reading import read_text
 from predictor.options.config_file import read_config
 from predictor.options.declaration import CheckedOptions, Option, did_you_mean, options_of
 from predictor.options.escapes import as_meant
@@ -20,12 +21,14 @@ from predictor.options.fastdeploy import with_speculative_config
 from predictor.options.foreign_names import SHORT_FLAGS
 from predictor.options.kinds import Keywords, Several, Strings, TokenBiases
 from predictor.options.layering import layered
+from predictor.options.text_files import MOST_MIB, SUFFIX, TextFiles
 
 Arguments = TypeVar("Arguments", bound=CheckedOptions)
 
 _FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 # Whoever gives two of these wants both, so the later can't be taken to override the earlier.
-_ONE_ONLY = ("prompt", "data_file", "lora_path")
+_ONE_ONLY = ("prompt", "prompt_file", "data_file", "lora_path")
+_TEXT_FILES = options_of(TextFiles)
 
 logger = logging.getLogger("predictor")
 
@@ -36,7 +39,7 @@ class Given:
 
     flags: dict[str, Any]
     config: dict[str, Any]
-    config_paths: tuple[str, ...]
+    config_paths: tuple[str, ...]  # with the files that hold an option's value
 
     @property
     def values(self) -> dict[str, Any]:
@@ -50,15 +53,37 @@ class Given:
 
 def parse_flags(words: Sequence[str], command: str, about: str, *classes: type[CheckedOptions]) -> Given:
     """Reads the options that `classes` declare from the command line, and from its `--config`."""
-    options = options_of(*classes)
+    options = command_options(*classes)
     if "--help" in words or "-h" in words:
         show(_help(command, about, options))
         raise SystemExit(0)
     typed = _typed_values(words, command, options)
     paths = tuple(str(options["config"].checked("--config", path)) for path in typed.pop("config", ()))
     flags = {name: _one_value(name, options[name], values) for name, values in typed.items()}
-    config: dict[str, Any] = functools.reduce(layered, (read_config(path, options) for path in paths), {})
-    return Given(flags, config, paths)
+    configs = [read_config(path, options) for path in paths]
+    read = [path for values in (flags, *configs) for path in _read_text_files(values, options)]
+    config: dict[str, Any] = functools.reduce(layered, configs, {})
+    return Given(flags, config, (*paths, *read))
+
+
+def command_options(*classes: type[CheckedOptions]) -> dict[str, Option]:
+    options = options_of(*classes)
+    return {
+        **options,
+        **{name: one for name, one in _TEXT_FILES.items() if name.removesuffix(SUFFIX) in options},
+    }
+
+
+def _read_text_files(values: dict[str, Any], options: Mapping[str, Option]) -> list[str]:
+    """Replaces each such option by the one whose value its file holds, and returns the paths."""
+    paths = []
+    for name in [name for name in values if name in _TEXT_FILES]:
+        if (held := name.removesuffix(SUFFIX)) in values:
+            raise PredictorError(f"both {held} and {name} are given; leave one out")
+        paths.append(path := values.pop(name))
+        text = read_text(path, name, MOST_MIB).removesuffix("\n")
+        values[held] = options[held].checked(f"{name} {path}", text)
+    return paths
 
 
 def _one_value(name: str, option: Option, typed: list[Any]) -> Any:
@@ -66,7 +91,7 @@ def _one_value(name: str, option: Option, typed: list[Any]) -> Any:
     flag = f"--{name}"
     if isinstance(option.kind, Several | Strings):
         return option.checked(flag, [as_meant(name, value) for value in typed])
-    values: list[Any] = [option.checked(flag, value) for value in typed]
+    values: list[Any] = [option.checked(flag, as_meant(name, value)) for value in typed]
     if isinstance(option.kind, Keywords | TokenBiases):
         merged = {key: value for mapping in values for key, value in mapping.items()}
         if any(merged[key] != value for mapping in values[:-1] for key, value in mapping.items()):

@@ -1,11 +1,13 @@
-"""Loads the model for a command."""
+"""What a command reads: the model, and the files that it must not overwrite."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from predictor.arguments import ModelArgument, PredictorArgument
+from predictor.arguments import ModelArgument, PredictorArgument, reference_files
 from predictor.cli.console import say, unwind_on_sigterm
+from predictor.cli.flags import Given
+from predictor.files.writing import Paths, numbered
 
 if TYPE_CHECKING:
     from predictor import Predictor
@@ -19,3 +21,8 @@ def load_predictor(arguments: PredictorArgument, files: ModelArgument) -> Predic
     unwind_on_sigterm()  # importing Paddle replaces the handler
     say(predictor.describe())
     return predictor
+
+
+def input_paths(given: Given, arguments: PredictorArgument, files: ModelArgument) -> Paths:
+    configs = numbered("config", given.config_paths)
+    return {"data_file": files.data_file, **reference_files(arguments), **configs}

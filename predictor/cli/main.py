@@ -16,7 +16,7 @@ Command = Callable[[Sequence[str]], int]
 class _Commands(Mapping[str, Command]):
     """Each takes its flags and returns the exit code. Its module must import nothing heavy at the top."""
 
-    _NAMES = ("predict", "serve", "bench", "check", "trace", "train-head")
+    _NAMES = ("predict", "chat", "serve", "bench", "check", "trace", "train-head")
 
     def __getitem__(self, name: str) -> Command:
         if name not in self._NAMES:

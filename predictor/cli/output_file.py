@@ -15,7 +15,7 @@ from predictor.cli.console import say
 from predictor.cli.finished import Finished, read_finished
 from predictor.cli.pending import InOrder, pending_path, write_pending
 from predictor.cli.resume import Record, record_path, refuse_changed_run, write_record
-from predictor.data_file import Example
+from predictor.data.examples import Example
 from predictor.errors import PredictorError
 from predictor.files.writing import Paths, open_like, refuse_shared_files, replace_file, write_all
 
@@ -51,8 +51,13 @@ class OutputFile:
             raise PredictorError(f"cannot resume {path}, which is not a file; change --output_file")
         if not self.is_stream:
             with self._reporting_failure():
-                _check_writable(self.path)
+                check_writable(self.path)
         self._resume = resume
+        self.name = self.path  # for the user to look at
+
+    @property
+    def paths(self) -> Paths:
+        return output_paths(self.path)
 
     @property
     def resumes(self) -> bool:
@@ -103,7 +108,7 @@ class OutputFile:
             self._keep(finished)
             say(f"Resuming {self.path}: {finished.count} of {len(examples)} lines are finished")
         elif self._has_content():
-            backup = _move_to_backup(self.path)
+            backup = move_to_backup(self.path)
             say(f"Moved the existing {self.path} to {backup}")
             self._file = stack.enter_context(_locked(self.path, like=backup))
         if record is not None:
@@ -138,7 +143,7 @@ class OutputFile:
             ) from None
 
 
-def _check_writable(path: str) -> None:
+def check_writable(path: str) -> None:
     """Tries the folder, or its nearest ancestor that exists, and a file that is already there."""
     folder = os.path.dirname(os.path.abspath(path))
     while not os.path.lexists(folder):
@@ -173,7 +178,7 @@ def _free_backup_name(path: str) -> str:
     return next(name for name in names if not any(map(os.path.lexists, (name, pending_path(name)))))
 
 
-def _move_to_backup(path: str) -> str:
+def move_to_backup(path: str) -> str:
     """Never replaces an earlier backup. Its companions move along, so that the backup can be resumed."""
     backup = _free_backup_name(path)
     os.rename(path, backup)

@@ -14,11 +14,17 @@ if TYPE_CHECKING:
     from predictor import Generation
 
 _DETAIL_KEYS = frozenset({"token_ids", "logprobs", "stats"})
+_ALWAYS_OURS = ("output", "output_reasoning", "output_tool_calls", "finish_reason")
+ANSWER_KEYS = (*_ALWAYS_OURS, "error", *_DETAIL_KEYS)
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # JSON allows them in a string, but many readers end a line
 
 
 def output_line(record: Mapping[str, Any], generation: Generation, details: bool) -> bytes:
     answer: dict[str, Any] = {"output": generation.text}
+    if generation.reasoning:
+        answer["output_reasoning"] = generation.reasoning
+    if generation.tool_calls:
+        answer["output_tool_calls"] = generation.message["tool_calls"]
     if generation.error is not None:
         answer["error"] = generation.error
     if details:
@@ -32,7 +38,7 @@ def output_line(record: Mapping[str, Any], generation: Generation, details: bool
 
 def own_values(record: Mapping[str, Any], details: bool, has_failed: bool = False) -> dict[str, Any]:
     """The record's values. One that would be replaced, or be taken for the answer's, moves to input_KEY."""
-    ours = {"output", "finish_reason"}
+    ours = set(_ALWAYS_OURS)
     if has_failed or "output" in record or is_failure(record):
         ours.add("error")
     if details or ("output" in record and record.keys() >= _DETAIL_KEYS):

@@ -15,6 +15,7 @@ from predictor.errors import PredictorError
 from predictor.files.writing import replace_file
 from predictor.options.declaration import options_of
 from predictor.options.kinds import ChoiceOrPlugin
+from predictor.options.layering import CONSTRAINTS
 
 FORMAT, VERSION = "predictor-resume", 2
 START_OVER = "leave out --resume to start over"
@@ -41,7 +42,11 @@ class Record:
     @classmethod
     def of_run(cls, identity: Mapping[str, Any], arguments: PredictorArgument) -> Record:
         names = [name for name in _SOURCES if name != "reference" or name in identity]
-        identity = {**identity, "output_details": arguments.output_details}
+        identity = {
+            **identity,
+            "output_details": arguments.output_details,
+            "prompt_template": arguments.prompt_template,
+        }
         return cls(identity, {name: getattr(arguments, name) for name in names})
 
 
@@ -66,6 +71,8 @@ def resumed_arguments(output_path: str, given: Given) -> PredictorArgument:
     for name, value in recorded.items():
         if name not in _OPTIONS or value is None:
             continue
+        if name in CONSTRAINTS and typed.keys() & CONSTRAINTS:  # a change is refused by name, later
+            continue
         if name in typed and typed[name] == values.get(name):
             continue
         if _OPTIONS[name].effect != "answer" and name != "output_details":
@@ -88,7 +95,10 @@ def refuse_changed_run(output_path: str, identity: Mapping[str, object]) -> None
     """Compares the entries of `identity`, which may be only some of those recorded."""
     recorded = _read_record(output_path).identity
     for name, value in _as_json(identity).items():
-        if recorded.get(name, value) == value:
+        is_ordered = name in ("json_schema", "tools")  # their keys are written in that order
+        if (old := recorded.get(name, value)) == value and (
+            not is_ordered or json.dumps(old) == json.dumps(value)
+        ):
             continue
         change = f"{name} was {recorded[name]!r:.200} and is now {value!r:.200}"
         if name in _DIGESTS:
@@ -113,7 +123,7 @@ def _read_record(output_path: str) -> Record:
             content = _from_version_1(content) if content["version"] == 1 else content
             defaults = {
                 name: _OPTIONS[name].default
-                for name in (*SETTING_NAMES, "pre_tokenizer", "cachekv_int8_type")
+                for name in (*SETTING_NAMES, "pre_tokenizer", "cachekv_int8_type", "prompt_template")
             }
             if "model" in content["identity"]:
                 return Record(_as_json(defaults) | content["identity"], dict(content["sources"]))

@@ -19,7 +19,7 @@ from predictor.server.ray_replicas import serve_replicas
 
 # Flags of predicting that a server has no use for, each with what to do instead.
 REFUSED = {
-    **dict.fromkeys(("prompt", "data_file"), "send prompts as requests"),
+    **dict.fromkeys(("prompt", "data_file", "prompt_template", "encoding"), "send prompts as requests"),
     **dict.fromkeys(("output_file", "output_details", "color", "resume"), "answers go to the clients"),
     **dict.fromkeys(("trace", "verbose"), "a server logs no text, so trace with `predictor --prompt`"),
     "benchmark": "use `predictor bench`, or send ignore_eos",

@@ -6,10 +6,13 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from predictor.cli.console import say, show
 from predictor.options.declaration import given_names
 
 if TYPE_CHECKING:
     from predictor import Generation, PredictorArgument
+
+WAS_CUT = "the prompt lost its beginning to fit src_length"
 
 
 def unasked_cut(generation: Generation, arguments: PredictorArgument) -> str | None:
@@ -51,6 +54,11 @@ class Summary:
         self.steps += generation.stats.steps
         self.drafted += generation.stats.drafted
         self.accepted += generation.stats.accepted
+
+    def report(self, arguments: PredictorArgument) -> None:
+        say(self.line())
+        if arguments.benchmark:
+            show(self.benchmark_line(arguments.batch_size) + "\n")
 
     def line(self) -> str:
         drafts = "nothing drafted"

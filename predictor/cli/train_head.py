@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from predictor.arguments import PredictorArgument
 from predictor.cli.console import say, unwind_on_sigterm
 from predictor.cli.flags import parse_flags
-from predictor.data_file import read_data_file
+from predictor.data.reading import read_prompts
 from predictor.errors import PredictorError
 from predictor.training.arguments import TARGET_DEFAULTS, TargetArgument, TrainingArgument
 
@@ -23,7 +23,7 @@ def run(words: Sequence[str], keep_data: bool = False) -> int:
     own, arguments = given.build(TrainingArgument), given.build(PredictorArgument, **TARGET_DEFAULTS)
     if own.data_file is None or own.output_dir is None:
         raise PredictorError("train-head needs prompts and a folder; give --data_file and --output_dir")
-    prompts = [example.prompt for example in read_data_file(own.data_file)]
+    prompts = [example.prompt for example in read_prompts(own.data_file)]
 
     from predictor.training.run import Run  # not before now: this loads Paddle
 

@@ -19,7 +19,7 @@ from typing import Any
 from predictor.arguments import PredictorArgument
 from predictor.cluster.connection import connected
 from predictor.cluster.placement import Placement, place
-from predictor.data_file import Example
+from predictor.data.examples import Example
 from predictor.engine.generation import Generation
 from predictor.engine.identity import answer_identity
 from predictor.errors import PredictorError
@@ -52,6 +52,7 @@ class Worker:
         logger.addHandler(logging.handlers.QueueHandler(self._warnings))
         try:
             self._pipeline = Pipeline(placement.settle())
+            self._pipeline.share_preambles()
             self._blank = Reply(self._pipeline.describe(), answer_identity(self._pipeline))
         except PredictorError as error:
             self._blank = Reply(fault=str(error))
@@ -71,8 +72,7 @@ class Worker:
 
         pipeline, finished = self._pipeline, {}
         try:
-            requests = ((index, prompt, pipeline.resolve(settings)) for index, prompt, settings in share)
-            for index, generation in answers(pipeline, requests):
+            for index, generation in answers(pipeline, share):
                 finished[index] = generation
                 if len(finished) < len(share):
                     yield replace(self._blank, answers={index: generation})

@@ -5,8 +5,10 @@ from collections.abc import Collection, Hashable
 from typing import Literal
 
 from predictor.engine.explaining import Account
-from predictor.engine.generation import Generation, Stats
+from predictor.engine.generation import Generation, Stats, thoughts_and_calls
+from predictor.engine.scoring import PromptScores
 from predictor.errors import PredictorError
+from predictor.grammar.constraint import Constraint
 from predictor.runtime.row import Row
 from predictor.state.draft import Draft
 from predictor.state.long_rope import LongRope
@@ -34,8 +36,10 @@ class Job:
         long_rope: LongRope,
         prompt: EncodedPrompt,
         caller: Hashable,
+        constraint: Constraint | None = None,
     ) -> None:
         self.request = request
+        self.constraint = request.masking = constraint
         self.index = index  # of its prompt, in the file or list
         self.caller = caller
         self.prompt = prompt
@@ -43,11 +47,15 @@ class Job:
         self.stats = Stats(prompt_tokens=request.prompt_length)
         self.pieces: deque[Piece] = deque()  # text that has not been streamed yet
         self.new_pieces: list[Piece] = []  # of its latest step
+        self.asides = stream.asides  # its thoughts and calls so far
+        self.reasoning_tokens = 0  # of its answer, up to the last that added to its thoughts
         self.result: Generation | None = None
         self.fault: PredictorError | None = None  # why it left the engine, if it failed
         self.logprobs: list[float] = []
         self.top_logprob_count = 0
         self.top_logprobs: list[list[tuple[int, float]]] = []  # for each token, if any are asked for
+        self.scores: PromptScores | None = None  # if its prompt's logprobs are asked for
+        self.preamble: int | None = None  # if known: the leading tokens that other prompts share
         self.reused = 0  # tokens of the prompt that the cache already held
         self.matched = 0  # those that it knew, even if sliding layers had dropped them
         self.blocks: list[int] = []
@@ -120,7 +128,7 @@ class Job:
         return len(self.request.tokens) - self.fresh - self.cached
 
     def commit(self, token: int, row: Row, drafted: bool) -> None:
-        """Adds one token. End tokens, stop strings, the length limit and streaming are decided only here."""
+        """Adds one token. Every way to end, and what is streamed, is decided only here."""
         self.request.tokens.append(token)
         self.logprobs.append(row.raw_logprob(token))
         if self.top_logprob_count:
@@ -128,10 +136,17 @@ class Job:
             self.top_logprobs.append([(other, row.raw_logprob(other)) for other in top])
         settings = self.request.settings
         may_stop = self.request.output_length >= settings.min_length
-        if token in self._end_tokens or (may_stop and token in settings.stop_token_ids):
+        if token in self._end_tokens or (
+            may_stop and self._stream.is_stop_token(token, settings.stop_token_ids)
+        ):
             return self._finish("stop", drafted)
+        told = len(self.asides)
         self._release(self._stream.push(token, may_stop), drafted)
-        if self._stream.stopped or not self.remaining:
+        if len(self.asides) > told and self.asides[told].kind == "reasoning":
+            self.reasoning_tokens = self.request.output_length
+        if self.constraint and self.constraint.commit(token):
+            self._finish("stop", drafted)
+        elif self._stream.stopped or not self.remaining:
             self._finish("length", drafted)
 
     def _release(self, text: str, drafted: bool) -> None:
@@ -143,8 +158,11 @@ class Job:
 
     def _finish(self, reason: Literal["stop", "length"], drafted: bool) -> None:
         self._release(self._stream.finish(), drafted)
+        reasoning, tool_calls = thoughts_and_calls(self.asides)
         self.result = Generation(
             text=self._stream.text,
+            reasoning=reasoning,
+            tool_calls=tool_calls,
             token_ids=self.request.tokens[self.request.prompt_length :],
             logprobs=self.logprobs,
             finish_reason="stop" if self._stream.stopped else reason,

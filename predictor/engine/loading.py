@@ -6,6 +6,7 @@ from predictor.arguments import (
     with_model_defaults,
     written_files,
 )
+from predictor.chat.path import Chat
 from predictor.engine import strategy_report
 from predictor.engine.entries import introduce
 from predictor.engine.loop import Engine
@@ -14,6 +15,8 @@ from predictor.engine.strategies import DraftModels, Strategies
 from predictor.engine.trace import Tracer
 from predictor.files.reading import read_text
 from predictor.files.writing import refuse_shared_files
+from predictor.grammar.compiler import Compiler
+from predictor.grammar.definition import answer_grammar
 from predictor.model_loader.base import Model
 from predictor.model_loader.loading import load_target
 from predictor.model_loader.opening import open_model
@@ -49,6 +52,7 @@ class LoadedModel:
         taken = own.keys() - given_names(arguments)
         self._from_model = [name for name in own if name in taken and getattr(arguments, name) == own[name]]
         self.strategies = Strategies(arguments, ops.is_batch_invariant)
+        grammar = answer_grammar(arguments)
         checkpoint = self.checkpoint
         model = model or load_target(checkpoint, ops, arguments.dtype, arguments.quant_type, adapter)
         if model.is_batch_invariant != ops.is_batch_invariant:
@@ -85,6 +89,10 @@ class LoadedModel:
         mend = "raise kv_cache_memory, " if runner.context < self.wanted_context else ""
         self.limits = ModelLimits(runner.context, vocabulary, mend)
         self.reference_encoder = ReferenceEncoder(self.tokenizer, vocabulary)
+        self.chat = Chat(self.tokenizer)
+        self.compiler = Compiler(self.tokenizer, vocabulary, {*self.end_tokens, *self.chat.dialect.stand_ins})
+        if grammar:  # so that a bad one fails once, and not in each request
+            self.compiler.constraint([grammar])
         if arguments.trace or arguments.verbose:
             speculation.explains = True
             self.engine.listeners.append(

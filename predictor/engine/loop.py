@@ -38,7 +38,7 @@ class Engine:
     def add(self, job: Job) -> None:
         def enqueue() -> None:
             self._jobs[job] = None
-            self.scheduler.waiting.append(job)
+            self.scheduler.add(job)
 
         self._alone(enqueue)
 
@@ -134,19 +134,30 @@ class Engine:
 
     def _forward(self, scheduled: Sequence[ScheduledRequest]) -> Iterable[tuple[ScheduledRequest, Rows]]:
         """One pass. Returns those that emit, with their rows."""
-        logits = self.runner.logits([_feed(one) for one in scheduled])
+        feeds = [_feed(one) for one in scheduled]
+        logits = self.runner.logits(feeds)
         self.speculation.read(scheduled, self.runner.hidden)
-        for one in scheduled:
-            if not one.emits:
-                one.job.cached += one.count
-        emitting = [one for one in scheduled if one.emits]
-        if not emitting:
-            return ()
-        drafts = [(one.job.request, one.draft) for one in emitting]
-        tops = [max(self.speculation.top_count(one.job), one.job.top_logprob_count) for one in emitting]
-        return zip(
-            emitting, self.sampler.rows(logits, drafts, tops, hidden=self.runner.scored_hidden), strict=True
+        drafts, tops = [], []  # in the order of the logits
+        for one, feed in zip(scheduled, feeds, strict=True):
+            job = one.job
+            if job.scores and feed.also_scored:
+                drafts.append(job.scores.question(feed.also_scored))
+                tops.append(max(job.scores.top_count, 1))
+            if one.emits:
+                drafts.append((job.request, one.draft))
+                tops.append(max(self.speculation.top_count(job), job.top_logprob_count))
+            else:
+                job.cached += one.count
+        rows = iter(
+            self.sampler.rows(logits, drafts, tops, hidden=self.runner.scored_hidden) if drafts else ()
         )
+        emitting = []
+        for one, feed in zip(scheduled, feeds, strict=True):
+            if one.job.scores and feed.also_scored:
+                one.job.scores.add(feed.also_scored, next(rows))
+            if one.emits:
+                emitting.append((one, next(rows)))
+        return emitting
 
     def _commit(self, one: ScheduledRequest, rows: Rows) -> Step:
         job, cache = one.job, self.runner.cache
@@ -182,4 +193,5 @@ def _feed(one: ScheduledRequest) -> Feed:
     job = one.job
     tokens = job.request.tokens[job.cached : job.cached + one.count]
     scored = 1 + len(one.draft) if one.emits else 0
-    return Feed(tokens, job.cached, job.blocks, one.draft, scored, is_long=job.is_long)
+    also = job.scores.rows_within(job.cached + one.count) if job.scores else range(0)
+    return Feed(tokens, job.cached, job.blocks, one.draft, scored, is_long=job.is_long, also_scored=also)

@@ -5,10 +5,15 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from predictor.arguments import GenerationSettings, request_settings
+from predictor.chat.parsing import ParsedStream
+from predictor.chat.shape import Shape
 from predictor.engine.entries import introduce, load_verifier
 from predictor.engine.job import Job
 from predictor.engine.loading import LoadedModel
+from predictor.engine.preambles import Preambles
+from predictor.grammar.constraint import Constraint
 from predictor.ops.noise import derive
+from predictor.options.declaration import given_names
 from predictor.state.request import Request
 from predictor.text.references import reference_texts
 from predictor.text.stream import TextStream
@@ -39,11 +44,9 @@ class Pipeline(LoadedModel):
         return Resolved(checked, references)
 
     def job_from_text(self, prompt: Prompt, resolved: Resolved, index: int, caller: Hashable = None) -> Job:
-        encoded = self.tokenizer.encode_prompt(
-            prompt, resolved.settings.src_length, context=self.limits.context
-        )
+        encoded, shape = self.chat.prepare(prompt, resolved.settings, self.limits.context)
         references = self.reference_encoder.encode(resolved.references, prompt)
-        return self.job_from_tokens(encoded, resolved.settings, references, index, caller=caller)
+        return self.job_from_tokens(encoded, resolved.settings, references, index, caller=caller, shape=shape)
 
     def job_from_tokens(
         self,
@@ -53,6 +56,7 @@ class Pipeline(LoadedModel):
         index: int,
         scope: str | None = "",
         caller: Hashable = None,
+        shape: Shape | None = None,
     ) -> Job:
         """Without a seed in `settings`, the request derives one from the predictor's and `index`.
 
@@ -69,6 +73,22 @@ class Pipeline(LoadedModel):
             seed = secrets.randbits(63) if shared is None else derive(shared, index) >> 1
         tokens = list(prompt.token_ids)
         request = Request(tokens, len(tokens), self.strategies.settled(settings), seed, references, scope)
-        stream = TextStream(self.tokenizer, settings.stop, prompt.is_continued)
-        long_rope = self.engine.runner.long_rope
-        return Job(request, index, stream, self.end_tokens, self.limits.context, long_rope, prompt, caller)
+        text = (self.tokenizer, settings.stop, prompt.is_continued)
+        stream = ParsedStream(*text, shape) if shape and shape.is_parsed else TextStream(*text)
+        context, long_rope = self.limits.context, self.engine.runner.long_rope
+        constraint = self.constraint(shape, settings)
+        return Job(request, index, stream, self.end_tokens, context, long_rope, prompt, caller, constraint)
+
+    def constraint(self, shape: Shape | None, settings: GenerationSettings) -> Constraint | None:
+        if not (shape and shape.grammar):
+            return None
+        ends = [token for token in settings.stop_token_ids if self.tokenizer.special_text(token)]
+        return self.compiler.constraint(
+            shape.grammar, [*ends, *(() if settings.ignore_eos else self.end_tokens)]
+        )
+
+    def share_preambles(self) -> None:
+        """For a data file, unless cache_prompt is given: what its prompts begin alike with is read once."""
+        if "cache_prompt" not in given_names(self.arguments):
+            self.arguments.cache_prompt = True
+            self.engine.scheduler.preambles = Preambles()

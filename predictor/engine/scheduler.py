@@ -4,7 +4,9 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
+from predictor.engine import scoring
 from predictor.engine.job import Job
+from predictor.engine.preambles import Preambles, shared_length
 from predictor.state.cache_groups import Branches
 from predictor.state.draft import NO_DRAFT, Draft
 from predictor.state.kv_cache import KVCache
@@ -45,6 +47,13 @@ class Scheduler:
         self._prefill_chunk_size = prefill_chunk_size
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
+        self.preambles: Preambles | None = None
+        """If set, only what prompts share is kept of a text, and that is prefilled once."""
+
+    def add(self, job: Job) -> None:
+        if self.preambles and job.request.settings.cache_prompt:
+            self.preambles.note(job)
+        self.waiting.append(job)
 
     def schedule(self) -> list[ScheduledRequest]:
         """Each has room for its text, and for what a drafter must write after that."""
@@ -66,6 +75,8 @@ class Scheduler:
         """Half of a chunk goes to the shortest prompts and the rest to the oldest, so neither starves."""
         chunks = {job: 0 for job in self.running if job.backlog}
         budget = self._prefill_chunk_size
+        if any(job.scores for job in chunks):
+            budget = min(budget, scoring.MOST_ROWS)
         for jobs, reserved in ((sorted(chunks, key=lambda job: job.backlog), budget // 2), (chunks, 0)):
             for job in jobs:
                 count = min(job.backlog - chunks[job], budget - reserved)
@@ -110,7 +121,9 @@ class Scheduler:
             job, length = one.job, one.job.request.prompt_length
             if job.request.settings.cache_prompt:
                 messages = job.prompt.boundaries  # the first is usually a system prompt's
-                branches = Branches([*messages[:1], *messages[-1:], job.matched, length], length)
+                branches = Branches(
+                    [*messages[:1], *messages[-1:], job.matched, job.preamble or 0, length], length
+                )
             else:
                 branches = Branches([length] if id(job.prompt) in awaited else ())
             self._cache.advance(job.blocks, job.cached, branches)
@@ -153,9 +166,16 @@ class Scheduler:
         return bool(unread)
 
     def _is_ready(self, job: Job) -> bool:
-        """A job waits for a sibling that is reading their prompt."""
+        """A job waits for a sibling that is reading their prompt, and for any job reading its preamble."""
         last = job.request.prompt_length - 1
-        return not job.is_paused and all(donor.cached >= last for donor in self._donors(job))
+        if job.is_paused or any(donor.cached < last for donor in self._donors(job)):
+            return False
+        return not job.preamble or all(
+            shared_length(job.prompt.token_ids, other.prompt.token_ids)
+            < other.cached + self._cache.block_size
+            for other in self.running
+            if other.preamble and other.cached < other.preamble
+        )
 
     def _donors(self, job: Job) -> list[Job]:
         """The running siblings whose keys it can share."""
@@ -164,9 +184,12 @@ class Scheduler:
     def _known_prefix(self, job: Job) -> Prefix:
         cache, tokens = self._cache, _indexed_text(job)
         most = len(tokens) - max(job.fresh, 1)  # the rest gives logits
+        if job.scores and job.scores.next_row is not None:
+            most = min(most, job.scores.next_row)
         for other in self.running if job.request.settings.cache_prompt else ():
             if _scope(other) == _scope(job):  # its last block is still being written
-                self._keep(other, other.cached - other.cached % cache.block_size)
+                length = other.cached - other.cached % cache.block_size
+                self._keep(other, length if other.preamble is None else min(length, other.preamble))
 
         def reusable(blocks: Sequence[int], length: int) -> Prefix:
             return cache.reusable(Prefix(blocks, min(length, most)))
@@ -204,6 +227,8 @@ class Scheduler:
         job.start_over()
 
     def _keep(self, job: Job, length: int) -> None:
+        if job.preamble is not None and job.has_ended:
+            length = min(length, job.preamble)
         # An answer that has ended is a whole message too.
         boundaries = [*job.prompt.boundaries, job.request.prompt_length, *([length] if job.result else [])]
         self._cache.prefixes.add(_scope(job), job.blocks, _indexed_text(job)[:length], boundaries)

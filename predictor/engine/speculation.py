@@ -15,6 +15,8 @@ from predictor.engine.job import Job, fail_on_error
 from predictor.engine.plugins import blame
 from predictor.engine.scheduler import ScheduledRequest
 from predictor.errors import PredictorError
+from predictor.grammar.constraint import Constraint
+from predictor.grammar.drafts import fitted
 from predictor.policies.base import DraftPolicy, Pass
 from predictor.runtime.hidden_states import HiddenStates
 from predictor.runtime.row import Row
@@ -129,6 +131,10 @@ class Speculation:
                         f"ids run from 0 to {self._vocabulary - 1}"
                     )
                 draft = (draft if order.takes_trees else first_chain(draft)).first(order.limit)
+                if job.constraint:
+                    draft = fitted(
+                        draft, job.constraint, order.limit, order.takes_trees, order.terms.least_chance
+                    )
                 job.proposal = surer_than(draft, job.request.settings.speculate_min_confidence)
 
     def _size(self, scheduled: Sequence[ScheduledRequest], drafting_seconds: float) -> None:
@@ -159,6 +165,8 @@ class Speculation:
         verifier = self._verifier(job)
         is_asked = bool(draft) or (verifier.sees_empty_drafts and self.speculates(job.request.settings))
         verdict = self._ask_verifier(verifier, job, draft, rows) if is_asked else Verdict((), rows[0].drawn)
+        if is_asked and job.constraint:
+            verdict = _grammatical(verdict, draft, rows, job.constraint)
         if self.explains:
             with blame(f"{_name(verifier)} failed", "mend its explain_verdict method"):
                 is_lossy = is_asked and verifier.lossy and not verifier.matches_plain(job.request.settings)
@@ -213,6 +221,18 @@ class Speculation:
         if job.verifier is None:
             job.verifier = self.verifier_for(job.request.settings)
         return job.verifier
+
+
+def _grammatical(verdict: Verdict, draft: Draft, rows: Sequence[Row], constraint: Constraint) -> Verdict:
+    """Whatever a verifier returns, its first forbidden token gives way to that row's draw."""
+    tokens = [*(draft.tokens[node] for node in verdict.path), verdict.token]
+    if (count := constraint.allowed_count(tokens)) == len(tokens):
+        return verdict
+    path = verdict.path[:count]
+    drawn = rows[[ROOT, *path][-1] + 1].drawn
+    if constraint.allowed_count([*tokens[:count], drawn]) > count:
+        return Verdict(path, drawn)
+    return Verdict(path[:-1], tokens[count - 1])  # of a block of masks, only the first row has the right mask
 
 
 def _name(plugin: object) -> str:

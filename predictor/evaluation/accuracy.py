@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from predictor.data_file import Example
+from predictor.data.examples import Example
 from predictor.engine.plugins import blame
 from predictor.errors import PredictorError
 from predictor.evaluation.text_metrics import contains, last_number, rouge_l

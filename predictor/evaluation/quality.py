@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from predictor.arguments import GenerationSettings
-from predictor.evaluation.internals import engine_of, tokenizer_of
+from predictor.evaluation.internals import engine_of
 from predictor.evaluation.passes import forced_logits
-from predictor.predictor import Predictor
+from predictor.predictor import Predictor, pipeline_of
 from predictor.state.draft import Draft
 from predictor.state.request import Request
 from predictor.text.tokenizer import Prompt
@@ -22,14 +22,17 @@ def score_answer(
 ) -> Score:
     """Feeds the answer to the sampler as a draft, so that each token is judged as plain decoding would."""
     engine = engine_of(predictor)
-    prompt_tokens = tokenizer_of(predictor).encode_prompt(prompt, settings.src_length).token_ids
+    encoded, shape = pipeline_of(predictor).chat.prepare(prompt, settings, None)
+    prompt_tokens, constraint = encoded.token_ids, pipeline_of(predictor).constraint(shape, settings)
     tokens = [*prompt_tokens, *answer]
     logprob, undrawable = 0.0, 0
     for positions, logits in forced_logits(engine.runner, tokens, len(prompt_tokens)):
-        request = Request(tokens[: positions.start], len(prompt_tokens), settings, seed=0)
+        request = Request(tokens[: positions.start], len(prompt_tokens), settings, seed=0, masking=constraint)
         draft = Draft(tokens[positions.start : positions.stop])
         (rows,) = engine.sampler.rows(logits, [(request, draft)], [1])
         for token, row in zip(draft.tokens, rows, strict=False):
             logprob += row.raw_logprob(token)
             undrawable += row.probability(token) == 0
+            if constraint:
+                constraint.commit(token)
     return Score(logprob, undrawable)

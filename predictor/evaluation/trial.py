@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from predictor.arguments import PredictorArgument, request_settings
-from predictor.data_file import Example
+from predictor.data.examples import Example
 from predictor.engine.generation import Generation
 from predictor.errors import PredictorError
 from predictor.evaluation.accuracy import Metric, target_of
@@ -90,7 +90,8 @@ class Trial:
         each = []
         for index in indices:
             example = self._examples[index]
-            seed = derive(side.arguments.seed or 0, index) >> 1 if example.seed is None else example.seed
+            seed = example.own_settings.get("seed", example.seed)
+            seed = derive(side.arguments.seed or 0, index) >> 1 if seed is None else seed
             each.append(example.settings | {"seed": seed ^ side.seed_shift})
         return self.predictors[side.name].generate([self._examples[i].prompt for i in indices], each)
 
@@ -129,7 +130,8 @@ class Trial:
     def _quality(self, side: Side, example: Example, result: Generation, distance: Distance) -> Answer:
         logprob, undrawable, target = sum(result.logprobs), distance.undrawable, target_of(example)
         if undrawable is None:  # the run's rows were not plain decoding's
-            plain, settings = self.predictors[side.baseline], request_settings(side.arguments, {})
+            own = {name: value for name, value in example.own_settings.items() if name != "reference"}
+            plain, settings = self.predictors[side.baseline], request_settings(side.arguments, own)
             logprob, undrawable = score_answer(plain, example.prompt, result.token_ids, settings)
         return {
             "logprob": logprob if math.isfinite(logprob) else None,

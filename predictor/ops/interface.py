@@ -90,7 +90,7 @@ class Ops(ABC):
 
     @abstractmethod
     def sample(self, operands: Sampling) -> Tensor:
-        """Biases, penalties, temperature, top-k, min-p, top-p and the keyed draw, for each row.
+        """Biases, penalties, a mask, temperature, top-k, min-p, top-p and the keyed draw, for each row.
 
         Returns float64 [rows, 1 + 2 * top_count + asked_width, 3]: the draw, the top tokens after and then
         before penalties, and the tokens asked for, each as (token, final probability, raw log-probability).

@@ -2,6 +2,9 @@
 
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 Tensor: TypeAlias = Any  # a paddle.Tensor; Paddle is imported late, and only through framework.py
 
 PANEL = 32  # outputs that are packed together
@@ -74,8 +77,14 @@ class Sampling(NamedTuple):
     """The operands of `Ops.sample`."""
 
     logits: Tensor
-    settings: Tensor  # a float64 RowSettings a row, which points into the next two
+    settings: Tensor  # a float64 RowSettings a row, which points into the next three
     tokens: Tensor  # int32
     biases: Tensor  # float64
+    masks: Tensor  # int32 [at least 1, a word for each 32 tokens]: a token's bit, from the lowest, allows it
     top_count: int
     asked_width: int
+
+
+def blank_masks(vocabulary: int, count: int = 1) -> NDArray[np.int32]:
+    """For `Sampling.masks`."""
+    return np.zeros((count, -(-vocabulary // 32)), np.int32)

@@ -84,9 +84,10 @@ class PlainOps(Ops):
                 )
 
     def sample(self, operands: Sampling) -> Tensor:
-        logits, settings, tokens, biases, *widths = operands
+        logits, settings, *pools, top_count, asked_width = operands
+        tokens, biases, masks = (pool.numpy() for pool in pools)
         summaries = [
-            summarise_row(logits[index], RowSettings(*row), tokens.numpy(), biases.numpy(), *widths)
+            summarise_row(logits[index], RowSettings(*row), tokens, biases, masks, top_count, asked_width)
             for index, row in enumerate(settings.tolist())
         ]
         return self.tensor(np.stack(summaries))

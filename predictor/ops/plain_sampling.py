@@ -64,6 +64,7 @@ def summarise_row(
     row: RowSettings,
     pool: NDArray[np.int32],
     biases: NDArray[np.float64],
+    masks: NDArray[np.int32],
     top_count: int,
     asked_width: int,
 ) -> NDArray[Any]:
@@ -72,6 +73,9 @@ def summarise_row(
     shifted = raw - raw.max()
     logprobs = shifted - shifted.exp().sum().log()
     penalised = _penalise(raw, row, pool, biases)
+    if row.mask:
+        bits = np.unpackbits(masks[int(row.mask) - 1].view(np.uint8), count=raw.shape[0], bitorder="little")
+        penalised = penalised.masked_fill(share(bits == 0), -np.inf)
     if logprobs.isnan().any() or not (penalised > -np.inf).any():
         return entries
     ranking = _ranking(penalised)

@@ -15,7 +15,16 @@ from predictor.ops import program as code
 from predictor.ops.cuda import summary_of
 from predictor.ops.formats import LAYOUTS
 from predictor.ops.interface import Ops
-from predictor.ops.operands import CacheShape, LowRank, Matrix, MatrixShape, Plan, Sampling, Tensor
+from predictor.ops.operands import (
+    CacheShape,
+    LowRank,
+    Matrix,
+    MatrixShape,
+    Plan,
+    Sampling,
+    Tensor,
+    blank_masks,
+)
 from predictor.ops.row_settings import RowSettings
 
 HIDDEN, HEADS, RANK = 128, 2, 8
@@ -198,4 +207,5 @@ def _summary(ops: Ops, logits: NDArray[np.float32]) -> Any:
         RowSettings(1, 40, 1, 0.01, 1.3, 0.2, 0, 3, 4, output_count=2500, banned_count=9),
     ]
     lines, tokens = ops.tensor(np.array(settings, np.float64)), ops.tensor(np.arange(2500, dtype=np.int32))
-    return ops.sample(Sampling(ops.tensor(logits), lines, tokens, ops.tensor(np.zeros(1)), 3, 0)).numpy()
+    biases, masks = ops.tensor(np.zeros(1)), ops.tensor(blank_masks(logits.shape[1]))
+    return ops.sample(Sampling(ops.tensor(logits), lines, tokens, biases, masks, 3, 0)).numpy()

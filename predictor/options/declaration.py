@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal
 
 from predictor.errors import PredictorError
 from predictor.options.foreign_names import OUR_NAMES
-from predictor.options.kinds import Choice, Kind, Location, RepeatedKey, Text, Unsupported
+from predictor.options.kinds import Boolean, Choice, Flaw, Kind, Location, RepeatedKey, Text, Unsupported
 
 # What changing an option can change. "none" marks flags that are accepted for PaddleNLP's sake.
 Effect = Literal["answer", "speed", "files", "none"]
@@ -43,7 +43,7 @@ class Option:
     @property
     def is_switch(self) -> bool:
         """Whether the bare flag means true."""
-        return isinstance(self.default, bool)
+        return isinstance(self.default, bool) or isinstance(self.kind, Boolean)
 
     @property
     def description(self) -> str:
@@ -69,6 +69,8 @@ class Option:
             raise PredictorError(f"{name} {value} is not supported; {self.refused[value.lower()]}")
         try:
             return self.kind.normalise(value)
+        except Flaw as error:
+            raise PredictorError(f"{name} {error}") from None
         except RepeatedKey as error:
             raise PredictorError(f"{name} has two values for {_brief(error.args[0])}; remove one") from None
         except (ValueError, OverflowError, RecursionError):
@@ -82,7 +84,7 @@ class Option:
 def _brief(value: object) -> str:
     if isinstance(value, int) and value.bit_length() > 128:  # Python refuses to print the longest ones
         return "a number that long"
-    return reprlib.repr(value).replace("\n", " ")
+    return reprlib.repr(value).replace("\n", " ")[:200]
 
 
 @dataclass(frozen=True)

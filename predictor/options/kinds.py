@@ -25,6 +25,10 @@ def is_unicode(text: str) -> bool:
     return re.search(r"[\ud800-\udfff]", text) is None
 
 
+class Flaw(ValueError):
+    """What is wrong with a value, and the mend, in words that go on from the option's name."""
+
+
 class Kind(Protocol):
     @property
     def accepts(self) -> str:
@@ -105,6 +109,17 @@ class Location:
         if not isinstance(value, str) or not value.strip() or "\0" in value:
             raise ValueError
         return os.path.expanduser(value)
+
+
+class Encoding:
+    accepts = "an encoding's name, such as utf-8, gbk or cp1252"
+
+    def normalise(self, value: object) -> str:
+        try:
+            "a".encode(name := Text().normalise(value))
+        except LookupError:
+            raise ValueError from None
+        return name
 
 
 class Revision:

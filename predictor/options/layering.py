@@ -10,6 +10,7 @@ from predictor.options.verifier_aliases import is_alias
 
 # Each with the value at which it asks for no sampling.
 SAMPLING_SETTINGS = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0}
+CONSTRAINTS = ("json_schema", "regex", "grammar", "choices")  # a request has one at most
 
 
 def layered(weaker: Mapping[str, Any], stronger: Mapping[str, Any]) -> dict[str, Any]:
@@ -20,6 +21,10 @@ def layered(weaker: Mapping[str, Any], stronger: Mapping[str, Any]) -> dict[str,
         values["decode_strategy"] = "sampling"
     if stronger.get("decode_strategy") == "sampling" and weaker.get("temperature") == 0:
         del values["temperature"]
+    if any(stronger.get(name) not in (None, ()) for name in CONSTRAINTS):
+        values = {name: value for name, value in values.items() if name not in CONSTRAINTS}
+    if "tools" in stronger:
+        values.pop("tool_choice", None)  # it was among other tools
     if "max_length" in stronger and "min_length" in weaker:
         values["min_length"] = min(weaker["min_length"], stronger["max_length"])
     if len({own.get("model_name_or_path") for own in (weaker, stronger)} - {None}) > 1:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from predictor.ops.interface import Ops
 from predictor.ops.noise import noise_key
-from predictor.ops.operands import Sampling, Tensor
+from predictor.ops.operands import Sampling, Tensor, blank_masks
 from predictor.ops.row_settings import RowSettings
 from predictor.runtime.hidden_states import HiddenStates
 from predictor.runtime.row import Query, Rows, step_key
@@ -30,6 +30,7 @@ class _Table(NamedTuple):
     lines: list[Line]
     tokens: list[int]
     biases: list[float]
+    masks: list[NDArray[np.int32]]
 
     def span(self, tokens: Sequence[int]) -> tuple[int, int]:
         self.tokens.extend(tokens)
@@ -44,6 +45,8 @@ class Sampler:
         self._ops = ops
         self._vocabulary = vocabulary
         self._no_biases = ops.tensor(np.zeros(1))
+        self._no_masks = ops.tensor(blank_masks(vocabulary))
+        self._lacks_tokens = usable is not None and usable > vocabulary
         unusable = range(vocabulary if usable is None else usable, vocabulary)
         self._always_banned = len(unusable)
         self._bans = [*unusable, *sorted(token for token in end_tokens if 0 <= token < vocabulary)]
@@ -65,7 +68,7 @@ class Sampler:
         `hidden` has a row for each row of the logits, and is handed on.
         """
         most = min(max(top_counts), self._vocabulary)
-        table = _Table([], [*self._bans, 0], [0.0])  # an op takes no empty tensor
+        table = _Table([], [*self._bans, 0], [0.0], [])  # an op takes no empty tensor
         positions = []
         for index, (request, draft) in enumerate(drafts):
             skipped = len(draft) + 1 - counts[index] if counts else 0
@@ -98,7 +101,8 @@ class Sampler:
         """The first output position from which nothing changes a logit."""
         own = request.settings
         is_penalised = (own.repetition_penalty, own.presence_penalty, own.frequency_penalty) != (1, 0, 0)
-        return math.inf if is_penalised or own.logit_bias or self._always_banned else own.min_length
+        is_adjusted = is_penalised or own.logit_bias or self._always_banned or request.masking
+        return math.inf if is_adjusted else own.min_length
 
     def _add_lines(
         self, request: Request, draft: Draft, skipped: int, stream: int, table: _Table
@@ -111,7 +115,7 @@ class Sampler:
         )
         penalties = (own.repetition_penalty, own.presence_penalty, own.frequency_penalty)
         shared = (temperatures[0], own.top_k, own.top_p, own.min_p, *penalties)
-        last = (*span(list(own.logit_bias)), len(table.biases), temperatures[1], 0)
+        last = (*span(list(own.logit_bias)), len(table.biases), temperatures[1])
         table.biases.extend(own.logit_bias.values())
         counted = None if penalties == (1, 0, 0) else _counted_spans(request, draft, table)
         positions = [request.output_length]
@@ -124,13 +128,34 @@ class Sampler:
             dict.fromkeys(positions, (0, 0)) if is_greedy else _keys(request.seed, positions, skipped, stream)
         )
 
+        masks = request.masking and request.masking.masks(request.output_length, draft, skipped)
         for row in range(skipped, len(positions)):
+            mask = self._add_mask(masks[row - skipped], table) if masks else 0
             history = counted[row] if counted else (0, 0, 0, 0, 0, 0)
             banned = len(self._bans) if positions[row] < own.min_length else self._always_banned
             table.lines.append(
-                (*shared, *keys[positions[row]], *history, 0, banned, *span(children[row]), *last)
+                (*shared, *keys[positions[row]], *history, 0, banned, *span(children[row]), *last, mask, 0)
             )
         return positions[skipped:]
+
+    def _add_mask(self, mask: NDArray[np.int32] | None, table: _Table) -> int:
+        """Its number, or 0. A draft model that lacks every allowed token guesses freely, and in vain."""
+        if mask is None:
+            return 0
+        if self._lacks_tokens:
+            bits = np.unpackbits(mask.view(np.uint8), count=self._vocabulary, bitorder="little")
+            if not bits.any():
+                return 0
+        table.masks.append(mask)
+        return len(table.masks)
+
+    def _masks(self, table: _Table) -> Tensor:
+        if not table.masks:
+            return self._no_masks
+        masks = blank_masks(self._vocabulary, len(table.masks))
+        for row, mask in zip(masks, table.masks, strict=True):
+            row[: len(mask)] = mask[: len(row)]  # a draft model's vocabulary may be of another size
+        return self._ops.tensor(masks)
 
     def _summarise(self, logits: Tensor, table: _Table, top_count: int) -> NDArray[Any]:
         asked_width = int(max([line[ASKED_COUNT] + line[-1] for line in table.lines]))
@@ -139,7 +164,7 @@ class Sampler:
         )
         settings, tokens = self._ops.tensor(lines.copy()), self._ops.tensor(np.array(table.tokens, np.int32))
         biases = self._ops.tensor(np.array(table.biases, np.float64)) if table.biases[1:] else self._no_biases
-        operands = Sampling(logits, settings, tokens, biases, top_count, asked_width)
+        operands = Sampling(logits, settings, tokens, biases, self._masks(table), top_count, asked_width)
         summary: NDArray[Any] = self._ops.sample(operands).numpy()
         return summary
 
@@ -155,10 +180,14 @@ class Sampler:
             line = line._replace(temperature=1, top_k=0, top_p=1, min_p=0, late_temperature=0)
         if query.key:
             line = line._replace(key_low=query.key[0], key_high=query.key[1])
+        masks = table.masks[line.mask - 1 : line.mask] if line.mask else []
+        line = line._replace(mask=len(masks))
         tokens: Any = np.concatenate([table.tokens, asked])
         alone = self._ops.take_rows(logits, [first + row])
         top_count = min(query.top_count, self._vocabulary)
-        entries: NDArray[Any] = self._summarise(alone, _Table([line], tokens, table.biases), top_count)[0]
+        entries: NDArray[Any] = self._summarise(
+            alone, _Table([line], tokens, table.biases, masks), top_count
+        )[0]
         return entries
 
 

@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from predictor.arguments import PredictorArgument
-from predictor.server import llama_api, openai_api, openapi, operations
+from predictor.server import anthropic_api, llama_api, openai_api, openapi, operations, responses_api
 from predictor.server.answer import Answer
 from predictor.server.arguments import ServerArgument
 from predictor.server.encoding import Json, to_json
@@ -61,9 +61,11 @@ def create_app(
     app.add_middleware(Gate, server=server, metrics=service.metrics)
     routes = Routes(service)
     chat, text = openai_api.ChatCompletion, openai_api.TextCompletion
+    count_tokens = partial(routes.convert, anthropic_api.count_tokens, translate=anthropic_api.as_chat)
     openai_routes = (
         ("/chat/completions", operations.CHAT, partial(routes.generate, chat)),
         ("/completions", operations.TEXT, partial(routes.generate, text)),
+        ("/responses", operations.RESPONSE, partial(routes.generate, responses_api.Response)),
         ("/models", operations.MODELS, routes.models),
         ("/models/{name:path}", operations.MODEL, routes.model),
         ("/health", operations.HEALTH, routes.health),
@@ -71,6 +73,8 @@ def create_app(
     for path, operation, endpoint in (
         *((f"/v1{path}", operation, endpoint) for path, operation, endpoint in openai_routes),
         *openai_routes,
+        ("/v1/messages", operations.MESSAGE, partial(routes.generate, anthropic_api.Message)),
+        ("/v1/messages/count_tokens", operations.COUNT, count_tokens),
         ("/completion", operations.COMPLETION, partial(routes.generate, llama_api.Completion)),
         ("/tokenize", operations.TOKENIZE, partial(routes.convert, llama_api.tokenize)),
         ("/detokenize", operations.DETOKENIZE, partial(routes.convert, llama_api.detokenize)),
@@ -100,15 +104,23 @@ class Routes:
                 lambda fields: kind(
                     fields, service.model, service.texts, service.scope_of(request.auth, fields.salt())
                 ),
+                kind.translate,
             )
             return Answer(service, exchange, held.pop_all())
 
-    async def convert(self, work: Callable[[Fields, Texts], Json], request: Request) -> Response:
+    async def convert(
+        self,
+        work: Callable[[Fields, Texts], Json],
+        request: Request,
+        translate: Callable[[Json], Json] | None = None,
+    ) -> Response:
         service = self._service
         service.require_ready()
         with service.bodies.share() as grow:
             body = await service.bodies.read(request, grow)
-            reply = await service.converting.run(body, lambda fields: to_json(work(fields, service.texts)))
+            reply = await service.converting.run(
+                body, lambda fields: to_json(work(fields, service.texts)), translate
+            )
         return Response(reply, media_type="application/json")
 
     async def health(self, _: Request) -> Response:
@@ -193,7 +205,9 @@ class Routes:
         return llama_api.parameters(settings)
 
 
-async def _refuse(_: Request, error: Any) -> Response:
+async def _refuse(request: Request, error: Any) -> Response:
+    if request.scope["path"].startswith("/v1/messages"):
+        return json_response(anthropic_api.error_body(error), error.status, error.headers)
     return error_response(error)
 
 
@@ -201,7 +215,7 @@ async def _refuse_route(request: Request, error: Any) -> Response:
     allowed = (error.headers or {}).get("Allow")
     lack = (
         f"this server has no route {request.scope['path']:.80}; it generates text at /v1/chat/completions, "
-        "/v1/completions and /completion"
+        "/v1/responses, /v1/messages, /v1/completions and /completion"
     )
     message = f"this route takes {allowed}" if allowed else lack
     return json_response(ApiError(error.status_code, message).body, error.status_code, error.headers)

@@ -7,6 +7,7 @@ import socket
 import sys
 from contextlib import suppress
 
+from predictor.engine.pipeline import Pipeline
 from predictor.errors import PredictorError
 from predictor.server.channel import Channel
 from predictor.server.messages import LoadFailed
@@ -33,7 +34,7 @@ def main(descriptor: int) -> None:
     with suppress(EOFError, ConnectionError):
         (arguments,) = channel.receive(None)
         try:
-            worker = Worker(arguments)
+            worker = Worker(Pipeline(arguments))
         except PredictorError as error:
             channel.send(LoadFailed(str(error)))
             return

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from predictor.arguments import MAX_TOKENS
+from predictor.chat.path import raw
+from predictor.chat.shape import Shape
 from predictor.server import route_fields as declared
-from predictor.server.encoding import Json
-from predictor.server.errors import bad_field
+from predictor.server.encoding import Json, to_event
+from predictor.server.errors import ApiError, bad_field
 from predictor.server.fields import Fields
 from predictor.server.logprobs import Aligner, News
 from predictor.server.messages import Ending, Ready, Submit, Update
@@ -16,6 +18,7 @@ from predictor.server.texts import Texts
 from predictor.text.prompt import EncodedPrompt
 
 SERVING_DEFAULTS = {"max_length": MAX_TOKENS, "min_length": 0, "cache_prompt": True}
+OPENAI_DEFAULTS = SERVING_DEFAULTS | {"temperature": 1.0, "top_p": 1.0}
 
 
 class Exchange(ABC):
@@ -33,9 +36,15 @@ class Exchange(ABC):
         declared.DO_SAMPLE,
         declared.ADD_SPECIAL_TOKENS,
         declared.ADD_SPECIAL,
+        declared.RESPONSE_FORMAT,
+        declared.STRUCTURED_OUTPUTS,
+        declared.ADD_GENERATION_PROMPT,
+        declared.NO_ECHO,
     )
     """The fields that it reads, besides the settings."""
     stream_end: ClassVar[bytes] = b""
+    translate: ClassVar[Any] = None
+    """As in `Fields`."""
 
     def __init__(self, fields: Fields, model: Ready, texts: Texts, scope: str | None) -> None:
         self.texts = texts
@@ -44,8 +53,13 @@ class Exchange(ABC):
         self.is_streamed = fields.switch(declared.STREAM)
         self.choices_each = fields.integer(declared.N_CMPL if fields.get("n_cmpl") else declared.N, 1)
         self.top_logprob_count: int | None = None  # None if no logprobs are wanted
+        self.echoes = fields.switch(declared.ECHO)
+        if self.echoes and declared.ECHO not in self.takes:
+            raise bad_field("echo", "is only for /v1/completions; leave it out")
         self.read_options(fields)
-        self.prompts, has_crlf = self.read_prompts(fields)
+        with fields.naming_settings():
+            self.prompts, self.shape, has_crlf = self.read_prompts(fields)
+            texts.check_grammar(self.shape)
         self.choice_count = len(self.prompts) * self.choices_each
         if self.choice_count > MOST_CHOICES:
             raise bad_field("n", f"asks for {self.choice_count} choices in all; the limit is {MOST_CHOICES}")
@@ -59,6 +73,8 @@ class Exchange(ABC):
             prediction,
             has_crlf,
             scope,
+            self.shape,
+            scores_prompts=self.echoes and self.top_logprob_count is not None,
         )
         self._aligners: dict[int, Aligner] = {}
 
@@ -66,12 +82,14 @@ class Exchange(ABC):
     def read_options(self, fields: Fields) -> None:
         """Reads the fields that only this route has."""
 
-    def read_prompts(self, fields: Fields) -> tuple[list[EncodedPrompt], bool]:
-        """The prompts, and whether any has a CRLF."""
+    def read_prompts(self, fields: Fields) -> tuple[list[EncodedPrompt], Shape, bool]:
+        """The prompts, the shape of their answers, and whether any has a CRLF."""
+        fields.refuse_chat_settings()
         prompts = fields.raw_prompts()
         has_crlf = any(isinstance(piece, str) and "\r\n" in piece for pieces in prompts for piece in pieces)
         adds_special, limit = fields.adds_special_tokens(default=True), self.settings.src_length
-        return [self.texts.raw_prompt(pieces, limit, adds_special) for pieces in prompts], has_crlf
+        encoded = [self.texts.raw_prompt(pieces, limit, adds_special) for pieces in prompts]
+        return encoded, raw(encoded[0], self.settings)[1], has_crlf
 
     @abstractmethod
     def reply(self, choices: Sequence[News]) -> Json | list[Json]:
@@ -81,13 +99,25 @@ class Exchange(ABC):
     def events(self, index: int, news: News) -> Iterator[Json]:
         """What a stream says about this news of one choice."""
 
+    def as_event(self, data: Json) -> bytes:
+        return to_event(data)
+
+    def error_event(self, error: ApiError) -> Json:
+        """The last of a stream that fails."""
+        return error.body
+
     def news(self, index: int, update: Update) -> News:
         """What can be told of this choice, now that the update has come."""
-        if self.top_logprob_count is None:
-            return News(update.slot, update.text, update.tokens, (), update.ending)
+        if self.top_logprob_count is None and not self.echoes:
+            return News(update.slot, update.text, update.tokens, (), update.ending, update.asides)
         if index not in self._aligners:
-            self._aligners[index] = Aligner(self.texts, self.prompts[index // self.choices_each].is_continued)
-        return self._aligners[index].push(update)
+            self._aligners[index] = self.aligner(index // self.choices_each, update)
+        aligner = self._aligners[index]
+        news = aligner.push_unaligned(update) if self.shape.is_parsed else aligner.push(update)
+        return news._replace(placed=()) if self.top_logprob_count is None else news
+
+    def aligner(self, prompt: int, first: Update) -> Aligner:
+        return Aligner(self.texts, self.prompts[prompt].is_continued)
 
 
 def timings(endings: Sequence[Ending]) -> Json:
@@ -101,7 +131,7 @@ def timings(endings: Sequence[Ending]) -> Json:
     ):
         result[f"{phase}_n"] = tokens
         result[f"{phase}_ms"] = seconds * 1000
-        result[f"{phase}_per_token_ms"] = seconds * 1000 / tokens
+        result[f"{phase}_per_token_ms"] = seconds * 1000 / max(tokens, 1)
         result[f"{phase}_per_second"] = tokens / seconds if seconds else 0.0
     if drafted := sum(s.drafted for s in stats):
         result.update(draft_n=drafted, draft_n_accepted=sum(s.accepted for s in stats))

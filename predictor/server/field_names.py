@@ -19,6 +19,11 @@ ALIASES = {
     "random_seed": "seed",
     "repeat_penalty": "repetition_penalty",
     "repeat_last_n": "penalty_window",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "guided_grammar": "grammar",
+    "guided_choice": "choices",
+    "ebnf": "grammar",
     "speculative.n_max": "speculate_max_draft_token_num",
     "speculative.n_min": "speculate_min_draft_token_num",
     "speculative.p_min": "speculate_min_confidence",
@@ -37,8 +42,22 @@ SPECIAL_VALUES = {field: _SPECIAL_OF_SETTING.get(setting, {}) for field, setting
 SPECIAL_VALUES["n_predict"] = SPECIAL_VALUES["n_predict"] | {0: 1}
 WRAPPED_SEEDS = range(-(2**63), 2**64)  # any signed or unsigned 64 bits, which are taken modulo 2**63
 
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-LACKING_IN_MESSAGES = ("tool_calls", "function_call", "audio")
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+LACKING_IN_MESSAGES = ("function_call", "audio")
+
+# Settings that only a conversation has, each with the values that other routes let pass.
+OF_CHATS: dict[str, tuple[Any, ...]] = {
+    "tools": ("", [], {}),
+    "tool_choice": ("none", "auto"),
+    "system_prompt": ("", [], {}),
+    "chat_template_kwargs": ("", [], {}),
+    "reasoning_effort": ("none",),
+    "continue_final_message": (False,),
+    "add_generation_prompt": (True,),
+}
+# Settings that clients send empty to mean none.
+EMPTY: tuple[Any, ...] = ("", [], {})
+OFF_IF_EMPTY = ("regex", "grammar", "choices", "tools", "system_prompt", "chat_template_kwargs")
 
 SAMPLER_ORDERS = {  # by temperature_last
     True: ["penalties", "top_k", "top_p", "min_p", "temperature"],
@@ -48,28 +67,13 @@ SAMPLER_ORDERS = {  # by temperature_last
 # Fields that would change the answer, each with the values at which it does not. So does null.
 _NOTHING: tuple[Any, ...] = ("", [], {})
 LACKING: dict[str, tuple[Any, ...]] = {
-    "tools": _NOTHING,
     "functions": _NOTHING,
-    "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
-    "response_format": ({}, {"type": "text"}),
-    "json_schema": (),
-    "grammar": _NOTHING,
-    "structured_outputs": _NOTHING,
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
     "modalities": (["text"],),
     "audio": (),
     "image_data": _NOTHING,
     "web_search_options": (),
-    "reasoning_effort": ("none",),
     "verbosity": ("medium",),
-    "chat_template_kwargs": _NOTHING,
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
-    "echo": (False,),
     "suffix": _NOTHING,
     "best_of": (1,),
     "use_beam_search": (False,),
@@ -97,7 +101,11 @@ LACKING: dict[str, tuple[Any, ...]] = {
     "post_sampling_probs": (False,),
     "response_fields": _NOTHING,
     "parse_special": (True,),
+    "grammar_lazy": (False,),
+    "reasoning_format": ("auto", "deepseek"),
     # vLLM's and SGLang's
+    "guided_whitespace_pattern": _NOTHING,
+    "include_reasoning": (True,),
     "prompt_logprobs": (),
     "logprob_token_ids": _NOTHING,
     "return_token_ids": (False,),
@@ -107,8 +115,6 @@ LACKING: dict[str, tuple[Any, ...]] = {
     "enable_thinking": (),
     "watermarking": (False,),
     "structural_tag": _NOTHING,
-    "regex": _NOTHING,
-    "ebnf": _NOTHING,
     "no_stop_trim": (False,),
     # transformers'
     "num_beams": (1,),
@@ -127,7 +133,6 @@ LACKING: dict[str, tuple[Any, ...]] = {
     "max_time": (),
     # Where other servers take a system prompt, or all the settings
     "system": _NOTHING,
-    "system_prompt": _NOTHING,
     "options": _NOTHING,
     "parameters": _NOTHING,
     "sampling_params": _NOTHING,

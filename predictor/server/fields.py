@@ -1,9 +1,10 @@
 """Reads a request's JSON fields. Each complaint names the field as the client spelt it."""
 
+import copy
 import difflib
 import json
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, cast
 
@@ -15,12 +16,19 @@ from predictor.arguments import (
     with_model_defaults,
 )
 from predictor.errors import PredictorError
+from predictor.grammar.definition import BadGrammar
+from predictor.options.answer_shape import Conflict
 from predictor.options.kinds import Boolean, Integer, TokenBiases
+from predictor.options.layering import CONSTRAINTS
 from predictor.options.verifier_aliases import without_alias
 from predictor.server import route_fields as declared
+from predictor.server.encoding import Json
 from predictor.server.errors import ApiError, bad_field
 from predictor.server.field_names import (
+    EMPTY,
     LACKING,
+    OF_CHATS,
+    OFF_IF_EMPTY,
     SAMPLER_ORDERS,
     SETTING_OF,
     SPECIAL_VALUES,
@@ -28,6 +36,7 @@ from predictor.server.field_names import (
     WRAPPED_SEEDS,
 )
 from predictor.server.route_fields import LONGEST_SALT, MOST_CHOICES, Field
+from predictor.server.structures import Unwrapped, unwrapped
 from predictor.server.texts import RawPrompt, Texts
 from predictor.verifiers.base import check_verify_options
 
@@ -35,18 +44,30 @@ MOST_FIELDS = 256
 BIASES = cast(TokenBiases, REQUEST_OPTIONS["logit_bias"].kind)
 LONGEST_BIASED_TEXT = 256
 
-_TAKE_TEXT = ("stop", "decode_strategy", "speculate_verify_strategy", "confidence_measure")
+_TAKE_TEXT = (
+    "stop",
+    "decode_strategy",
+    "speculate_verify_strategy",
+    "confidence_measure",
+    *CONSTRAINTS,
+    "system_prompt",
+    "reasoning_effort",
+    "tool_choice",
+)
 _KNOWN = (
     *SETTING_OF,
     *("messages", "prompt", "stream", "prediction", "logprobs", "top_logprobs", "n_probs"),
-    *("cache_salt", "add_special_tokens", "do_sample"),
+    *("cache_salt", "add_special_tokens", "do_sample", "response_format", "structured_outputs"),
 )
 
 
 class Fields:
     """A field that is null counts as left out."""
 
-    def __init__(self, body: bytes) -> None:
+    def __init__(self, body: bytes, translate: Callable[[Json], Json] | None = None) -> None:
+        """`translate` turns another protocol's fields into those of OpenAI's chat."""
+        self.spelt: dict[str, str] = {}
+        """After `settings`: the field that gave each."""
         try:
             values = json.loads(body)
         except (ValueError, RecursionError) as error:
@@ -59,7 +80,8 @@ class Fields:
             values = {f"speculative.{name}": value for name, value in nested.items()} | values
         if len(values) > MOST_FIELDS:
             raise ApiError(400, f"the body has {len(values)} fields, and the limit is {MOST_FIELDS}")
-        self._values = {name: value for name, value in values.items() if value is not None}
+        values = _without_nulls(values)
+        self._values = _without_nulls(translate(values)) if translate else values
         for name, value in self._values.items():
             if name in LACKING:
                 if value not in LACKING[name]:
@@ -69,6 +91,9 @@ class Fields:
 
     def get(self, name: str) -> Any:
         return self._values.get(name)
+
+    def set(self, name: str, value: object) -> None:
+        self._values[name] = value
 
     def has(self, field: Field[Any]) -> bool:
         return field.name in self._values
@@ -86,6 +111,26 @@ class Fields:
             with suppress(ValueError):
                 return field.takes.normalise(value)
         raise bad_field(field.name, f"must be {field.takes.accepts}")
+
+    @contextmanager
+    def naming_settings(self) -> Iterator[None]:
+        """Turns a complaint about a setting into one about the field that gave it."""
+        try:
+            yield
+        except (BadGrammar, Conflict) as error:
+            field = self.spelt.get(error.setting, error.setting)
+            raise ApiError(400, str(error).replace(error.setting, field, 1), field) from None
+
+    def refuse_chat_settings(self) -> None:
+        for name, harmless in OF_CHATS.items():
+            if self.get(name) not in (None, *harmless):
+                raise bad_field(name, "needs messages; give those, or leave it out")
+
+    def of_chat(self) -> "Fields":
+        """Just those that decide how a conversation becomes a prompt."""
+        own = copy.copy(self)
+        own._values = _without_nulls({name: self.get(name) for name in OF_CHATS})
+        return own
 
     def salt(self) -> str | None:
         salt = self._values.get("cache_salt")
@@ -119,11 +164,18 @@ class Fields:
     ) -> GenerationSettings:
         """From the fields, the user's flags, the model's own settings, and last the protocol's `defaults`."""
         own: dict[str, Any] = {}
-        spelt: dict[str, str] = {}
-        for field, setting in SETTING_OF.items():
-            if field not in self._values or setting in own:
+        spelt = self.spelt
+        listed = (
+            Unwrapped(f, setting, self._values[f]) for f, setting in SETTING_OF.items() if f in self._values
+        )
+        for field, setting, value in (*listed, *unwrapped(self._values, texts.markers)):
+            if setting in OFF_IF_EMPTY and value in EMPTY:
                 continue
-            value = _whole(self._values[field])
+            if setting in CONSTRAINTS and (other := next((spelt[n] for n in CONSTRAINTS if n in own), None)):
+                raise bad_field(field, f"and {other} each constrain the answer; leave one out")
+            if setting in own:
+                continue
+            value = _whole(value)
             if isinstance(value, str) and setting not in _TAKE_TEXT:
                 raise bad_field(field, f"must be {REQUEST_OPTIONS[setting].kind.accepts}, not a string")
             value = _biases(value, texts) if setting == "logit_bias" else _translated(field, setting, value)
@@ -131,6 +183,12 @@ class Fields:
                 own[setting], spelt[setting] = _checked(field, setting, value), field
         if "samplers" in self._values:
             own.setdefault("temperature_last", _puts_temperature_last(self._values["samplers"]))
+        if self.has(declared.ADD_GENERATION_PROMPT):
+            continues = not self.switch(declared.ADD_GENERATION_PROMPT)
+            if own.setdefault("continue_final_message", continues) != continues:
+                raise bad_field(
+                    "add_generation_prompt", "must differ from continue_final_message; change one"
+                )
         if self.has(declared.DO_SAMPLE):
             strategy = "sampling" if self.switch(declared.DO_SAMPLE) else "greedy_search"
             own.setdefault("decode_strategy", strategy)
@@ -142,7 +200,8 @@ class Fields:
             own = without_alias(own)
         except PredictorError as error:
             raise ApiError(400, str(error), "speculate_verify_strategy") from None
-        settings = request_settings(shared, own)
+        with self.naming_settings():
+            settings = request_settings(shared, own)
         texts.require_known("logit_bias", settings.logit_bias)
         texts.require_known("stop_token_ids", settings.stop_token_ids)
         try:
@@ -152,6 +211,10 @@ class Fields:
         if refusal := texts.refusals.get(settings.decode_strategy):
             raise ApiError(400, refusal, "decode_strategy")
         return settings
+
+
+def _without_nulls(values: Json) -> Json:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def text_parts(field: str, content: object) -> list[str]:
@@ -197,7 +260,7 @@ def _translated(field: str, setting: str, value: Any) -> Any:
         return [text for text in value if text != ""] if isinstance(value, list) else value or []
     if type(value) is not int:
         return value
-    if value in SPECIAL_VALUES[field]:
+    if value in SPECIAL_VALUES.get(field, ()):
         return SPECIAL_VALUES[field][value]
     return value % 2**63 if setting == "seed" and value in WRAPPED_SEEDS else value
 

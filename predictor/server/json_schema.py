@@ -1,6 +1,7 @@
 """The words of JSON Schema that requests and replies are described in."""
 
-from predictor.options.kinds import Boolean, Choice, Integer, Keywords, Kind, Number, Several, Strings
+from predictor.options.kinds import Boolean, Choice, Integer, Keywords, Kind, Number, Several, Strings, Text
+from predictor.options.structures import MOST_TOOLS, TOOL_MODES, BoundedText, JsonObject, ToolChoice, Tools
 from predictor.server.encoding import Json
 
 STRING: Json = {"type": "string"}
@@ -8,6 +9,7 @@ INTEGER: Json = {"type": "integer"}
 NUMBER: Json = {"type": "number"}
 BOOLEAN: Json = {"type": "boolean"}
 NULL: Json = {"type": "null"}
+OBJECT: Json = {"type": "object"}
 
 
 def array(items: Json, **limits: int) -> Json:
@@ -47,8 +49,20 @@ def schema_of(kind: Kind) -> Json:
             return INTEGER | {"minimum": least, "maximum": most}
         case Number(least, most):
             return NUMBER | {"minimum": least, "maximum": most}
-        case Keywords():
-            return {"type": "object"}
+        case Keywords() | JsonObject():
+            return OBJECT
+        case Text():
+            return STRING
+        case BoundedText(longest):  # the server drops an empty one
+            return STRING | {"maxLength": longest}
+        case Tools():
+            function = record(
+                {"name": STRING}, {"description": STRING, "parameters": OBJECT, "strict": BOOLEAN}
+            )
+            return array(record({"type": exactly("function"), "function": function}), maxItems=MOST_TOOLS)
+        case ToolChoice():
+            named_one = record({"type": exactly("function"), "function": record({"name": STRING})})
+            return either(exactly(*TOOL_MODES), named_one)
         case Choice(names):
             return exactly(*names)
         case Several(item, most):

@@ -6,7 +6,7 @@ from typing import Any
 
 from predictor.arguments import MAX_TOKENS, GenerationSettings
 from predictor.server import route_fields as declared
-from predictor.server.conversation import read_messages
+from predictor.server.conversation import conversation_tokens
 from predictor.server.encoding import Json
 from predictor.server.errors import bad_field
 from predictor.server.exchange import SERVING_DEFAULTS, Exchange, timings
@@ -21,6 +21,7 @@ TOKENIZE_TAKES: tuple[declared.Field[Any], ...] = (
     declared.ADD_SPECIAL,
     declared.RETURN_TOKEN_STRS,
     declared.WITH_PIECES,
+    declared.ADD_GENERATION_PROMPT,
     *declared.FOREIGN_INPUTS,
 )
 DETOKENIZE_TAKES = (declared.TOKENS,)
@@ -131,10 +132,9 @@ def tokenize(fields: Fields, texts: Texts) -> Json:
     if len(given) > 1 or field not in _INPUTS:
         raise bad_field(field, f"would be ignored; give just one of {', '.join(_INPUTS)}")
     if field == "messages":
-        messages = read_messages(fields, texts)
-        refuse_long_text(field, sum(len(str(value)) for message in messages for value in message.values()))
-        tokens = texts.conversation_tokens(messages)
+        tokens = conversation_tokens(fields, texts, SERVING_DEFAULTS)
     else:
+        fields.refuse_chat_settings()
         pieces = pieces_of(field, fields.get(field)) if given else []
         refuse_long_text(field, sum(len(piece) if isinstance(piece, str) else 1 for piece in pieces))
         tokens = texts.encode(field, pieces, fields.adds_special_tokens(default=field == "prompt"))

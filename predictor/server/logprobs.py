@@ -8,15 +8,16 @@ from typing import NamedTuple
 from predictor.server.encoding import Json
 from predictor.server.messages import Ending, Update, unpacked_top
 from predictor.server.texts import Texts
+from predictor.text.stream import Part
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class Placed(NamedTuple):
-    """A token of an answer."""
+    """A token of an answer, or of a prompt that is echoed."""
 
     token: int
-    logprob: float
+    logprob: float | None  # a prompt's first has none
     top: bytes  # the most likely tokens in its place, packed
     data: bytes  # what it adds to the text
     offset: int  # of the character that its first byte belongs to
@@ -31,6 +32,7 @@ class News(NamedTuple):
     tokens: Sequence[int]
     placed: Sequence[Placed]
     ending: Ending | None
+    asides: Sequence[Part] = ()
 
 
 class Aligner:
@@ -45,9 +47,26 @@ class Aligner:
         self._text = ""
         self._held: list[Placed] = []
 
-    def push(self, update: Update) -> News:
+    def echo(self, prompt: Sequence[int], scores: Sequence[tuple[float, bytes]], unwritten: int) -> None:
+        """Puts the prompt first. Its special tokens are spelt out, but for that many that it was given."""
+        for index, token in enumerate(prompt):
+            logprob, top = scores[index - 1] if index and scores else (None, b"")
+            placed, text = self._place(token, logprob, top, spells_special=index >= unwritten)
+            self._held.append(placed)
+            self._text += text
+
+    def push_unaligned(self, update: Update) -> News:
+        """For an answer whose tokens also spell thoughts or calls."""
+        return News(
+            update.slot, update.text, update.tokens, self._all_placed(update), update.ending, update.asides
+        )
+
+    def _all_placed(self, update: Update) -> list[Placed]:
         tops = update.top_logprobs or [b""] * len(update.tokens)
-        self._held += map(self._place, update.tokens, update.logprobs, tops)
+        return [placed for placed, _ in map(self._place, update.tokens, update.logprobs, tops)]
+
+    def push(self, update: Update) -> News:
+        self._held += self._all_placed(update)
         self._text += update.text
         held, known = self._held, self._given + len(self._text)
         if update.ending:
@@ -63,8 +82,12 @@ class Aligner:
         self._given, self._held = end, held[count:]
         return News(update.slot, text, [one.token for one in held[:count]], held[:count], None)
 
-    def _place(self, token: int, logprob: float, top: bytes) -> Placed:
+    def _place(
+        self, token: int, logprob: float | None, top: bytes, spells_special: bool = False
+    ) -> tuple[Placed, str]:
         data, text = self._texts.token_bytes(token), self._decoder.push(token)
+        if spells_special and not data:
+            data, text = self._texts.spelt_bytes(token), self._decoder.finish() + self._texts.spelling(token)
         offset = self._decoded
         if data:  # bytes before it that it does not go on from have become one U+FFFD
             offset += len((self._unfinished + data[:1]).decode(errors="replace")) - 1
@@ -73,7 +96,7 @@ class Aligner:
         self._unfinished = joined[used:]
         self._decoded += len(text)
         data = data[len(plain) - len(text) :]  # a tokenizer may take a space off the answer's beginning
-        return Placed(token, logprob, top, data, offset, None if self._unfinished else self._decoded)
+        return Placed(token, logprob, top, data, offset, None if self._unfinished else self._decoded), text
 
     def _clipped(self, one: Placed, length: int) -> Placed:
         """Without what lies beyond the text's end."""
@@ -100,7 +123,9 @@ def columns(placed: Sequence[Placed], texts: Texts) -> Json:
     def name(token: int, data: bytes = b"") -> str:
         return _distinct_text(data or texts.spelt_bytes(token)) or f"token_id:{token}"
 
-    def top(one: Placed) -> dict[str, float]:
+    def top(one: Placed) -> dict[str, float] | None:
+        if one.logprob is None:
+            return None
         own, logprobs = name(one.token, one.data), {}
         for token, logprob in [*unpacked_top(one.top), (one.token, one.logprob)]:
             key = own if token == one.token else name(token)
@@ -111,15 +136,19 @@ def columns(placed: Sequence[Placed], texts: Texts) -> Json:
 
     return {
         "tokens": (name(one.token, one.data) for one in placed),
-        "token_logprobs": (max(one.logprob, LEAST_LOGPROB) for one in placed),
+        "token_logprobs": (_finite(one.logprob) for one in placed),
         "top_logprobs": map(top, placed),
         "text_offset": (one.offset for one in placed),
     }
 
 
-def _entry(token: int, logprob: float, spelling: bytes, data: bytes) -> Json:
+def _entry(token: int, logprob: float | None, spelling: bytes, data: bytes) -> Json:
     text = spelling.decode(errors="replace")
-    return {"id": token, "token": text, "bytes": list(data), "logprob": max(logprob, LEAST_LOGPROB)}
+    return {"id": token, "token": text, "bytes": list(data), "logprob": _finite(logprob)}
+
+
+def _finite(logprob: float | None) -> float | None:
+    return None if logprob is None else max(logprob, LEAST_LOGPROB)
 
 
 def _distinct_text(data: bytes) -> str:

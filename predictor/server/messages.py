@@ -7,8 +7,10 @@ from itertools import starmap
 from typing import Literal, NamedTuple
 
 from predictor.arguments import GenerationSettings, PredictorArgument
+from predictor.chat.shape import Shape
 from predictor.engine.generation import Stats
 from predictor.text.prompt import EncodedPrompt
+from predictor.text.stream import Part
 
 _TOP_ENTRY = struct.Struct("<id")  # a tenth of what a tuple of the two takes
 
@@ -24,6 +26,8 @@ class Submit(NamedTuple):
     prediction: Sequence[Sequence[int]]  # in each spelling of its line ends
     has_crlf: bool  # whether a prompt does
     scope: str | None = None
+    shape: Shape | None = None
+    scores_prompts: bool = False
 
     @property
     def keys(self) -> range:
@@ -58,6 +62,7 @@ class Ending(NamedTuple):
     reused: int
     accepted_predictions: int
     rejected_predictions: int
+    reasoning_tokens: int = 0
 
 
 class Update(NamedTuple):
@@ -71,6 +76,8 @@ class Update(NamedTuple):
     top_logprobs: list[bytes]  # for each token, packed
     ending: Ending | None
     fault: str | None
+    asides: Sequence[Part] = ()  # its thoughts and calls
+    prompt_scores: Sequence[tuple[float, bytes]] = ()  # in its first: of each token but the first, as above
 
 
 class Slot(NamedTuple):

@@ -3,22 +3,24 @@
 import secrets
 import time
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
+from predictor.engine.generation import assistant_message, thoughts_and_calls
 from predictor.server import route_fields as declared
-from predictor.server.conversation import read_messages
+from predictor.server.chat import ChatExchange
 from predictor.server.encoding import Json
 from predictor.server.errors import bad_field
-from predictor.server.exchange import SERVING_DEFAULTS, Exchange, timings
+from predictor.server.exchange import OPENAI_DEFAULTS, Exchange, timings
 from predictor.server.fields import Fields
-from predictor.server.logprobs import News, columns, entries
-from predictor.server.messages import Ending
-from predictor.text.prompt import EncodedPrompt
+from predictor.server.logprobs import Aligner, News, columns, entries
+from predictor.server.messages import Ending, Ready, Update
+from predictor.server.texts import Texts
 
 
 class _OpenAiExchange(Exchange):
-    defaults = SERVING_DEFAULTS | {"temperature": 1.0, "top_p": 1.0}
+    defaults = OPENAI_DEFAULTS
     takes = (*Exchange.takes, declared.STREAM_OPTIONS)
     stream_end = b"data: [DONE]\n\n"
     id_prefix: ClassVar[str]
@@ -32,6 +34,7 @@ class _OpenAiExchange(Exchange):
             raise bad_field("stream_options", 'must be {"include_usage": true or false}')
         self._streams_usage = bool(options.get("include_usage"))
         self._endings: dict[int, Ending] = {}
+        self.calls: Counter[int] = Counter()  # of each choice, so far
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "object": self.event_object if self.is_streamed else self.reply_object,
@@ -50,12 +53,12 @@ class _OpenAiExchange(Exchange):
         return self._head | {"choices": listed, "usage": self._usage(), "timings": self._timings()}
 
     def events(self, index: int, news: News) -> Iterator[Json]:
-        if news.text or news.placed:
+        if news.text or news.placed or news.asides:
             yield self._event(self._choice(index, news._replace(ending=None)))
         if not news.ending:
             return
         self._endings[index] = news.ending
-        empty = news._replace(text="", placed=())
+        empty = news._replace(text="", placed=(), asides=())
         last = self._event(self._choice(index, empty))
         if len(self._endings) == self.choice_count:
             if self._streams_usage:
@@ -70,8 +73,11 @@ class _OpenAiExchange(Exchange):
         return self._head | {"choices": [choice]}
 
     def _choice(self, index: int, news: News) -> Json:
-        reason = news.ending and ("length" if news.ending.cause == "limit" else "stop")
-        return {"index": index, **self.choice(index, news), "finish_reason": reason}
+        choice, ending = self.choice(index, news), news.ending
+        reason = ending and (
+            "length" if ending.cause == "limit" else "tool_calls" if self.calls[index] else "stop"
+        )
+        return {"index": index, **choice, "finish_reason": reason}
 
     def _has_logprobs(self, news: News) -> bool:
         return bool(news.placed) or (self.top_logprob_count is not None and not self.is_streamed)
@@ -90,6 +96,7 @@ class _OpenAiExchange(Exchange):
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(ending.reused for ending in firsts)},
             "completion_tokens_details": {
+                "reasoning_tokens": sum(ending.reasoning_tokens for ending in endings),
                 "accepted_prediction_tokens": sum(ending.accepted_predictions for ending in endings),
                 "rejected_prediction_tokens": sum(ending.rejected_predictions for ending in endings),
             },
@@ -97,10 +104,32 @@ class _OpenAiExchange(Exchange):
 
 
 class TextCompletion(_OpenAiExchange):
-    takes = (declared.PROMPT, *_OpenAiExchange.takes, declared.LOGPROB_COUNT)
+    takes = (declared.PROMPT, *_OpenAiExchange.takes, declared.LOGPROB_COUNT, declared.ECHO)
     id_prefix = "cmpl"
     reply_object = event_object = "text_completion"
     always_streams_usage = True  # as llama.cpp does
+
+    def __init__(self, fields: Fields, model: Ready, texts: Texts, scope: str | None) -> None:
+        self._only_echoes = fields.switch(declared.ECHO) and fields.get("max_tokens") == 0
+        if self._only_echoes:  # reading a prompt yields a token, which is dropped
+            fields.set("max_tokens", 1)
+        super().__init__(fields, model, texts, scope)
+        self._beginnings = [pieces[:1] for pieces in fields.raw_prompts()] if self.echoes else []
+
+    def news(self, index: int, update: Update) -> News:
+        if self._only_echoes and update.ending:
+            ending = update.ending._replace(cause="limit", token_count=0)
+            update = update._replace(text="", tokens=[], logprobs=[], top_logprobs=[], ending=ending)
+        return super().news(index, update)
+
+    def aligner(self, prompt: int, first: Update) -> Aligner:
+        if not self.echoes:
+            return super().aligner(prompt, first)
+        tokens, (beginning,) = self.prompts[prompt].token_ids, self._beginnings[prompt]
+        is_written = not isinstance(beginning, str) or beginning.startswith(self.texts.spelling(tokens[0]))
+        aligner = Aligner(self.texts, is_continued=False)
+        aligner.echo(tokens, first.prompt_scores, unwritten=0 if is_written else 1)
+        return aligner
 
     def read_options(self, fields: Fields) -> None:
         super().read_options(fields)
@@ -114,8 +143,13 @@ class TextCompletion(_OpenAiExchange):
         return {"text": news.text, "logprobs": columns(news.placed, self.texts) | {"content": content}}
 
 
-class ChatCompletion(_OpenAiExchange):
-    takes = (declared.MESSAGES, *_OpenAiExchange.takes, declared.LOGPROBS, declared.TOP_LOGPROBS)
+class ChatCompletion(_OpenAiExchange, ChatExchange):
+    takes = (
+        declared.MESSAGES,
+        *_OpenAiExchange.takes,
+        declared.LOGPROBS,
+        declared.TOP_LOGPROBS,
+    )
     id_prefix = "chatcmpl"
     reply_object = "chat.completion"
     event_object = "chat.completion.chunk"
@@ -129,11 +163,6 @@ class ChatCompletion(_OpenAiExchange):
             raise bad_field("top_logprobs", "needs logprobs; set that to true")
         self._begun: set[int] = set()
 
-    def read_prompts(self, fields: Fields) -> tuple[list[EncodedPrompt], bool]:
-        messages = read_messages(fields, self.texts)
-        has_crlf = any("\r\n" in message["content"] for message in messages)
-        return [self.texts.conversation(messages, self.settings.src_length)], has_crlf
-
     def events(self, index: int, news: News) -> Iterator[Json]:
         if index not in self._begun:
             self._begun.add(index)
@@ -144,5 +173,32 @@ class ChatCompletion(_OpenAiExchange):
     def choice(self, index: int, news: News) -> Json:
         logprobs = {"content": entries(news.placed, self.texts)} if self._has_logprobs(news) else None
         if self.is_streamed:
-            return {"delta": {} if news.ending else {"content": news.text}, "logprobs": logprobs}
-        return {"message": {"role": "assistant", "content": news.text}, "logprobs": logprobs}
+            return {"delta": {} if news.ending else self._delta(index, news), "logprobs": logprobs}
+        thoughts, calls = thoughts_and_calls(news.asides)
+        self.calls[index] = len(calls)
+        return {
+            "message": assistant_message(news.text, thoughts, calls) | _thoughts(thoughts),
+            "logprobs": logprobs,
+        }
+
+    def _delta(self, index: int, news: News) -> Json:
+        delta = _thoughts("".join(part.text for part in news.asides if part.kind == "reasoning"))
+        if news.text or not news.asides:
+            delta["content"] = news.text
+        calls: list[Json] = []
+        for part in news.asides:
+            if part.kind == "call":
+                function = {"name": part.text, "arguments": ""}
+                calls.append(
+                    {"index": self.calls[index], "id": part.call_id, "type": "function", "function": function}
+                )
+                self.calls[index] += 1
+            elif part.kind == "arguments":
+                calls = calls or [{"index": self.calls[index] - 1, "function": {"arguments": ""}}]
+                calls[-1]["function"]["arguments"] += part.text
+        return delta | {"tool_calls": calls} if calls else delta
+
+
+def _thoughts(text: str) -> Json:
+    """Under llama.cpp's name and vLLM's."""
+    return {"reasoning_content": text, "reasoning": text} if text else {}

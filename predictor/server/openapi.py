@@ -55,7 +55,9 @@ def _operation(path: str, operation: Operation, has_keys: bool) -> Json:
     needs_key = has_keys and path not in OPEN_PATHS
     content = {operation.media_type: {"schema": operation.reply}}
     if operation.event:
-        content["text/event-stream"] = {"schema": described(either(operation.event, named("Error")), _EVENTS)}
+        content["text/event-stream"] = {
+            "schema": described(either(operation.event, named(operation.error)), _EVENTS)
+        }
     result: Json = {
         "operationId": "_".join(re.findall(r"\w+", path)),
         "summary": operation.summary,
@@ -74,14 +76,14 @@ def _operation(path: str, operation: Operation, has_keys: bool) -> Json:
     if operation.request:
         result["requestBody"] = {"required": True, "content": _as_json(operation.request)}
         statuses += [400, 408, 413, 429]
-    errors = {str(status): _error(status) for status in sorted(statuses)}
+    errors = {str(status): _error(status, operation.error) for status in sorted(statuses)}
     return result | {"responses": {"200": {"description": "Success.", "content": content}} | errors}
 
 
-def _error(status: int) -> Json:
-    response: Json = {"description": _ERRORS[status], "content": _as_json("Error")}
+def _error(status: int, name: str) -> Json:
+    response: Json = {"description": _ERRORS[status], "content": _as_json(name)}
     if headers := HEADERS.get(status):
-        response["headers"] = {name: {"schema": exactly(value)} for name, value in headers.items()}
+        response["headers"] = {header: {"schema": exactly(value)} for header, value in headers.items()}
     return response
 
 

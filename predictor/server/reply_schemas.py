@@ -7,6 +7,7 @@ from predictor.server.json_schema import (
     INTEGER,
     NULL,
     NUMBER,
+    OBJECT,
     STRING,
     array,
     described,
@@ -16,6 +17,7 @@ from predictor.server.json_schema import (
     record,
 )
 from predictor.server.openai_api import ChatCompletion, TextCompletion
+from predictor.server.route_fields import TOOL_CALL
 
 
 def _each(schema: Json, names: str) -> Json:
@@ -23,7 +25,7 @@ def _each(schema: Json, names: str) -> Json:
 
 
 def _openai(kind: str, choice: Json, logprobs: Json, is_event: bool) -> Json:
-    reason = exactly("stop", "length")
+    reason = exactly("stop", "length", "tool_calls")
     choice = choice | {
         "index": INTEGER,
         "logprobs": either(logprobs, NULL),
@@ -39,19 +41,25 @@ def _openai(kind: str, choice: Json, logprobs: Json, is_event: bool) -> Json:
 
 
 _BYTES = array(INTEGER | {"minimum": 0, "maximum": 255})
-_TOKEN = {"id": INTEGER, "token": STRING, "bytes": _BYTES, "logprob": NUMBER}
+_TOKEN = {"id": INTEGER, "token": STRING, "bytes": _BYTES, "logprob": either(NUMBER, NULL)}
 _LOGPROBS = array(named("TokenLogprobs"))
 _CHAT_LOGPROBS = record({"content": _LOGPROBS})
 _TEXT_LOGPROBS = record(
     {
         "tokens": array(STRING),
-        "token_logprobs": array(NUMBER),
-        "top_logprobs": array({"type": "object", "additionalProperties": NUMBER}),
+        "token_logprobs": array(either(NUMBER, NULL)),
+        "top_logprobs": array(either({"type": "object", "additionalProperties": NUMBER}, NULL)),
         "text_offset": array(INTEGER),
         "content": _LOGPROBS,
     }
 )
-_MESSAGE = {"role": exactly("assistant"), "content": STRING}
+_MESSAGE = {"role": exactly("assistant"), "content": either(STRING, NULL)}
+_THOUGHTS = _each(STRING, "reasoning_content reasoning")
+_CALL_DELTA = record(
+    {"index": INTEGER, "function": record({"arguments": STRING}, {"name": STRING})},
+    {"id": STRING, "type": exactly("function")},
+)
+_TYPED = record({"type": STRING}) | {"additionalProperties": True}
 
 _PARAMETERS = {
     **_each(INTEGER, "seed top_k repeat_last_n max_tokens n_predict speculative.n_min"),
@@ -85,10 +93,16 @@ _PROBABILITIES = {"completion_probabilities": _LOGPROBS}
 
 REPLIES: dict[str, Json] = {
     "ChatCompletion": _openai(
-        ChatCompletion.reply_object, {"message": record(_MESSAGE)}, _CHAT_LOGPROBS, is_event=False
+        ChatCompletion.reply_object,
+        {"message": record(_MESSAGE, _THOUGHTS | {"tool_calls": array(TOOL_CALL)})},
+        _CHAT_LOGPROBS,
+        is_event=False,
     ),
     "ChatCompletionChunk": _openai(
-        ChatCompletion.event_object, {"delta": record({}, _MESSAGE)}, _CHAT_LOGPROBS, is_event=True
+        ChatCompletion.event_object,
+        {"delta": record({}, _MESSAGE | _THOUGHTS | {"tool_calls": array(_CALL_DELTA)})},
+        _CHAT_LOGPROBS,
+        is_event=True,
     ),
     "TextCompletion": _openai(TextCompletion.reply_object, {"text": STRING}, _TEXT_LOGPROBS, is_event=False),
     "TextCompletionChunk": _openai(
@@ -98,13 +112,48 @@ REPLIES: dict[str, Json] = {
         record(_TOLD | _SUMMARY, _PROBABILITIES), "One choice. In a stream it is its end, without text."
     ),
     "CompletionChunk": record(_TOLD | {"stop": exactly(False)}, _PROBABILITIES),
+    "Response": record(
+        {
+            **_each(STRING, "id model"),
+            "object": exactly("response"),
+            "created_at": INTEGER,
+            "status": exactly("completed", "incomplete"),
+            "error": NULL,
+            "incomplete_details": either(record({"reason": exactly("max_output_tokens")}), NULL),
+            "output": described(array(_TYPED), "Items of the types reasoning, message and function_call."),
+            **_each(BOOLEAN, "parallel_tool_calls store"),
+            "tool_choice": either(STRING, OBJECT),
+            "tools": array(_TYPED),
+            **_each(NUMBER, "temperature top_p"),
+            "usage": record(
+                {
+                    **_each(INTEGER, "input_tokens output_tokens total_tokens"),
+                    "input_tokens_details": record({"cached_tokens": INTEGER}),
+                    "output_tokens_details": record({"reasoning_tokens": INTEGER}),
+                }
+            ),
+        }
+    ),
+    "Message": record(
+        {
+            **_each(STRING, "id model"),
+            "type": exactly("message"),
+            "role": exactly("assistant"),
+            "content": described(array(_TYPED), "Blocks of the types thinking, text and tool_use."),
+            "stop_reason": exactly("end_turn", "tool_use", "max_tokens", "stop_sequence"),
+            "stop_sequence": either(STRING, NULL),
+            "usage": record(_each(INTEGER, "input_tokens cache_read_input_tokens output_tokens")),
+        }
+    ),
+    "NamedEvent": described(_TYPED, "As its protocol has it. Its type is also the event's name."),
+    "TokenCount": record({"input_tokens": INTEGER}),
     "TokenLogprobs": record(_TOKEN | {"top_logprobs": array(record(_TOKEN))}),
     "Usage": record(
         {
             **_each(INTEGER, "prompt_tokens completion_tokens total_tokens"),
             "prompt_tokens_details": record({"cached_tokens": INTEGER}),
             "completion_tokens_details": record(
-                _each(INTEGER, "accepted_prediction_tokens rejected_prediction_tokens")
+                _each(INTEGER, "reasoning_tokens accepted_prediction_tokens rejected_prediction_tokens")
             ),
         }
     ),
@@ -164,6 +213,7 @@ REPLIES: dict[str, Json] = {
                     described(INTEGER, "Of a prompt that is too long, if counted."), "n_prompt_tokens n_ctx"
                 ),
             )
-        }
+        },
     ),
 }
+REPLIES["AnthropicError"] = record(REPLIES["Error"]["properties"], {"type": exactly("error")})

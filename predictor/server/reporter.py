@@ -28,6 +28,7 @@ class Entry:
     speculates: bool
     prediction: Prediction | None
     reported: int = 0  # tokens
+    reported_asides: int = 0
     accepted_predictions: int = 0
     rejected_predictions: int = 0
 
@@ -100,6 +101,12 @@ class Reporter:
         tops = list(map(messages.packed_top, job.top_logprobs))
         job.pieces.clear()
         job.top_logprobs.clear()
+        asides, entry.reported_asides = job.asides[entry.reported_asides :], len(job.asides)
+        scores = []
+        if job.scores and not start:
+            scores = list(
+                zip(job.scores.logprobs, map(messages.packed_top, job.scores.top_logprobs), strict=True)
+            )
         if job.result:
             cause: Literal["eos", "word", "limit"] = "word" if job.stop_string else "eos"
             ending = Ending(
@@ -110,6 +117,7 @@ class Reporter:
                 job.reused,
                 entry.accepted_predictions,
                 entry.rejected_predictions,
+                job.reasoning_tokens,
             )
         return Update(
             entry.key,
@@ -120,6 +128,8 @@ class Reporter:
             tops,
             ending,
             None,
+            asides,
+            scores,
         )
 
 

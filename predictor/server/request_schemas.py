@@ -6,7 +6,14 @@ from typing import Any
 from predictor.arguments import MAX_TOKENS, REQUEST_OPTIONS
 from predictor.options.kinds import Integer
 from predictor.server.encoding import Json
-from predictor.server.field_names import LACKING, SETTING_OF, SPECIAL_VALUES, START_UP_ONLY, WRAPPED_SEEDS
+from predictor.server.field_names import (
+    LACKING,
+    OF_CHATS,
+    SETTING_OF,
+    SPECIAL_VALUES,
+    START_UP_ONLY,
+    WRAPPED_SEEDS,
+)
 from predictor.server.fields import BIASES, LONGEST_BIASED_TEXT, MOST_FIELDS
 from predictor.server.json_schema import (
     NULL,
@@ -19,7 +26,7 @@ from predictor.server.json_schema import (
     record,
     schema_of,
 )
-from predictor.server.route_fields import Field
+from predictor.server.route_fields import MESSAGES, Field
 
 _NESTED = "speculative"
 _OWN_HELP = {  # where the flag's would be wrong for a request
@@ -28,15 +35,21 @@ _OWN_HELP = {  # where the flag's would be wrong for a request
 }
 
 
-def body(takes: Iterable[Field[Any]], defaults: Mapping[str, Any] | None = None) -> Json:
-    """With a protocol's `defaults`, it has the settings too."""
+def body(
+    takes: Iterable[Field[Any]], defaults: Mapping[str, Any] | None = None, is_translated: bool = False
+) -> Json:
+    """With a protocol's `defaults`, it has the settings too. A translated one has its own refusals."""
     required: Json = {}
     optional: Json = {}
     for field in takes:
         (required if field.is_required else optional)[field.name] = _field(field)
     if defaults is not None:
-        optional |= _settings(defaults)
-    schema = record(required, optional) | {"maxProperties": MOST_FIELDS, "allOf": [named("Unsupported")]}
+        optional |= {name: one for name, one in _settings(defaults).items() if name not in optional}
+    if MESSAGES.name in optional:  # they are only tokenized
+        optional |= {name: one for name, one in _settings({}).items() if name in OF_CHATS}
+    schema = record(required, optional) | {"maxProperties": MOST_FIELDS}
+    if not is_translated:
+        schema["allOf"] = [named("Unsupported")]
     return described(
         schema,
         "Null counts as left out. Any other field has no effect, unless its name is a near miss of one of "
@@ -94,6 +107,8 @@ def _help(field: str, setting: str, defaults: Mapping[str, Any]) -> str:
     option = REQUEST_OPTIONS[setting]
     words = [] if field == setting else [f"Another name for {setting}."]
     words.append(_OWN_HELP.get(setting, option.help).replace(" The flag may be repeated.", ""))
+    if setting in OF_CHATS:
+        words.append("It needs messages.")
     if setting == "logit_bias":
         words.append("Text stands for its tokens, and false bans them.")
     for special, value in SPECIAL_VALUES[field].items():

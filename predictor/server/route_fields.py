@@ -10,6 +10,7 @@ from predictor.server.json_schema import (
     BOOLEAN,
     INTEGER,
     NULL,
+    OBJECT,
     STRING,
     array,
     described,
@@ -39,11 +40,17 @@ _TOKEN = INTEGER | {"minimum": 0}
 _PIECES = array(either(STRING, _TOKEN))
 _ONE_PROMPT = either(STRING, _PIECES | {"minItems": 1})
 _TEXT = either(STRING, array(record({"type": exactly("text"), "text": STRING})))
+TOOL_CALL = record(
+    {"function": record({"name": STRING, "arguments": STRING})}, {"id": STRING, "type": exactly("function")}
+)
 _MESSAGE = record(
     {"role": exactly(*ROLES)},
     {
         "content": described(either(_TEXT, NULL), "Only the assistant's may be null or left out."),
         "name": either(STRING, NULL),
+        "tool_calls": either(array(TOOL_CALL), NULL),
+        "tool_call_id": either(STRING, NULL),
+        "reasoning_content": either(STRING, NULL),
         **dict.fromkeys(LACKING_IN_MESSAGES, described(exactly(None, "", [], {}), "Not supported.")),
     },
 ) | {"if": record({"role": exactly("assistant")}), "else": record({"content": _TEXT})}
@@ -80,6 +87,34 @@ ADD_SPECIAL_TOKENS = Field(
     "adds it, true is refused if there is one.",
 )
 ADD_SPECIAL = Field("add_special", Boolean(), "llama.cpp's name for add_special_tokens.")
+RESPONSE_FORMAT = Field(
+    "response_format",
+    either(
+        record({"type": exactly("text", "json_object")}, {"schema": OBJECT}),
+        record({"type": exactly("json_schema"), "json_schema": record({"schema": OBJECT})}),
+        record({"type": exactly("structural_tag"), "structures": array(OBJECT), "triggers": array(STRING)}),
+    ),
+    "Sets json_schema, to any object or to the given schema. Its name and strict have no effect.",
+    off=({},),
+)
+STRUCTURED_OUTPUTS = Field(
+    "structured_outputs",
+    record(
+        {},
+        {
+            "json": either(OBJECT, STRING),
+            "json_object": BOOLEAN,
+            "regex": STRING,
+            "choice": array(STRING),
+            "grammar": STRING,
+            "structural_tag": either(OBJECT, STRING),
+        },
+    )
+    | {"additionalProperties": either(BOOLEAN, NULL)},
+    "vLLM's way to give one constraint.",
+)
+NO_ECHO = Field("echo", exactly(False), "It is for /v1/completions alone.")
+ADD_GENERATION_PROMPT = Field("add_generation_prompt", Boolean(), "The opposite of continue_final_message.")
 
 PROMPT = Field(
     "prompt",
@@ -102,9 +137,55 @@ LOGPROB_COUNT = Field(
     "Give each token's logprob, and this many of the most likely tokens in its place.",
     off=(False,),
 )
+ECHO = Field(
+    "echo",
+    Boolean(),
+    "Give the prompt before the answer, with its logprobs if any. max_tokens may then be 0.",
+)
 LOGPROBS = Field("logprobs", Boolean(), "Give each token's logprob.")
 TOP_LOGPROBS = Field(
     "top_logprobs", _TOP_LOGPROBS, "Give this many of the most likely tokens in each place. Needs logprobs."
+)
+
+# Of OpenAI's responses
+INPUT = Field(
+    "input",
+    either(STRING, array(OBJECT, minItems=1)),
+    "A user's message, or items: message, function_call, function_call_output and reasoning.",
+    is_required=True,
+)
+RESPONSE_FIELDS = (
+    INPUT,
+    Field("instructions", STRING, "The system message."),
+    Field("tools", array(OBJECT), "Flat functions. Tools of other types are not offered to the model."),
+    Field("tool_choice", either(STRING, OBJECT), "none, auto, required, or a function by its name."),
+    Field("text", record({}, {"format": OBJECT}), "Its format is a flat response_format."),
+    Field("reasoning", record({}, {"effort": either(STRING, NULL)}), "Its effort is reasoning_effort."),
+)
+
+# Anthropic's
+TURNS = Field(
+    "messages",
+    array(
+        record({"role": exactly("user", "assistant", "system"), "content": either(STRING, array(OBJECT))}),
+        minItems=1,
+    ),
+    "The conversation. Its blocks are text, thinking, tool_use and tool_result.",
+    is_required=True,
+)
+MESSAGE_FIELDS = (
+    TURNS,
+    Field("system", _TEXT, "The system message."),
+    Field(
+        "tools", array(OBJECT), "Each with a name and an input_schema. Others are not offered to the model."
+    ),
+    Field("tool_choice", record({"type": exactly("auto", "any", "tool", "none")}), "Sets tool_choice."),
+    Field(
+        "thinking",
+        record({"type": exactly("enabled", "adaptive", "disabled")}),
+        "Turns thinking on or off. Its budget_tokens has no effect.",
+    ),
+    Field("output_config", OBJECT, "Its format holds a json_schema, and its effort is reasoning_effort."),
 )
 
 # llama.cpp's

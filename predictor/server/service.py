@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from predictor.arguments import PredictorArgument
 from predictor.errors import PredictorError
 from predictor.server.arguments import ServerArgument
 from predictor.server.bodies import Bodies
+from predictor.server.encoding import Json
 from predictor.server.errors import ApiError, bad_field
 from predictor.server.fields import Fields
 from predictor.server.link import EngineLink
@@ -20,6 +22,7 @@ from predictor.server.metrics import Metrics
 from predictor.server.texts import Texts
 
 LONGEST_INLINE = 8192  # bytes of a body whose work is too brief to be worth a thread
+_SLOW_FIELDS = re.compile(rb"messages|schema|grammar|regex|choice|ebnf|guided|structured|response_format")
 
 T = TypeVar("T")
 
@@ -27,7 +30,7 @@ T = TypeVar("T")
 class Lane:
     """Parses and tokenizes long bodies off the event loop, on one thread, so a flood takes one core.
 
-    Short chats have a second thread, since a template may run for seconds before it is refused.
+    Short bodies with a template or a grammar have a second thread, since either may take seconds.
     """
 
     def __init__(self, most_waiting: int) -> None:
@@ -35,16 +38,18 @@ class Lane:
         self._most_waiting = most_waiting
         self._long, self._short = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
-    async def run(self, body: bytes, work: Callable[[Fields], T]) -> T:
+    async def run(
+        self, body: bytes, work: Callable[[Fields], T], translate: Callable[[Json], Json] | None = None
+    ) -> T:
         is_short = len(body) <= LONGEST_INLINE
-        if is_short and b"messages" not in body:
+        if is_short and not translate and not _SLOW_FIELDS.search(body):
             return work(Fields(body))
         if self.waiting >= self._most_waiting:
             raise ApiError(429, "too many texts wait to be tokenized; try again shortly")
         self.waiting += 1
         try:
             thread = self._short if is_short else self._long
-            return await asyncio.wrap_future(thread.submit(lambda: work(Fields(body))))
+            return await asyncio.wrap_future(thread.submit(lambda: work(Fields(body, translate))))
         finally:
             self.waiting -= 1
 

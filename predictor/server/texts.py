@@ -4,8 +4,14 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from predictor.arguments import GenerationSettings
+from predictor.chat.path import Chat
+from predictor.chat.shape import Shape
 from predictor.errors import PredictorError
+from predictor.grammar.compiler import Compiler
+from predictor.grammar.definition import BadGrammar
 from predictor.model_loader.opening import open_model
+from predictor.options.answer_shape import Conflict
 from predictor.server.errors import TOO_LONG, ApiError, bad_field
 from predictor.server.messages import Ready
 from predictor.text.decoding import IncrementalDecoder
@@ -14,7 +20,6 @@ from predictor.text.references import ReferenceEncoder, reference_texts
 
 MOST_CHARACTERS = 1 << 20  # of a text that no context bounds: a prediction, or one for /tokenize
 _MARGIN = 256  # tokens
-_THINKING_TOKENS = ("<think>", "[THINK]")
 
 RawPrompt = Sequence[str | int]  # pieces of text and token ids
 
@@ -22,23 +27,34 @@ RawPrompt = Sequence[str | int]  # pieces of text and token ids
 class Texts:
     def __init__(self, model: Ready) -> None:
         opened = open_model(model.arguments)
-        self._chat, self._bare = opened.tokenizer, opened.tokenizer.without_template()
-        self._lacks_template = not self._chat.has_template and model.arguments.chat_template != "none"
+        self._chat, self._bare = Chat(opened.tokenizer), opened.tokenizer.without_template()
+        self._lacks_template = not opened.tokenizer.has_template and model.arguments.chat_template != "none"
         self._limits = ModelLimits(model.context, model.vocabulary)
-        self.context = model.context
+        self.context, self.arguments = model.context, model.arguments
         self.settings_of_model = opened.sampling.keys()
         self.refusals = model.refusals
         self._spellings = self._bare.vocabulary()
         self._longest_token = max(map(len, self._spellings))
-        self.can_think = any(token in self._spellings for token in _THINKING_TOKENS)
+        self.markers = set(map(self.spelling, self._chat.dialect.stand_ins))
+        special = {*opened.end_tokens, *self._chat.dialect.stand_ins}
+        self._compiler = Compiler(opened.tokenizer, model.vocabulary, special)
 
-    def conversation(self, messages: Messages, src_length: int | None) -> EncodedPrompt:
-        self._refuse_hopeless("messages", sum(len(message["content"]) for message in messages), src_length)
-        return self._fitting("messages", self._templated(messages, src_length, self.context))
+    def conversation(
+        self, field: str, messages: Messages, settings: GenerationSettings
+    ) -> tuple[EncodedPrompt, Shape]:
+        characters = sum(len(message["content"]) for message in messages)
+        self._refuse_hopeless(field, characters, settings.src_length)
+        prompt, shape = self._templated(field, messages, settings, self.context)
+        return self._fitting(field, prompt), shape
 
-    def conversation_tokens(self, messages: Messages) -> list[int]:
+    def conversation_tokens(self, messages: Messages, settings: GenerationSettings) -> list[int]:
         """Whether or not they fit the context."""
-        return self._templated(messages, None, None).token_ids
+        return self._templated("messages", messages, replace(settings, src_length=None), None)[0].token_ids
+
+    def check_grammar(self, shape: Shape) -> None:
+        """Raises BadGrammar now, as the engine's error would be a 500, and come after a stream's headers."""
+        if shape.grammar:
+            self._compiler.constraint(shape.grammar)
 
     def raw_prompt(self, pieces: RawPrompt, src_length: int | None, adds_special: bool) -> EncodedPrompt:
         """No template is applied. `adds_special` is as in `encode`."""
@@ -101,15 +117,17 @@ class Texts:
         with self._blaming(field):
             self._limits.require_known(tokens)
 
-    def _templated(self, messages: Messages, src_length: int | None, context: int | None) -> EncodedPrompt:
+    def _templated(
+        self, field: str, messages: Messages, settings: GenerationSettings, context: int | None
+    ) -> tuple[EncodedPrompt, Shape]:
         if self._lacks_template:
             raise bad_field(
-                "messages",
+                field,
                 "need a chat template, and this model has none; start the server with --chat_template, "
                 "or send a prompt to /v1/completions",
             )
-        with self._blaming("messages"):
-            return self._chat.encode_prompt(messages, src_length, context=context)
+        with self._blaming(field):
+            return self._chat.prepare(messages, settings, context)
 
     def _end_of(self, pieces: RawPrompt, tokens: int) -> RawPrompt:
         """Enough that its last `tokens` tokens lie far from where it was cut."""
@@ -137,6 +155,8 @@ class Texts:
     def _blaming(self, field: str) -> Iterator[None]:
         try:
             yield
+        except (BadGrammar, Conflict):  # these name their own settings
+            raise
         except PredictorError as error:
             raise self._refusal(field, error) from None
 

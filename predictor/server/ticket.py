@@ -2,11 +2,12 @@
 
 import asyncio
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from predictor.server.errors import ApiError
 from predictor.server.messages import Submit, Update
+from predictor.text.stream import Part
 
 # Rough bytes in memory.
 _UPDATE_SIZE = 400
@@ -24,6 +25,7 @@ class Ticket:
         self.submitted = time.monotonic()
         self.without_token = set(self.keys)
         self.size = 0  # bytes of answers that it holds
+        self._asides: defaultdict[int, list[Part]] = defaultdict(list)
         self._unread: deque[Update] = deque()  # of a stream
         self._whole: dict[int, tuple[Update, list[str]]] = {}  # otherwise: each choice, and its text
         self._has_news = asyncio.Event()
@@ -42,6 +44,7 @@ class Ticket:
         self.error = self.error or error
         self._unread.clear()
         self._whole.clear()
+        self._asides.clear()
         self.size = 0
         self._has_news.set()
 
@@ -62,7 +65,8 @@ class Ticket:
     def choices(self) -> list[Update]:
         """One update for each choice, which holds all of it."""
         return [
-            whole._replace(text="".join(texts)) for whole, texts in map(self._whole.__getitem__, self.keys)
+            whole._replace(text="".join(texts), asides=self._asides[whole.key])
+            for whole, texts in map(self._whole.__getitem__, self.keys)
         ]
 
     @property
@@ -76,8 +80,10 @@ class Ticket:
             whole.logprobs.extend(update.logprobs)
             whole.top_logprobs.extend(update.top_logprobs)
         texts.append(update.text)
+        self._asides[update.key] += update.asides
         self._whole[update.key] = whole._replace(slot=update.slot, ending=update.ending), texts
 
     def _size_of(self, update: Update) -> int:
-        tops = sum(map(len, update.top_logprobs))
-        return _UPDATE_SIZE * self.is_streamed + _TOKEN_SIZE * len(update.tokens) + tops
+        tops = sum(map(len, update.top_logprobs)) + sum(len(top) for _, top in update.prompt_scores)
+        items = len(update.tokens) + len(update.asides) + len(update.prompt_scores)
+        return _UPDATE_SIZE * self.is_streamed + _TOKEN_SIZE * items + tops

@@ -1,13 +1,13 @@
 """The work of the engine's process. Its one Python thread steps, and reports each step in one message."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import product
 
-from predictor.arguments import PredictorArgument
 from predictor.engine.job import Job, as_fault
 from predictor.engine.pipeline import Pipeline
+from predictor.engine.scoring import PromptScores
 from predictor.ops.noise import derive
 from predictor.server import messages
 from predictor.server.channel import Channel, Unreadable
@@ -22,8 +22,8 @@ logger = logging.getLogger("predictor")
 
 
 class Worker:
-    def __init__(self, arguments: PredictorArgument) -> None:
-        self._pipeline = pipeline = Pipeline(arguments)
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
         self._engine = pipeline.engine
         self._reporter = Reporter(pipeline.engine)
         encoder = pipeline.reference_encoder
@@ -41,27 +41,30 @@ class Worker:
             patience = 0 if self._jobs or self._failures else None if is_saved else IDLE_SECONDS_BEFORE_SAVING
             received = channel.receive(patience)
             for message in received:
-                self._handle(message)
+                self.handle(message)
             if self._jobs:
                 is_saved = False
             elif not received:
                 self.save()
                 is_saved = True
-            try:
-                if self._jobs:
-                    self._engine.step()
-                channel.send(self._reporter.report(self._failures))
-            except ConnectionError:
+            self.step(channel.send)
+
+    def step(self, send: Callable[[messages.Report], None]) -> None:
+        try:
+            if self._jobs:
+                self._engine.step()
+            send(self._reporter.report(self._failures))
+        except ConnectionError:
+            raise
+        except Exception as error:  # the report is lost, with what any begun choice had in it
+            if self._failures and not self._jobs:  # not even a failure can be told
                 raise
-            except Exception as error:  # the report is lost, with what any begun choice had in it
-                if self._failures and not self._jobs:  # not even a failure can be told
-                    raise
-                waiting = set(self._engine.scheduler.waiting)
-                begun = [key for key, job in self._jobs.items() if job.has_ended or job not in waiting]
-                self._fail(begun or list(self._jobs), withheld(error))
-            else:
-                self._failures = []
-                self._drop([key for key, job in self._jobs.items() if job.has_ended])
+            waiting = set(self._engine.scheduler.waiting)
+            begun = [key for key, job in self._jobs.items() if job.has_ended or job not in waiting]
+            self._fail(begun or list(self._jobs), withheld(error))
+        else:
+            self._failures = []
+            self.cancel([key for key, job in self._jobs.items() if job.has_ended])
 
     def save(self) -> None:
         try:
@@ -69,11 +72,11 @@ class Worker:
         except Exception as error:
             logger.warning("%s", as_fault(error))
 
-    def _handle(self, message: Submit | messages.Cancel | Unreadable) -> None:
+    def handle(self, message: Submit | messages.Cancel | Unreadable) -> None:
         if isinstance(message, Unreadable):
             self._fail(message.keys, str(as_fault(message.error)))
         elif isinstance(message, messages.Cancel):
-            self._drop(message.keys)
+            self.cancel(message.keys)
         else:
             try:
                 self._add(message)
@@ -91,18 +94,20 @@ class Worker:
             if choice and settings.seed is not None:
                 settings = replace(settings, seed=derive(settings.seed, choice) >> 1)
             job = self._pipeline.job_from_tokens(
-                prompt, settings, references, key, scope=scope, caller=request.first_key
+                prompt, settings, references, key, scope=scope, caller=request.first_key, shape=request.shape
             )
             job.top_logprob_count = request.top_logprob_count
+            if request.scores_prompts:
+                job.scores = PromptScores(prompt.token_ids, 1, request.top_logprob_count)
             self._reporter.follow(job, Entry(key, self._engine.speculation.speculates(settings), prediction))
             self._jobs[key] = job
             self._engine.add(job)
 
     def _fail(self, keys: Sequence[int], fault: str) -> None:
         self._failures += [Update(key, -1, "", [], [], [], None, fault) for key in keys]
-        self._drop(keys)
+        self.cancel(keys)
 
-    def _drop(self, keys: Sequence[int]) -> None:
+    def cancel(self, keys: Sequence[int]) -> None:
         for key in keys:
             if job := self._jobs.pop(key, None):  # it may have ended while a cancellation was on its way
                 self._reporter.forget(job)

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from starlette.types import Receive, Scope, Send
 
-from predictor.server.encoding import json_pieces, to_event
+from predictor.server.encoding import json_pieces
 from predictor.server.errors import ApiError
 from predictor.server.exchange import Exchange
 from predictor.server.replies import json_response
@@ -39,7 +39,7 @@ async def write_stream(exchange: Exchange, ticket: Ticket, send: Send) -> None:
     def events() -> Iterator[bytes]:
         for update in ticket.news():
             index = update.key - ticket.keys.start
-            yield from map(to_event, exchange.events(index, exchange.news(index, update)))
+            yield from map(exchange.as_event, exchange.events(index, exchange.news(index, update)))
 
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     try:
@@ -47,7 +47,7 @@ async def write_stream(exchange: Exchange, ticket: Ticket, send: Send) -> None:
             await ticket.wait()
             await _write(events(), ticket, send)
     except ApiError as error:
-        ending = to_event(error.body)
+        ending = exchange.as_event(exchange.error_event(error))
     await send({"type": "http.response.body", "body": ending})
 
 

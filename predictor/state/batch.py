@@ -20,6 +20,7 @@ class Feed(NamedTuple):
     scored: int = 1  # how many of its last rows need logits
     stored_nodes: int = 0  # leading nodes of the draft that an earlier pass has already stored
     is_long: bool = False  # as in LongRope, of the whole text. The keys in `blocks` are of the same kind
+    also_scored: range = range(0)  # positions before those rows, whose logits come before theirs
 
 
 class FlatBatch(NamedTuple):
@@ -51,6 +52,7 @@ def flatten(feeds: Sequence[Feed], ops: Ops) -> FlatBatch:
         for slot, (position, prefix, further) in enumerate(draft.views(end)[stored:], end + stored):
             rows += (sequence, position, slot, prefix, len(extras), len(further))
             extras += further
+        scored += (first + position - feed.start for position in feed.also_scored)
         scored += draft.scored_rows(len(tokens), feed.scored)
         feed_rows.append(range(first, len(tokens)))
     marked = np.array(rows, np.int32).reshape(-1, 6)

@@ -1,9 +1,20 @@
 """A request, as drafters, verifiers and the sampler see it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from predictor.arguments import GenerationSettings
+from predictor.state.draft import Draft
+
+
+class Masking(Protocol):
+    """What the sampler needs of a grammar: grammar/constraint.py."""
+
+    def masks(self, output_length: int, draft: Draft, skipped: int) -> list[NDArray[np.int32] | None]: ...
 
 
 @dataclass(eq=False)
@@ -25,6 +36,11 @@ class Request:
 
     A `Predictor` has one scope. On the server it is the API key with `cache_salt`, and None for a request
     that has neither: such requests can't be told apart, so each is alone.
+    """
+    masking: Masking | None = field(default=None, metadata={"private": True})
+    """Its grammar, if it has one.
+
+    :meta private:
     """
 
     @property

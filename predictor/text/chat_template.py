@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import secrets
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -16,6 +17,7 @@ from predictor.text.template_limits import Budget, OverLimit
 from predictor.text.template_sandbox import Sandbox
 
 _LONGEST_SOURCE = 2**17  # characters; the longest in use have about 20,000
+_NONE: Mapping[str, Any] = {}
 _MEND = "or set chat_template to another file or to none"
 # Marks of a template that was copied together with what it stood in.
 _WRAPPINGS = {
@@ -54,15 +56,36 @@ class ChatTemplate:
                 'write line breaks, or save it as JSON: {"chat_template": "..."}'
             )
 
-    def render(self, messages: Messages, special_tokens: Mapping[str, str]) -> str:
-        """The conversation, followed by the opening of the assistant's answer."""
+    def render(
+        self,
+        messages: Messages,
+        special_tokens: Mapping[str, str],
+        variables: Mapping[str, Any] = _NONE,
+        continues: bool = False,
+    ) -> str:
+        """The conversation, followed by the opening of the assistant's answer.
+
+        If the answer `continues` the last message, the text ends where that does.
+        """
         if self._roles_in_parts is None:
             self._roles_in_parts = self._find_roles_in_parts(special_tokens)
-        return self._render(_in_parts(messages, self._roles_in_parts), special_tokens)
+        if not continues:
+            return self._render(_in_parts(messages, self._roles_in_parts), special_tokens, variables)
+        end = f"9{secrets.randbelow(10**18):018}"
+        marked = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + end}]
+        variables = {**variables, "add_generation_prompt": False}
+        text, found, _ = self.render(marked, special_tokens, variables).partition(end)
+        if not found:
+            raise PredictorError(
+                "the chat template leaves out the last message, so it can't be continued; remove it"
+            )
+        return text
 
-    def _render(self, messages: Messages, special_tokens: Mapping[str, str]) -> str:
-        variables = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
-        return self._template.render({**special_tokens, **variables}, _budget(messages))
+    def _render(
+        self, messages: Messages, special_tokens: Mapping[str, str], variables: Mapping[str, Any] = _NONE
+    ) -> str:
+        usual = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
+        return self._template.render({**special_tokens, **usual, **variables}, _budget(messages, variables))
 
     def _find_roles_in_parts(self, special_tokens: Mapping[str, str]) -> set[str]:
         """A multimodal model's template may write a role's text only if its content is a list of parts."""
@@ -111,10 +134,20 @@ class FragmentTemplate:
         self._system, self._query, *self._pair = parts
         self._takes_system = any("system" in part.names for part in parts)
 
-    def render(self, messages: Messages, special_tokens: Mapping[str, str]) -> str:
+    def render(
+        self,
+        messages: Messages,
+        special_tokens: Mapping[str, str],
+        variables: Mapping[str, Any] = _NONE,
+        continues: bool = False,
+    ) -> str:
         """As in PaddleNLP, fragments do not see `special_tokens`."""
-        variables: dict[str, Any] = {"is_training": False}
-        budget = _budget(messages)
+        if continues and messages[-1]["role"] == "assistant" and messages[1:]:
+            return self.render(messages[:-1], special_tokens, variables) + str(messages[-1]["content"])
+        if continues:
+            raise PredictorError("the chat template can continue only an answer; end with the assistant's")
+        budget = _budget(messages, variables)
+        variables = {**variables, "is_training": False}
         if messages[0]["role"] == "system":
             if not self._takes_system:
                 raise PredictorError("the chat template has no place for a system message; leave it out")
@@ -253,9 +286,9 @@ class _Compiled:
             ) from error
 
 
-def _budget(messages: Messages) -> Budget:
+def _budget(messages: Messages, variables: Mapping[str, Any]) -> Budget:
     try:
-        return Budget(messages, len(messages))
+        return Budget([messages, dict(variables)], len(messages) + len(variables.get("tools") or ()))
     except RecursionError:
         raise PredictorError("a message is nested too deeply; give plain fields") from None
 

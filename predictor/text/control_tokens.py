@@ -51,7 +51,7 @@ class ControlTokens:
 
     def masked(self, messages: Messages) -> Messages | None:
         """None if there is nothing to mask."""
-        result = [m if m["role"] in _TRUSTED_ROLES else self._masked_message(m) for m in messages]
+        result = list(map(self._masked_message, messages))
         return None if result == messages else result
 
     def encode(self, rendered: str) -> list[int]:
@@ -78,21 +78,24 @@ class ControlTokens:
                 ids.append(token)
         return ids
 
-    def _masked_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
+    def _masked_message(self, message: dict[str, Any]) -> dict[str, Any]:
+        if message["role"] in _TRUSTED_ROLES:  # but a call's arguments may quote anyone
+            calls = message.get("tool_calls")
+            return message | {"tool_calls": self.masked_value(calls)} if calls else message
         return {
             key: self._masked_text(value, may_be_joined=True)
             if key == "content"
-            else self._masked_value(value)
+            else self.masked_value(value)
             for key, value in message.items()
         }
 
-    def _masked_value(self, value: Any) -> Any:
+    def masked_value(self, value: Any) -> Any:
         if isinstance(value, str):
             return self._masked_text(value)
         if isinstance(value, Mapping):
-            return {self._masked_value(key): self._masked_value(item) for key, item in value.items()}
+            return {self.masked_value(key): self.masked_value(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            items = map(self._masked_value, value)
+            items = map(self.masked_value, value)
             return list(items) if isinstance(value, list) else tuple(items)
         return value
 

@@ -1,10 +1,19 @@
 """An answer's text as its tokens arrive, ended by stop strings."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import compress
+from typing import Literal, NamedTuple
 
 from predictor.errors import PredictorError
 from predictor.text.tokenizer import Tokenizer
+
+
+class Part(NamedTuple):
+    """A piece of an answer. A call is its name, and the arguments after it are its own."""
+
+    kind: Literal["reasoning", "content", "call", "arguments"]
+    text: str
+    call_id: str = ""
 
 
 class TextStream:
@@ -20,15 +29,25 @@ class TextStream:
         self._is_shown: list[bool] = []  # for each of its characters
         self._released: list[str] = []
         self.stop_string: str | None = None
+        self.asides: list[Part] = []  # all that is no part of the text, so far
 
     @property
     def stopped(self) -> bool:
         return self.stop_string is not None
 
     @property
+    def is_aside(self) -> bool:
+        """Whether the next token is one of thoughts or calls."""
+        return False
+
+    @property
     def text(self) -> str:
         """Everything released so far."""
         return "".join(self._released)
+
+    def is_stop_token(self, token: int, stop_token_ids: Collection[int]) -> bool:
+        """Like a stop string, one that has text counts only in the text."""
+        return token in stop_token_ids and not (self.is_aside and self._tokenizer.token_bytes(token))
 
     def push(self, token: int, may_stop: bool = True) -> str:
         """The text that this token makes safe to show. Nothing follows a stop string.
@@ -37,7 +56,7 @@ class TextStream:
         """
         if self.stopped:
             return ""
-        text = self._decoder.push(token)
+        text = self._decode(token)
         # A special token has no text, and counts only where a stop string spells it out.
         spelt = self._tokenizer.special_text(token) if self._stops else None
         hidden = spelt if spelt and any(spelt in stop for stop in self._stops) else ""
@@ -45,7 +64,13 @@ class TextStream:
 
     def finish(self) -> str:
         """What was held back, now that no token can follow."""
-        return "" if self.stopped else self._release(self._decoder.finish(), is_last=True)
+        return "" if self.stopped else self._release(self._decode_rest(), is_last=True)
+
+    def _decode(self, token: int) -> str:
+        return self._decoder.push(token)
+
+    def _decode_rest(self) -> str:
+        return self._decoder.finish()
 
     def _release(self, text: str, hidden: str = "", may_stop: bool = True, is_last: bool = False) -> str:
         if self._stops:

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ __all__ = ["EncodedPrompt", "Prompt", "Tokenizer"]
 # Tokenizing takes about 500 bytes a token. So a text that may be too long is first counted in pieces.
 _PIECE = 2**14  # characters
 _CUT_SLACK = 16  # tokens that a cut between two pieces may add
+_ANCHOR = "\x02"  # a character that no token joins to the next
 _USUAL_CHARACTERS = 4  # of a token
 _SILENT_MESSAGES = 1024  # that a template may leave out, in a conversation that fits
 
@@ -28,6 +29,18 @@ _SILENT_MESSAGES = 1024  # that a template may leave out, in a conversation that
 class _Frame(NamedTuple):
     controls: ControlTokens
     closers: frozenset[int]  # the control tokens with which the template ends a message
+
+
+class Framing(NamedTuple):
+    """How a conversation goes through the template."""
+
+    variables: Mapping[str, Any] = {}
+    continues: bool = False  # as in ChatTemplate.render
+    # The last changes to the messages and the variables, after users' control tokens have been masked.
+    arrange: Callable[[Messages, Mapping[str, Any]], tuple[Messages, Mapping[str, Any]]] | None = None
+
+
+_USUAL_FRAMING = Framing()
 
 
 class Tokenizer:
@@ -56,6 +69,16 @@ class Tokenizer:
     def has_template(self) -> bool:
         return self._template is not None
 
+    @property
+    def template_source(self) -> str:
+        return self._template.source if self._template else ""
+
+    def render(self, messages: Messages, framing: Framing = _USUAL_FRAMING) -> str:
+        """Needs a template."""
+        assert self._template
+        messages, variables = (framing.arrange or (lambda *same: same))(messages, framing.variables)
+        return self._template.render(messages, self._special_tokens, variables, framing.continues)
+
     def without_template(self) -> "Tokenizer":
         """For raw prompts. It shares this one's vocabulary."""
         bare = copy.copy(self)
@@ -67,7 +90,12 @@ class Tokenizer:
         _ = self._frame
 
     def encode_prompt(
-        self, prompt: Prompt, src_length: int | None = None, *, context: int | None = None
+        self,
+        prompt: Prompt,
+        src_length: int | None = None,
+        *,
+        context: int | None = None,
+        framing: Framing = _USUAL_FRAMING,
     ) -> EncodedPrompt:
         """The tokens that the model is fed. `src_length` caps them, cutting the user's text on the left.
 
@@ -78,7 +106,7 @@ class Tokenizer:
         if self._template is None:
             encoded = self._encode_bare(messages, src_length, context)
         else:
-            encoded = self._encode_chat(self._template, messages, src_length, context)
+            encoded = self._encode_chat(framing, messages, src_length, context)
         if not encoded.token_ids:
             raise PredictorError("the prompt is empty, so there is nothing to continue; give some text")
         return encoded
@@ -87,6 +115,14 @@ class Tokenizer:
         """The text alone: no template, and no special tokens added."""
         ids: list[int] = _tokenize(self._backend, text).ids
         return ids
+
+    def encode_sequel(self, text: str) -> list[int]:
+        """As `encode`, for text that follows other text, and so gets no space from SentencePiece."""
+        ids = self.encode(text)
+        if b"".join(map(self.token_bytes, ids)) == text.encode():
+            return ids
+        anchor, anchored = self.encode(_ANCHOR), self.encode(_ANCHOR + text)
+        return anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else ids
 
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens, and ids beyond the vocabulary, give no text."""
@@ -99,6 +135,10 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes:
         """What the token adds to an answer: nothing, if it is special."""
         return self._token_bytes[token] or b""
+
+    def token_id(self, spelling: str) -> int | None:
+        token: int | None = self._backend.token_to_id(spelling)
+        return token
 
     def special_text(self, token: int) -> str | None:
         """How a special token is spelt, though it adds no text. None for any other token."""
@@ -137,8 +177,7 @@ class Tokenizer:
     @cached_property
     def _frame(self) -> _Frame:
         """Control tokens are those of transformers: special ones, and added ones that the template spells."""
-        source = self._template.source if self._template else ""
-        spelt = source if self._listed_controls is None else self._listed_controls
+        spelt = self.template_source if self._listed_controls is None else self._listed_controls
         tokens = {
             token: entry
             for token, entry in self._backend.get_added_tokens_decoder().items()
@@ -153,9 +192,10 @@ class Tokenizer:
         return _Frame(controls, frozenset(token for token in firsts if token is not None))
 
     def _encode_chat(
-        self, template: Template, messages: Messages, limit: int | None, context: int | None
+        self, framing: Framing, messages: Messages, limit: int | None, context: int | None
     ) -> EncodedPrompt:
         controls, closers = self._frame
+        masked_framing = framing._replace(variables=controls.masked_value(framing.variables))
 
         def encode(conversation: Messages) -> list[int] | None:
             least = len(conversation) - _SILENT_MESSAGES
@@ -163,12 +203,12 @@ class Tokenizer:
                 return None
             if context is not None and least > context:
                 raise too_long(f"over {context}", context)
-            text = template.render(conversation, self._special_tokens)
+            text = self.render(conversation, framing)
             if self._surplus(text, limit):
                 return None
             self._refuse_hopeless(text, context)
-            if masked := controls.masked(conversation):
-                return controls.encode(template.render(masked, self._special_tokens))
+            if (masked := controls.masked(conversation)) or masked_framing != framing:
+                return controls.encode(self.render(masked or conversation, masked_framing))
             return self.encode(text)
 
         def token_starts(text: str) -> list[int]:
@@ -180,7 +220,7 @@ class Tokenizer:
             ids, was_cut = cut_conversation(messages, limit, encode, token_starts), True
         # A boundary counts its closer, which no user's text can hold: a part of a message never ends in one.
         boundaries = tuple([count for count, token in enumerate(ids or (), 1) if token in closers])
-        return EncodedPrompt(ids or [], was_cut, boundaries=boundaries)
+        return EncodedPrompt(ids or [], was_cut, framing.continues, boundaries)
 
     def _encode_bare(self, messages: Messages, limit: int | None, context: int | None) -> EncodedPrompt:
         if [message["role"] for message in messages] != ["user"]:

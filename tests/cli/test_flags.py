@@ -11,6 +11,7 @@ from predictor.cluster.arguments import RayDataArgument
 from predictor.errors import PredictorError
 from predictor.options.declaration import options_of, refuse_unknown
 from predictor.options.foreign_names import OUR_NAMES, SHORT_FLAGS
+from predictor.options.text_files import TextFiles
 
 
 def parse(*words):
@@ -143,7 +144,7 @@ def test_a_typed_stop_has_llama_cpps_escapes(tmp_path):
 
 
 def test_other_engines_names_point_to_options_that_exist():
-    options = options_of(PredictorArgument, ModelArgument, RayDataArgument).keys()
+    options = options_of(PredictorArgument, ModelArgument, RayDataArgument, TextFiles).keys()
     assert {*OUR_NAMES.values(), *SHORT_FLAGS.values()} <= options
     assert not OUR_NAMES.keys() & options
 

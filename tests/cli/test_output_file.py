@@ -10,7 +10,7 @@ import pytest
 from predictor import Generation
 from predictor.cli.output_file import OutputFile
 from predictor.cli.output_lines import output_line
-from predictor.data_file import read_data_file
+from predictor.data.reading import read_data_file
 from predictor.files.writing import replace_file
 from tests.cli.conftest import read_records, write_records
 

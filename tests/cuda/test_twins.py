@@ -123,10 +123,12 @@ def test_sample(both):
     filters = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 9, 0.8, 0), (1.5, 100, 0.95, 0.01), (1, 0, 0, 0)]
     spans = (0, 20, 20, 30, 50, 2, 52, 3, 55, 2, 57, 2, 1)
     settings = [
-        RowSettings(*own, 1.2, 0.3, 0.1, row, 7, *spans, 0.5 * (row % 2)) for row, own in enumerate(filters)
+        RowSettings(*own, 1.2, 0.3, 0.1, row, 7, *spans, 0.5 * (row % 2), row % 3)
+        for row, own in enumerate(filters)
     ]
     pool = np.random.default_rng(0).integers(0, 700, 60, np.int32)
-    inputs = (2 * normal(4, 5, 700), np.array(settings, np.float64), pool, np.float64([0, 9, 8]))
+    masks = np.random.default_rng(1).integers(-(2**31), 2**31, (2, 22), np.int32)
+    inputs = (2 * normal(4, 5, 700), np.array(settings, np.float64), pool, np.float64([0, 9, 8]), masks)
     ours, twin = both(lambda ops: ops.sample(Sampling(*map(ops.tensor, inputs), 4, 3)).numpy())
     assert_array_equal(ours[..., 0], twin[..., 0])
     assert_allclose(ours, twin, atol=1e-5)

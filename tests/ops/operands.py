@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks.programs import LayerWeights, run_linear
 from predictor.ops.formats import FROM_FLOATS
-from predictor.ops.operands import LowRank, MatrixShape, Sampling
+from predictor.ops.operands import LowRank, MatrixShape, Sampling, blank_masks
 from predictor.ops.row_settings import RowSettings
 
 FORMATS = list(FROM_FLOATS)
@@ -61,12 +61,13 @@ def rounds_to_bfloat16(ops, format):
     return format == "bfloat16" and "bf16" in ops.name
 
 
-def sample(ops, logits, settings, pool=(0,), top_count=1, biases=(2.5, -1, 7, 0.25)):
+def sample(ops, logits, settings, pool=(0,), top_count=1, biases=(2.5, -1, 7, 0.25), masks=None):
     operands = (
         np.asarray(logits, np.float32),
         np.array(settings, np.float64),
         np.array(pool, np.int32),
         np.array(biases, np.float64),
+        blank_masks(np.shape(logits)[1]) if masks is None else masks,
     )
     return ops.sample(
         Sampling(*map(ops.tensor, operands), top_count, max(s.asked_count for s in settings))

@@ -159,3 +159,16 @@ def test_bad_indices_raise(change):
 def test_entropy(ops, twin):
     check_entropy(ops)
     check_entropy(twin)
+
+
+@pytest.mark.parametrize("vocabulary", [5, 32, 77, 3001])
+def test_a_mask_acts_as_a_ban_of_the_other_tokens(ops, vocabulary):
+    rng = np.random.default_rng(vocabulary)
+    logits, allowed = rng.standard_normal((1, vocabulary)), rng.random((2, -(-vocabulary // 32) * 32)) < 0.3
+    allowed[:, vocabulary - 1] = True
+    masks = np.packbits(allowed, axis=1, bitorder="little").view(np.int32)
+    banned = np.flatnonzero(~allowed[1, :vocabulary])
+    row = NEUTRAL._replace(temperature=0.8, top_p=0.9)
+    masked = sample(ops, logits, [row._replace(mask=2)], top_count=4, masks=masks)
+    expected = sample(ops, logits, [row._replace(banned_count=len(banned))], [*banned, 0], top_count=4)
+    np.testing.assert_array_equal(masked, expected)

@@ -263,6 +263,7 @@ def row_settings(random, pool_size):
         key_low=random.getrandbits(32),
         key_high=2**32 - 1,
         wants_entropy=random.random() < 0.5 and spans["asked_count"] < pool_size,
+        mask=random.randint(0, 2),
         first_bias=pool_size - spans["biased_count"],
         **spans,
     )
@@ -275,6 +276,7 @@ def sample(random):
         "settings": np.array([row_settings(random, pool_size) for _ in range(rows)], np.float64),
         "tokens": indices(random, vocabulary, pool_size),
         "biases": floats(random, pool_size).astype(np.float64) * random.choice([1, 1e29]),
+        "masks": any_bytes(random, np.int32, 2, -(-vocabulary // 32)),
         "top_count": random.choice([1, random.randint(1, vocabulary), vocabulary]),
         "asked_width": pool_size,
     }

@@ -10,7 +10,8 @@ from unittest import mock
 
 import predictor
 from predictor.arguments import REQUEST_OPTIONS
-from predictor.cli import bench, main, serve
+from predictor.cli import bench, chat, main, serve
+from predictor.cli.flags import command_options
 from predictor.options.declaration import CheckedOptions, options_of
 from predictor.server.app import create_app
 from predictor.server.arguments import ServerArgument
@@ -18,7 +19,7 @@ from predictor.server.field_names import ALIASES
 
 PROTOCOLS = ("__len__", "__next__")
 VARIABLE = re.compile(r'"((?:PREDICTOR|SPECULATE|INFER_WITH_REFERENCE)_[A-Z_]+)"')
-REFUSED = {"serve": serve.REFUSED, "bench": bench.PREDICT_ONLY}
+REFUSED = {"chat": chat.REFUSED, "serve": serve.REFUSED, "bench": bench.PREDICT_ONLY}
 
 
 def signature(function):
@@ -32,6 +33,9 @@ def members(name, cls):
     fields = {field.name for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
     ours = [base for base in cls.__mro__ if base.__module__.startswith("predictor")]
     declared = {member for base in ours for member in (*vars(base), *inspect.get_annotations(base))}
+    declared -= (
+        {field.name for field in dataclasses.fields(cls) if "private" in field.metadata} if fields else set()
+    )
     if issubclass(cls, CheckedOptions):
         declared -= fields  # these are listed with their defaults, as flags
     for member in sorted(member for member in declared if not member.startswith("_") or member in PROTOCOLS):
@@ -67,7 +71,7 @@ def options_of_command(run):
         contextlib.suppress(SystemExit),
     ):
         run([])
-    return options_of(*parse.call_args.args[3:])
+    return command_options(*parse.call_args.args[3:])
 
 
 def surface():

@@ -284,7 +284,11 @@ def test_a_missing_package(capsys, monkeypatch):
     assert extra_command("server") in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("words", [*([f"--{name}", "true"] for name in REFUSED), ["--api_key", ""]], ids=str)
+@pytest.mark.parametrize(
+    "words",
+    [*([f"--{name}", "utf-8" if name == "encoding" else "true"] for name in REFUSED), ["--api_key", ""]],
+    ids=str,
+)
 def test_flags_are_refused_by_name(words, capsys):
     assert main(["serve", *words]) == 1
     assert capsys.readouterr().err.startswith(f"predictor: error: {words[0][2:]} ")

@@ -93,8 +93,8 @@ def test_only_the_end_of_a_cut_prompt_is_tokenized(naming, monkeypatch):
         naming.read(TextCompletion, prompt="a" * (1 << 20), src_length=1 << 30)
 
 
-@pytest.mark.parametrize("body", [{"add_special_tokens": True}, {"reasoning_effort": "none"}], ids=str)
-def test_a_field_is_refused_where_it_would_matter(naming, server, body):
+def test_a_field_is_refused_where_it_would_matter(naming, server):
+    body = {"add_special_tokens": True}
     with pytest.raises(ApiError, match=next(iter(body))):
         naming.read(ChatCompletion, messages=HELLO, **body)
     assert server.fetch("/v1/chat/completions", body | {"messages": HELLO, "max_tokens": 1}).status == 200

@@ -260,11 +260,14 @@ def test_fastdeploy_names_are_our_verifiers(server):
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 REFUSED = [
-    ("tools", {"tools": [{"type": "function", "function": {"name": "f"}}]}),
+    ("tools", {"tools": [{"type": "custom", "custom": {"name": "f"}}]}),
     ("tool_choice", {"tool_choice": "required"}),
-    ("response_format", {"response_format": {"type": "json_schema", "json_schema": {"name": "x"}}}),
-    ("grammar", {"grammar": 'root ::= "a"'}),
-    ("json_schema", {"json_schema": {}}),
+    (
+        "response_format.json_schema",
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "x"}}},
+    ),
+    ("grammar", {"grammar": "root ::= a"}),
+    ("json_schema", {"json_schema": {"type": "text"}}),
     ("bad_words", {"bad_words": ["a"]}),
     ("allowed_token_ids", {"allowed_token_ids": [5]}),
     ("include_stop_str_in_output", {"include_stop_str_in_output": True}),
@@ -318,7 +321,7 @@ REFUSED = [
     ("messages", {"messages": []}),
     ("messages", {"messages": [{"role": "user", "content": "a" * CONTEXT}]}),
     ("messages", {"messages": [{"role": "user", "content": "a" * 100 * CONTEXT}]}),
-    ("messages[0].role", {"messages": [{"role": "tool", "content": "a"}]}),
+    ("messages[0].role", {"messages": [{"role": "function", "content": "a"}]}),
     ("messages[0].content[0]", {"messages": IMAGE}),
 ]
 

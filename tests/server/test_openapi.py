@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from contextlib import closing
 
 import httpx
@@ -10,7 +11,7 @@ from jsonschema import Draft202012Validator
 from openapi_spec_validator import validate
 
 from predictor.server.errors import ApiError
-from predictor.server.field_names import LACKING, SAMPLER_ORDERS
+from predictor.server.field_names import EMPTY, LACKING, OF_CHATS, OFF_IF_EMPTY, SAMPLER_ORDERS, SETTING_OF
 from predictor.server.fields import Fields
 from predictor.server.llama_api import Completion, detokenize, tokenize
 from predictor.server.openai_api import ChatCompletion, TextCompletion
@@ -208,6 +209,11 @@ OF_THE_MODEL = (
     "but ids run from 0",
     "is empty, so there is nothing",
     "tokens alone; raise src_length",
+    "needs messages",
+    "is not valid GBNF",
+    "can't be used",
+    "there are no tools",
+    "has a tool call",
 )
 PARTS = [{"type": "text", "text": "a"}]
 STRUCTURES = {
@@ -229,11 +235,18 @@ STRUCTURES = {
 
 def is_forgiven(name, value):
     """What the server takes, though no client should send it."""
-    switches = ("ignore_eos", "temperature_last", "cache_prompt")
+    switches = (
+        "ignore_eos",
+        "temperature_last",
+        "cache_prompt",
+        "parallel_tool_calls",
+        "continue_final_message",
+    )
     return (
         (name in switches and value in (0, 1))
         or (name in ("stop", "stop_sequences", "n_cmpl", "stream_options") and not value)
-        or value in LACKING.get(name, ())  # in Python, True is 1
+        or value in LACKING.get(name, OF_CHATS.get(name, ()))  # in Python, True is 1
+        or (SETTING_OF.get(name) in OFF_IF_EMPTY and value in EMPTY)
     )
 
 
@@ -260,7 +273,7 @@ def test_it_takes_the_values_that_the_route_takes(document, front, path):
                 is_true = complaint or is_forgiven(name, value)
             if not is_true:
                 wrong.append((name, str(value)[:60], complaint))
-    assert wrong == []
+    assert wrong == [], "\n".join(map(str, wrong))
 
 
 def described_paths(schema, path=""):
@@ -283,7 +296,10 @@ def test_answers_fit_it_and_have_all_that_it_describes(server, document, path, s
         Draft202012Validator(document.request(path)).validate(body)
         shown.update(*map(key_paths, document.fetch(server, path, body)))
     described = set(described_paths(document.reply(path, 200, EVENTS if stream else JSON)))
-    assert {key for key in described if not key.startswith(".error")} == shown
+    # This model neither thinks nor calls tools: tests/clients has those replies.
+    assert {
+        key for key in described if not re.search(r"^\.error|\.(reasoning(_content)?$|tool_calls)", key)
+    } == shown
 
 
 def test_other_replies_fit_it_and_have_all_that_it_describes(server, document):

@@ -4,6 +4,7 @@ import pytest
 
 from predictor import Drafter, PredictorArgument
 from predictor.arguments import request_settings
+from predictor.engine.pipeline import Pipeline
 from predictor.runtime.runner import ModelRunner
 from predictor.server import worker as worker_module
 from predictor.server.channel import Unframer, Unreadable, framed
@@ -42,7 +43,7 @@ def test_a_request_that_fails_and_is_preempted_in_one_step(model):
     arguments = PredictorArgument(
         model_name_or_path=model, num_threads=1, batch_size=2, speculate_method=FailsAsTheCacheFills, **cache
     )
-    worker = Worker(arguments)
+    worker = Worker(Pipeline(arguments))
     assert worker.ready.total_blocks == 4
     settings = request_settings(arguments, {"max_length": 40, "ignore_eos": True})
     prompts = [EncodedPrompt([token] * 8, False) for token in (1, 2)]
@@ -59,7 +60,7 @@ def test_a_request_that_fails_and_is_preempted_in_one_step(model):
 def test_the_blocks_of_sliding_layers_are_counted_apart(tmp_path):
     model, used = write_sliding_model(tmp_path), []
     arguments = PredictorArgument(model_name_or_path=model, num_threads=1, kv_cache_memory=48 * 64 * 256)
-    worker = Worker(arguments)
+    worker = Worker(Pipeline(arguments))
     assert (worker.ready.total_blocks, worker.ready.window_blocks, worker.ready.context) == (35, 13, 35 * 64)
     settings = request_settings(arguments, {"max_length": 3, "ignore_eos": True})
     channel = Script(Submit(0, [EncodedPrompt([1] * 1000, False)], 1, settings, 0, [], False))
@@ -79,7 +80,9 @@ class TooLarge:
 
 
 def worker_for(model, **options):
-    return Worker(PredictorArgument(model_name_or_path=model, num_threads=1, batch_size=2, **options))
+    return Worker(
+        Pipeline(PredictorArgument(model_name_or_path=model, num_threads=1, batch_size=2, **options))
+    )
 
 
 def submit(key, token=1, choices=1, prediction=()):

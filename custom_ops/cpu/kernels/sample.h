@@ -1,5 +1,5 @@
-// All work across the vocabulary, for one row at a time: biases, penalties, temperature, top-k, min-p, top-p
-// and the keyed draw, in that order. Nothing here depends on how large a summary was asked for.
+// All work across the vocabulary, for one row at a time: biases, penalties, a mask, temperature, top-k,
+// min-p, top-p and the keyed draw, in that order. Nothing here depends on how large a summary was asked for.
 class RowSampler {
  public:
   RowSampler(const SampleJob& job, int row)
@@ -150,7 +150,17 @@ class RowSampler {
       }
     }
     ForEachToken(settings_.banned, [&](int token) { logits_[token] = -kInfinity; });
-    return has_penalty || settings_.banned.count > 0 || settings_.biased.count > 0;
+    if (settings_.mask) Mask();
+    return has_penalty || settings_.banned.count > 0 || settings_.biased.count > 0 || settings_.mask;
+  }
+
+  void Mask() {
+    const uint32_t* mask = job_.masks + static_cast<size_t>(settings_.mask - 1) * MaskWords(job_.vocabulary);
+    const Words bits = Splat<Words>(1u) << Words(LaneIndices());
+    for (int i = 0; i < job_.vocabulary; i += kLanes) {
+      const Words allowed = bits & (mask[i / 32] >> (i % 32));
+      Store(logits_ + i, allowed != 0 ? Load<Floats>(logits_ + i) : Splat<Floats>(-kInfinity));
+    }
   }
 
   // Sets `weights_` to the unnormalised probabilities, 0 where a filter removed the token.

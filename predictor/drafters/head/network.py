@@ -11,7 +11,7 @@ from predictor.graph.weights import Weights
 from predictor.model_loader.binding import bind
 from predictor.models.draft_head import HeadSizes, build_guesses, build_trunk
 from predictor.ops.interface import Ops
-from predictor.ops.operands import Matrix, MatrixShape, Sampling, Tensor
+from predictor.ops.operands import Matrix, MatrixShape, Sampling, Tensor, blank_masks
 from predictor.ops.program import Call, Program
 from predictor.ops.row_settings import RowSettings
 from predictor.runtime.hidden_states import HiddenStates, gathered
@@ -46,6 +46,7 @@ class HeadNetwork:
         self._token_of = np.append(vocabulary, -1).astype(np.float64)  # an unused entry's row is -1
         # The last output row takes its share of the probability, but is never listed.
         self._greedy = np.array([RowSettings(0, 0, 1, 0, 1, 0, 0, 0, 0, banned_count=1)], np.float64)
+        self._no_masks = ops.tensor(blank_masks(len(vocabulary) + 1))
         self._banned, self._no_biases = (
             ops.tensor(np.array([len(vocabulary)], np.int32)),
             ops.tensor(np.zeros(1)),
@@ -67,7 +68,7 @@ class HeadNetwork:
         ]
         settings = self._ops.tensor(self._greedy.repeat(len(pairs), 0))
         summary = self._ops.sample(
-            Sampling(logits, settings, self._banned, self._no_biases, self._top_count, 0)
+            Sampling(logits, settings, self._banned, self._no_biases, self._no_masks, self._top_count, 0)
         )
         entries: NDArray[Any] = summary.numpy()[:, : 1 + self._top_count]
         entries[..., TOKEN] = self._token_of[entries[..., TOKEN].astype(np.intp)]

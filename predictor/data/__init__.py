@@ -1,0 +1,1 @@
+"""Data files: their records, and the prompts and settings that those hold."""

@@ -1,0 +1,29 @@
+"""Finds the text that a data file's prompts begin alike with, which is all that is worth keeping of them."""
+
+import operator
+from collections import deque
+from collections.abc import Sequence
+from itertools import compress, count
+
+from predictor.engine.job import Job
+
+RECENT = 16  # prompts that a new one is compared with
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    differences = compress(count(), map(operator.ne, first, second))
+    return next(differences, min(len(first), len(second)))
+
+
+class Preambles:
+    def __init__(self) -> None:
+        self._recent: deque[Job] = deque(maxlen=RECENT)
+
+    def note(self, job: Job) -> None:
+        # The first can't know what will follow, and a lone one is little to keep.
+        job.preamble = 0 if self._recent else job.request.prompt_length
+        for other in self._recent:
+            length = shared_length(job.prompt.token_ids, other.prompt.token_ids)
+            for one in (job, other):
+                one.preamble = max(one.preamble or 0, length)
+        self._recent.append(job)

@@ -1,0 +1,1 @@
+"""Constrained output, on llguidance, which is loaded with the first grammar."""
