@@ -36,6 +36,7 @@ def main():
         tables = [
             stack.enter_context(prefilled(own, tokens[:start], len(tokens) + max(ROWS))) for own in runners
         ]
+        sizes = [len(table) * own.cache.block_bytes for own, table in zip(runners, tables, strict=True)]
         wide, narrow = (
             logprobs_of(own.logits([Feed(tokens[start:], start, table, scored=JUDGED)]))
             for own, table in zip(runners, tables, strict=True)
@@ -52,7 +53,7 @@ def main():
         passes = ", ".join(
             f"{rows} rows {1e3 * statistics.median(seconds[side, rows]):.1f} ms" for rows in ROWS
         )
-        print(f"{name}: {len(tables[side]) * runners[side].cache.block_bytes / 1e6:.0f} MB; {passes}")
+        print(f"{name}: {sizes[side] / 1e6:.0f} MB; {passes}")
 
 
 if __name__ == "__main__":
