@@ -43,6 +43,7 @@ from predictor.options.paddlenlp_flags import (
     PaddleNLPFlags,
     PaddleNLPModelFlags,
 )
+from predictor.options.rare_samplers import RareSamplers
 from predictor.options.verifier_aliases import VERIFIER_ALIASES, is_alias, meaning_of, without_alias
 
 MAX_TOKENS = 2**31 - 1  # positions and token ids are int32 in the ops
@@ -72,7 +73,7 @@ RESOURCES = Group("Resources", "speed")
 
 
 @dataclass(kw_only=True)
-class GenerationSettings(ShapeSettings):
+class GenerationSettings(RareSamplers, ShapeSettings):
     """The options that one request may set."""
 
     max_length: int = LENGTH.option(

@@ -22,10 +22,12 @@ def summarise(raw, settings, pool, biases, top_count):
     )
     logits, uses = raw.astype(np.float64), np.bincount(np.r_[output, path], minlength=len(raw))
     first_bias, late_temperature = settings[21:23]
-    logits[biased] = raw[biased] + biases[first_bias : first_bias + len(biased)]
+    gains, early = biases[first_bias : first_bias + len(biased)], len(biased) - settings.late_biases
+    logits[biased[:early]] = raw[biased[:early]] + gains[:early]
     seen = np.unique(np.r_[prompt, output, path])
     logits[seen] *= np.where(logits[seen] > 0, 1 / repetition, repetition)
     logits = (logits - presence * (uses > 0) - frequency * uses).astype(np.float32).astype(np.float64)
+    logits[biased[early:]] = np.float32(logits[biased[early:]] + gains[early:])
     logits[banned] = -np.inf
     if settings.mask:
         ids = np.arange(len(raw))
@@ -75,7 +77,9 @@ def check_sample(ops):
         summary = compared(ops, logits, settings, pool, biases, 3)
         assert_array_equal(sample(ops, logits[3:4], settings[3:4], pool, biases, 3)[0], summary[3])
         if vocabulary > 7:
-            masked = [own._replace(mask=(row + 1) % 3) for row, own in enumerate(settings)]
+            masked = [
+                own._replace(mask=(row + 1) % 3, late_biases=row % 4 // 2) for row, own in enumerate(settings)
+            ]
             compared(ops, logits, masked, pool, biases, 3)
     for spoilt in (np.nan, np.inf):
         logits[0, 600] = spoilt

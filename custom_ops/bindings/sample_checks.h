@@ -24,6 +24,7 @@ inline void CheckSettings(const RowSettings& row, int pool_size, int bias_count,
             "reaches past the tokens");
   }
   Require(Within(row.first_bias, 0, bias_count - row.biased.count), "settings", "reaches past the biases");
+  Require(Within(row.late_biases, 0, row.biased.count), "settings", "has too many late biases");
   Require(row.mask == 0 || Within(row.mask, 1, mask_count), "settings", "reaches past the masks");
   Require(row.asked.count + (row.wants_entropy != 0) <= asked_width, "settings",
           "asks for more tokens than asked_width");

@@ -23,7 +23,8 @@ struct RowSettings {
   double first_bias;
   // Unless 0, llama.cpp's order: min-p follows top-p, and what is kept is weighed again at this temperature.
   double late_temperature;
-  double mask;  // unless 0, which of the op's masks, from 1, has the tokens that the row may draw
+  double late_biases;  // how many of the last of `biased` gain theirs only after the penalties
+  double mask;         // unless 0, which of the op's masks, from 1, has the tokens that the row may draw
   // Unless 0, the summary's last entry is {-1, the entropy of the final distribution, that of the raw one}.
   double wants_entropy;
 };

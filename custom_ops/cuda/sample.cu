@@ -40,10 +40,15 @@ ON_DEVICE void ForEachIn(const SampleJob& job, const TokenSpan& span, const Visi
 // Biases, penalties and bans, which touch only the tokens that they name, and the mask.
 ON_DEVICE void Adjust(const SampleJob& job, const RowSettings& settings, float* logits, int* marks) {
   const double* biases = job.biases + static_cast<size_t>(settings.first_bias);
-  ForEachIn(job, settings.biased, [&](int token, int i) {
-    logits[token] = fminf(logits[token] + static_cast<float>(biases[i]), 1e30f);
-  });
-  __syncthreads();
+  const int early = static_cast<int>(settings.biased.count) - static_cast<int>(settings.late_biases);
+  auto bias = [&](bool is_late) {
+    ForEachIn(job, settings.biased, [&](int token, int i) {
+      if ((i >= early) == is_late)
+        logits[token] = fminf(logits[token] + static_cast<float>(biases[i]), 1e30f);
+    });
+    __syncthreads();
+  };
+  bias(false);
   if (IsPenalised(settings)) {
     auto for_each_seen = [&](const auto& visit) {
       ForEachIn(job, settings.prompt, [&](int token, int) { visit(token, false); });
@@ -63,6 +68,7 @@ ON_DEVICE void Adjust(const SampleJob& job, const RowSettings& settings, float* 
       logits[token] = static_cast<float>(Clamp(logit, -1e30, 1e30));
     });
   }
+  if (settings.late_biases != 0) bias(true);
   ForEachIn(job, settings.banned, [&](int token, int) { logits[token] = -INFINITY; });
   __syncthreads();
   if (settings.mask == 0) return;

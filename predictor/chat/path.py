@@ -57,9 +57,7 @@ class Chat:
         if continued and (text := continued[-1]["content"]):
             is_open, is_closed = text.rfind(opener) > text.rfind(closer), True
         else:
-            tokenizer, last = self._tokenizer, prompt.token_ids[-_TAIL:]
-            spelt = ((tokenizer.special_text(t) or "").encode() + tokenizer.token_bytes(t) for t in last)
-            tail = b"".join(spelt).rstrip()
+            tail = b"".join(map(self._tokenizer.spelt_bytes, prompt.token_ids[-_TAIL:])).rstrip()
             is_open, is_closed = tail.endswith(opener.encode()), tail.endswith(closer.encode())
         if is_closed and not is_open:
             return None

@@ -9,6 +9,7 @@ from predictor.engine.generation import Generation, Stats, thoughts_and_calls
 from predictor.engine.scoring import PromptScores
 from predictor.errors import PredictorError
 from predictor.grammar.constraint import Constraint
+from predictor.runtime.host_rows import advance_mirostat
 from predictor.runtime.row import Row
 from predictor.state.draft import Draft
 from predictor.state.long_rope import LongRope
@@ -135,6 +136,8 @@ class Job:
             top = row.raw_top_tokens[: self.top_logprob_count]
             self.top_logprobs.append([(other, row.raw_logprob(other)) for other in top])
         settings = self.request.settings
+        if settings.mirostat:
+            advance_mirostat(self.request, row.probability(token))
         may_stop = self.request.output_length >= settings.min_length
         if token in self._end_tokens or (
             may_stop and self._stream.is_stop_token(token, settings.stop_token_ids)

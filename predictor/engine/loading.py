@@ -71,7 +71,7 @@ class LoadedModel:
         )
         self.engine = Engine(
             runner,
-            Sampler(ops, vocabulary, self.end_tokens),
+            Sampler(ops, vocabulary, self.end_tokens, spell=self.tokenizer.spelt_bytes),
             Scheduler(runner.cache, arguments.batch_size, prefill_chunk_size),
             self.strategies.speculation(runners, self.tokenizer, self.end_tokens, checkpoint.config),
         )

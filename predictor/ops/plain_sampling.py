@@ -21,14 +21,19 @@ def _penalise(
     def uses(start: float, count: float) -> Tensor:
         return share(np.bincount(_span(pool, start, count), minlength=logits.shape[0]).astype(np.float64))
 
-    gains = np.zeros(logits.shape[0])
-    gains[_span(pool, row.biased_start, row.biased_count)] = _span(biases, row.first_bias, row.biased_count)
-    logits = (logits + share(gains)).astype("float32").astype("float64")
+    def biased(logits: Tensor, first: float, count: float) -> Tensor:
+        gains = np.zeros(logits.shape[0])
+        gains[_span(pool, row.biased_start + first, count)] = _span(biases, row.first_bias + first, count)
+        return (logits + share(gains)).astype("float32").astype("float64")
+
+    early = row.biased_count - row.late_biases
+    logits = biased(logits, 0, early)
     in_answer = uses(row.output_start, row.output_count) + uses(row.path_start, row.path_count)
     anywhere = in_answer + uses(row.prompt_start, row.prompt_count)
     scaled = paddle.where(logits > 0, logits / row.repetition_penalty, logits * row.repetition_penalty)
     logits = paddle.where(anywhere > 0, scaled, logits)
     logits = logits - row.presence_penalty * in_answer.clip(max=1) - row.frequency_penalty * in_answer
+    logits = biased(logits, early, row.late_biases) if row.late_biases else logits
     return logits.masked_fill(uses(row.banned_start, row.banned_count) > 0, -np.inf)
 
 

@@ -30,6 +30,7 @@ class RowSettings(NamedTuple):
     first_bias: int = 0
     # Unless 0, llama.cpp's order: min-p follows top-p, and what is kept is weighed again at this temperature.
     late_temperature: float = 0
+    late_biases: int = 0  # how many of the last biased tokens gain theirs only after the penalties
     mask: int = 0  # unless 0, which of the op's masks, from 1, has the tokens that the row may draw
     # Unless 0, the summary's last entry is (-1, the entropy of the final distribution, that of the raw one).
     wants_entropy: int = 0

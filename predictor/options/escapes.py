@@ -1,4 +1,4 @@
-"""Backslash escapes in a typed stop string or prompt template, where a line end is awkward to write."""
+"""Backslash escapes in a typed stop string and the like, where a line end is awkward to write."""
 
 import re
 
@@ -8,7 +8,11 @@ _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
 
 def as_meant(name: str, typed: str) -> str:
     """The option's value. The escapes are llama.cpp's, and as there, any other backslash stands."""
-    return _ESCAPE.sub(_character, typed) if name in ("stop", "prompt_template") else typed
+    return (
+        _ESCAPE.sub(_character, typed)
+        if name in ("stop", "dry_sequence_breakers", "prompt_template")
+        else typed
+    )
 
 
 def _character(escape: re.Match[str]) -> str:

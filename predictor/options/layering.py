@@ -9,7 +9,17 @@ from predictor.options.built_in import built_in_names
 from predictor.options.verifier_aliases import is_alias
 
 # Each with the value at which it asks for no sampling.
-SAMPLING_SETTINGS = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0}
+SAMPLING_SETTINGS = {
+    "temperature": 0,
+    "top_k": 0,
+    "top_p": 1,
+    "min_p": 0,
+    "typical_p": 1,
+    "xtc_probability": 0,
+    "mirostat": 0,
+    "dynatemp_range": 0,
+    "top_n_sigma": -1,
+}
 CONSTRAINTS = ("json_schema", "regex", "grammar", "choices")  # a request has one at most
 
 

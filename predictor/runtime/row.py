@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from predictor.errors import PredictorError
 from predictor.ops.noise import derive, noise_key, race_times, uniforms
+from predictor.runtime.candidates import OpFilters
 from predictor.runtime.hidden_states import HiddenStates
 from predictor.state.draft import Distribution
 
@@ -25,7 +26,7 @@ class Query(NamedTuple):
     tokens: tuple[int, ...] | None = ()  # None for all
     top_count: int = 1
     wants_entropy: bool = False
-    is_unfiltered: bool = False
+    filters: OpFilters | None = None  # in place of the request's
     key: tuple[int, int] | None = None  # of another draw
 
 
@@ -110,7 +111,7 @@ class Row:
         """
         if not self._is_adjusted:
             return math.exp(self.raw_logprob(token))
-        return float(self._look_up(Query((token,), is_unfiltered=True))[-1, PROBABILITY])
+        return float(self._look_up(Query((token,), filters=OpFilters()))[-1, PROBABILITY])
 
     @property
     def entropy(self) -> float:
@@ -262,7 +263,10 @@ class Rows(Sequence[Row]):
         look_up: Callable[[int, Query], NDArray[Any]],
         hidden: HiddenStates | None,
         unadjusted_from: float,
+        rewrite: Callable[[int, NDArray[Any], Query], NDArray[Any]] | None = None,
     ) -> None:
+        """`rewrite` is for a row's own entries, where the host has filters to add."""
+        self._rewrite = rewrite
         self.hidden = hidden  # if the runner taps any
         self.entries = entries  # [rows, entries, 3], as Ops.sample returns them
         self.top_count = top_count
@@ -285,9 +289,10 @@ class Rows(Sequence[Row]):
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
         if index not in self._made:
-            look_up = partial(self.look_up, range(len(self))[index])
+            row, entries = range(len(self))[index], self.entries[index]
+            look_up = partial(self.look_up, row)
             self._made[index] = Row(
-                self.entries[index],
+                self._rewrite(row, entries, Query(top_count=self.top_count)) if self._rewrite else entries,
                 self.top_count,
                 self._seed,
                 self._positions[0],

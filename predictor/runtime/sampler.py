@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import starmap
 from typing import Any, NamedTuple
@@ -14,7 +14,10 @@ from predictor.ops.interface import Ops
 from predictor.ops.noise import noise_key
 from predictor.ops.operands import Sampling, Tensor, blank_masks
 from predictor.ops.row_settings import RowSettings
+from predictor.runtime.candidates import OpFilters, first_fetch, needs_host
+from predictor.runtime.dry import Dry
 from predictor.runtime.hidden_states import HiddenStates
+from predictor.runtime.host_rows import HostFilters
 from predictor.runtime.row import Query, Rows, step_key
 from predictor.state.draft import Draft
 from predictor.state.request import Request
@@ -36,12 +39,25 @@ class _Table(NamedTuple):
         self.tokens.extend(tokens)
         return len(self.tokens) - len(tokens), len(tokens)
 
+    def biased(self, *biases: Mapping[int, float]) -> tuple[int, int, int]:
+        """The span of their tokens, and where their values begin."""
+        first = len(self.biases)
+        for own in biases:
+            self.biases.extend(own.values())
+        return *self.span([token for own in biases for token in own]), first
+
 
 class Sampler:
     def __init__(
-        self, ops: Ops, vocabulary: int, end_tokens: Collection[int], usable: int | None = None
+        self,
+        ops: Ops,
+        vocabulary: int,
+        end_tokens: Collection[int],
+        usable: int | None = None,
+        spell: Callable[[int], bytes] | None = None,
     ) -> None:
-        """Tokens from `usable` on are never drawn."""
+        """Tokens from `usable` on are never drawn. The rarer samplers need `spell`, for a token's text."""
+        self._spell = spell
         self._ops = ops
         self._vocabulary = vocabulary
         self._no_biases = ops.tensor(np.zeros(1))
@@ -67,21 +83,30 @@ class Sampler:
         a drafter's noise in place of plain decoding's; a draft that has all its rows is then emitted text.
         `hidden` has a row for each row of the logits, and is handed on.
         """
-        most = min(max(top_counts), self._vocabulary)
+        firsts = [
+            first_fetch(request.settings) if self._spell and needs_host(request.settings) else None
+            for request, _ in drafts
+        ]
+        most = min(max(*top_counts, *(first[1] for first in firsts if first), 1), self._vocabulary)
         table = _Table([], [*self._bans, 0], [0.0], [])  # an op takes no empty tensor
         positions = []
         for index, (request, draft) in enumerate(drafts):
             skipped = len(draft) + 1 - counts[index] if counts else 0
             positions.append(self._add_lines(request, draft, skipped, stream, table))
+            if head := firsts[index]:
+                count = len(positions[-1])
+                table.lines[-count:] = [_with_filters(line, head[0]) for line in table.lines[-count:]]
         summary = self._summarise(logits, table, most)
         rows, first = [], 0
-        for (request, _), own, top_count in zip(drafts, positions, top_counts, strict=True):
+        for (request, draft), own, top_count, head in zip(drafts, positions, top_counts, firsts, strict=True):
             entries = summary[first : first + len(own)]
+            tops = entries[:, 1 : 1 + most]
             if top_count < most:  # what a plug-in sees must not depend on the batch
                 entries = np.delete(
                     entries, np.r_[1 + top_count : 1 + most, 1 + most + top_count : 1 + 2 * most], 1
                 )
-            look_up = partial(self._look_up, logits, table, first)
+            look_up: Any = partial(self._look_up, logits, table, first)
+            host = HostFilters(request, draft, own, look_up, self._vocabulary, tops) if head else None
             states = hidden and hidden.part(first, len(own))
             rows.append(
                 Rows(
@@ -89,9 +114,10 @@ class Sampler:
                     min(top_count, most),
                     request.seed,
                     own,
-                    look_up,
+                    host.look_up if host else look_up,
                     states,
                     self._unadjusted_from(request),
+                    host.rewritten if host else None,
                 )
             )
             first += len(own)
@@ -101,7 +127,9 @@ class Sampler:
         """The first output position from which nothing changes a logit."""
         own = request.settings
         is_penalised = (own.repetition_penalty, own.presence_penalty, own.frequency_penalty) != (1, 0, 0)
-        is_adjusted = is_penalised or own.logit_bias or self._always_banned or request.masking
+        is_adjusted = (
+            is_penalised or own.dry_multiplier or own.logit_bias or self._always_banned or request.masking
+        )
         return math.inf if is_adjusted else own.min_length
 
     def _add_lines(
@@ -114,9 +142,11 @@ class Sampler:
             (0, 0) if is_greedy else (1, own.temperature) if own.temperature_last else (own.temperature, 0)
         )
         penalties = (own.repetition_penalty, own.presence_penalty, own.frequency_penalty)
+        dry = Dry(own, request.tokens, self._spell) if own.dry_multiplier and self._spell else None
+        if own.mirostat and not is_greedy:
+            penalties, dry = (1, 0, 0), None
         shared = (temperatures[0], own.top_k, own.top_p, own.min_p, *penalties)
-        last = (*span(list(own.logit_bias)), len(table.biases), temperatures[1])
-        table.biases.extend(own.logit_bias.values())
+        usual = (*table.biased(own.logit_bias), temperatures[1], 0)
         counted = None if penalties == (1, 0, 0) else _counted_spans(request, draft, table)
         positions = [request.output_length]
         children: list[list[int]] = [[]]
@@ -131,6 +161,8 @@ class Sampler:
         masks = request.masking and request.masking.masks(request.output_length, draft, skipped)
         for row in range(skipped, len(positions)):
             mask = self._add_mask(masks[row - skipped], table) if masks else 0
+            late = dry and dry.biases([draft.tokens[node] for node in draft.paths[row - 1]] if row else ())
+            last = (*table.biased(own.logit_bias, late), temperatures[1], len(late)) if late else usual
             history = counted[row] if counted else (0, 0, 0, 0, 0, 0)
             banned = len(self._bans) if positions[row] < own.min_length else self._always_banned
             table.lines.append(
@@ -176,8 +208,8 @@ class Sampler:
         line = RowSettings(*own)._replace(
             asked_start=len(table.tokens), asked_count=len(asked), wants_entropy=query.wants_entropy
         )
-        if query.is_unfiltered:
-            line = line._replace(temperature=1, top_k=0, top_p=1, min_p=0, late_temperature=0)
+        if query.filters:
+            line = _with_filters(line, query.filters)
         if query.key:
             line = line._replace(key_low=query.key[0], key_high=query.key[1])
         masks = table.masks[line.mask - 1 : line.mask] if line.mask else []
@@ -189,6 +221,11 @@ class Sampler:
             alone, _Table([line], tokens, table.biases, masks), top_count
         )[0]
         return entries
+
+
+def _with_filters(line: Any, filters: OpFilters) -> RowSettings:
+    """Only min-p makes the order matter."""
+    return RowSettings(*line)._replace(**filters._asdict(), late_temperature=float(filters.min_p > 0))
 
 
 def _keys(seed: int, positions: Sequence[int], skipped: int, stream: int) -> dict[int, tuple[int, int]]:

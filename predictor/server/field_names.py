@@ -64,6 +64,15 @@ SAMPLER_ORDERS = {  # by temperature_last
     False: ["penalties", "temperature", "top_k", "min_p", "top_p"],
 }
 
+# Those of llama.cpp's samplers that only its order has, with the setting that turns each on.
+RARE_SAMPLERS = {
+    "dry": "dry_multiplier",
+    "top_n_sigma": "top_n_sigma",
+    "typ_p": "typical_p",
+    "xtc": "xtc_probability",
+}
+WHOLE_ORDER = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
+
 # Fields that would change the answer, each with the values at which it does not. So does null.
 _NOTHING: tuple[Any, ...] = ("", [], {})
 LACKING: dict[str, tuple[Any, ...]] = {
@@ -86,16 +95,9 @@ LACKING: dict[str, tuple[Any, ...]] = {
     "prompt_embeds": (),
     "documents": _NOTHING,
     "lora": _NOTHING,
-    "typical_p": (1,),
     "tfs_z": (1,),
     "top_a": (0,),
-    "top_n_sigma": (-1, 0),
-    "mirostat": (0,),
-    "dynatemp_range": (0,),
-    "xtc_probability": (0,),
-    "dry_multiplier": (0,),
     "adaptive_target": (-1,),
-    "min_keep": (0, 1),
     "n_indent": (0,),
     "t_max_predict_ms": (-1, 0),
     "post_sampling_probs": (False,),

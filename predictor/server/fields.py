@@ -29,10 +29,12 @@ from predictor.server.field_names import (
     LACKING,
     OF_CHATS,
     OFF_IF_EMPTY,
+    RARE_SAMPLERS,
     SAMPLER_ORDERS,
     SETTING_OF,
     SPECIAL_VALUES,
     START_UP_ONLY,
+    WHOLE_ORDER,
     WRAPPED_SEEDS,
 )
 from predictor.server.route_fields import LONGEST_SALT, MOST_CHOICES, Field
@@ -45,6 +47,7 @@ BIASES = cast(TokenBiases, REQUEST_OPTIONS["logit_bias"].kind)
 LONGEST_BIASED_TEXT = 256
 
 _TAKE_TEXT = (
+    "dry_sequence_breakers",
     "stop",
     "decode_strategy",
     "speculate_verify_strategy",
@@ -202,6 +205,8 @@ class Fields:
             raise ApiError(400, str(error), "speculate_verify_strategy") from None
         with self.naming_settings():
             settings = request_settings(shared, own)
+        if "samplers" in self._values:
+            _require_whole_order(self._values["samplers"], settings)
         texts.require_known("logit_bias", settings.logit_bias)
         texts.require_known("stop_token_ids", settings.stop_token_ids)
         try:
@@ -256,7 +261,7 @@ def _whole(value: Any) -> Any:
 
 def _translated(field: str, setting: str, value: Any) -> Any:
     """The protocols' special values, as ours. None leaves the setting alone."""
-    if setting == "stop":
+    if setting in ("stop", "dry_sequence_breakers"):
         return [text for text in value if text != ""] if isinstance(value, list) else value or []
     if type(value) is not int:
         return value
@@ -288,13 +293,23 @@ def _biases(value: object, texts: Texts) -> dict[int, Any]:
 
 
 def _puts_temperature_last(samplers: object) -> bool:
-    """Samplers that we lack may be listed: without their own fields, which we refuse, they do nothing."""
+    """Other samplers may be listed: without their own fields they do nothing."""
     if isinstance(samplers, list):
         for is_last, order in SAMPLER_ORDERS.items():
             if [name for name in samplers if name in order] == order:
                 return is_last
     orders = " or ".join(map(json.dumps, SAMPLER_ORDERS.values()))
     raise bad_field("samplers", f"must keep the order {orders}")
+
+
+def _require_whole_order(samplers: list[object], settings: GenerationSettings) -> None:
+    """In llama.cpp, one that is not listed does nothing, and one that is moved does something else."""
+    on = [
+        name for name, own in RARE_SAMPLERS.items() if getattr(settings, own) != REQUEST_OPTIONS[own].default
+    ]
+    wanted = [name for name in WHOLE_ORDER if name in on or name not in RARE_SAMPLERS]
+    if on and [name for name in samplers if name in wanted] != wanted:
+        raise bad_field("samplers", f"must keep the order {json.dumps(wanted)}, as {on[0]} is on")
 
 
 def _require_room_for_least(least: int, longest: int, spelt: Mapping[str, str]) -> None:

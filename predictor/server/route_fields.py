@@ -77,7 +77,7 @@ SAMPLERS = Field(
     "samplers",
     array(STRING),
     f"Sets temperature_last. It must keep the order {' or '.join(map(str, SAMPLER_ORDERS.values()))}; "
-    "other names have no effect.",
+    "any other sampler that is on must stand where llama.cpp has it.",
 )
 DO_SAMPLE = Field("do_sample", Boolean(), "Sets decode_strategy to sampling, or else to greedy_search.")
 ADD_SPECIAL_TOKENS = Field(

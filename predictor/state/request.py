@@ -42,6 +42,11 @@ class Request:
 
     :meta private:
     """
+    mirostat_mu: float | None = field(default=None, metadata={"private": True})
+    """Mirostat's state, once it has moved.
+
+    :meta private:
+    """
 
     @property
     def output_length(self) -> int:

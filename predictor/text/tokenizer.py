@@ -136,6 +136,10 @@ class Tokenizer:
         """What the token adds to an answer: nothing, if it is special."""
         return self._token_bytes[token] or b""
 
+    def spelt_bytes(self, token: int) -> bytes:
+        """The same, but a special token is spelt out."""
+        return self.token_bytes(token) or (self.special_text(token) or "").encode()
+
     def token_id(self, spelling: str) -> int | None:
         token: int | None = self._backend.token_to_id(spelling)
         return token

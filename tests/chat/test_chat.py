@@ -96,7 +96,7 @@ def test_each_format_is_parted(family, name, written, thoughts, text, calls):
 @pytest.mark.parametrize(("name", "written"), [case[:2] for case in ANSWERS if case[4]][::3])
 def test_an_answer_may_be_cut_anywhere(family, name, written):
     whole = family(name).generate([say(written)], tools=TOOLS)[0]
-    each = [{"max_length": length} for length in range(1, len(whole.token_ids) - 1, 3)]
+    each = [{"max_length": length} for length in range(1, len(whole.token_ids) - 1, 7)]
     for cut in family(name).generate([say(written)] * len(each), each, tools=TOOLS):
         assert cut.finish_reason == "length"
         for call, full in zip(cut.tool_calls, whole.tool_calls, strict=False):

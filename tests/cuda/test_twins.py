@@ -123,7 +123,7 @@ def test_sample(both):
     filters = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 9, 0.8, 0), (1.5, 100, 0.95, 0.01), (1, 0, 0, 0)]
     spans = (0, 20, 20, 30, 50, 2, 52, 3, 55, 2, 57, 2, 1)
     settings = [
-        RowSettings(*own, 1.2, 0.3, 0.1, row, 7, *spans, 0.5 * (row % 2), row % 3)
+        RowSettings(*own, 1.2, 0.3, 0.1, row, 7, *spans, 0.5 * (row % 2), row // 2, row % 3)
         for row, own in enumerate(filters)
     ]
     pool = np.random.default_rng(0).integers(0, 700, 60, np.int32)

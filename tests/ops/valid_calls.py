@@ -263,6 +263,7 @@ def row_settings(random, pool_size):
         key_low=random.getrandbits(32),
         key_high=2**32 - 1,
         wants_entropy=random.random() < 0.5 and spans["asked_count"] < pool_size,
+        late_biases=random.randint(0, spans["biased_count"]),
         mask=random.randint(0, 2),
         first_bias=pool_size - spans["biased_count"],
         **spans,

@@ -244,7 +244,10 @@ def is_forgiven(name, value):
     )
     return (
         (name in switches and value in (0, 1))
-        or (name in ("stop", "stop_sequences", "n_cmpl", "stream_options") and not value)
+        or (
+            name in ("stop", "stop_sequences", "dry_sequence_breakers", "n_cmpl", "stream_options")
+            and not value
+        )
         or value in LACKING.get(name, OF_CHATS.get(name, ()))  # in Python, True is 1
         or (SETTING_OF.get(name) in OFF_IF_EMPTY and value in EMPTY)
     )

@@ -124,10 +124,9 @@ class RowSampler {
 
   // True if any logit may have changed.
   bool Penalise() {
-    const double* bias = job_.biases + static_cast<size_t>(settings_.first_bias);
-    ForEachToken(settings_.biased, [&](int token) {
-      logits_[token] = std::min(logits_[token] + static_cast<float>(*bias++), 1e30f);
-    });
+    const int biased = static_cast<int>(settings_.biased.count);
+    const int early = biased - static_cast<int>(settings_.late_biases);
+    Bias(0, early);
     const bool has_penalty = settings_.repetition_penalty != 1 || settings_.presence_penalty != 0 ||
                              settings_.frequency_penalty != 0;
     if (has_penalty) {
@@ -149,9 +148,18 @@ class RowSampler {
         });
       }
     }
+    Bias(early, biased);
     ForEachToken(settings_.banned, [&](int token) { logits_[token] = -kInfinity; });
     if (settings_.mask) Mask();
     return has_penalty || settings_.banned.count > 0 || settings_.biased.count > 0 || settings_.mask;
+  }
+
+  void Bias(int first, int end) {
+    const int32_t* tokens = job_.tokens + static_cast<size_t>(settings_.biased.start);
+    const double* biases = job_.biases + static_cast<size_t>(settings_.first_bias);
+    for (int i = first; i < end; ++i) {
+      logits_[tokens[i]] = std::min(logits_[tokens[i]] + static_cast<float>(biases[i]), 1e30f);
+    }
   }
 
   void Mask() {
