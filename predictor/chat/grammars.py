@@ -39,14 +39,8 @@ def bare_arguments(function: Function, is_forced: bool) -> dict[str, bool]:
 
 def _parameters(function: Function) -> dict[str, Any]:
     given: dict[str, Any] = {"type": "object"} | (function.get("parameters") or {"properties": {}})
-    if given.get("properties") == {} and not given.keys() & {
-        "required",
-        "minProperties",
-        "$ref",
-        "anyOf",
-        "allOf",
-        "oneOf",
-    }:
+    needs_keys = given.get("required") or given.keys() & {"minProperties", "$ref", "anyOf", "allOf", "oneOf"}
+    if given.get("properties") == {} and not needs_keys:
         given.setdefault("additionalProperties", False)
     return given
 

@@ -153,6 +153,22 @@ def test_only_a_strict_call_is_held_to_its_schema_when_it_is_free(family, strict
     assert (calls_of(result)[0][1]["colour"] == "blue") == is_kept
 
 
+@pytest.mark.parametrize(
+    ("keywords", "arguments"),
+    [
+        ({}, {}),
+        ({"required": []}, {}),
+        ({"required": ["a"]}, {"a": 1}),
+        ({"required": [], "additionalProperties": True}, {"a": 1}),
+    ],
+)
+def test_a_forced_call_makes_up_no_arguments_for_a_tool_without_any(family, keywords, arguments):
+    tools = [{"name": "ring", "parameters": {"type": "object", "properties": {}, **keywords}}]
+    written = '<tool_call>\n{"name": "ring", "arguments": {"a": 1}}\n</tool_call>'
+    result = family("qwen3").generate([say(written)], tools=tools, tool_choice={"name": "ring"})[0]
+    assert calls_of(result) == [("ring", arguments)]
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_template_is_told_of_tools_calls_and_results(family, name):
     call = {
