@@ -1,4 +1,4 @@
-"""The one exception that bad input raises."""
+"""The exceptions that bad input raises."""
 
 
 class PredictorError(ValueError):
@@ -6,3 +6,11 @@ class PredictorError(ValueError):
 
     def __str__(self) -> str:
         return super().__str__().replace("\n", "\\n")  # a quoted name or path may hold a line break
+
+
+class BadSetting(PredictorError):
+    """Lies in one setting, which the server names as its client spelt it."""
+
+    def __init__(self, message: str, setting: str = "") -> None:
+        super().__init__(message)
+        self.setting = setting

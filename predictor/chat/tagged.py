@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from predictor.grammar.definition import BadGrammar
+from predictor.errors import BadSetting
 
 Schema = dict[str, Any]
 
@@ -37,7 +37,7 @@ def properties_of(function: Mapping[str, Any], root: Schema) -> tuple[Schema, li
     ]
     if unheeded and function.get("strict"):
         cause = f"this model writes only the listed properties, so {min(unheeded):.80} can't be enforced"
-        raise BadGrammar(f"tools ({function['name']}) at # can't be used ({cause}); change it", "tools")
+        raise BadSetting(f"tools ({function['name']}) at # can't be used ({cause}); change it", "tools")
     return listed, required
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from predictor.arguments import REQUEST_OPTIONS, SEEDS, PredictorArgument
 from predictor.data.template import PromptTemplate
 from predictor.errors import PredictorError
-from predictor.files.json_values import json_pieces
+from predictor.files.json_values import is_deeper_than, json_pieces
 from predictor.options.declaration import options_of, refuse_unknown
 from predictor.options.kinds import Integer, is_unicode
 from predictor.text.prompt import as_messages
@@ -52,7 +52,8 @@ class Example:
 def example_of(line: int, record: object, template: PromptTemplate | None = None) -> Example:
     if not isinstance(record, dict):
         raise PredictorError(f"not a JSON object; {SHAPE}")
-    _refuse_deep_nesting(record)
+    if is_deeper_than(record, MAX_RECORD_DEPTH):
+        raise PredictorError(TOO_DEEP)
     keys = {str(key).strip().lower(): key for key in reversed(record)} | {key: key for key in record}
     source = next((name for name in SOURCE_KEYS if name in keys), None)
     if template:
@@ -107,16 +108,6 @@ def _messages(value: object) -> list[dict[str, Any]]:
     if not isinstance(value, list):
         raise PredictorError('"messages" must be a list of role/content messages')
     return as_messages(value)
-
-
-def _refuse_deep_nesting(record: dict[str, Any]) -> None:
-    level: list[Any] = [record]
-    for _ in range(MAX_RECORD_DEPTH):
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if isinstance(child, dict | list)]
-        if not level:
-            return
-    raise PredictorError(TOO_DEEP)
 
 
 def _prompt(key: str, src: object, tgt: object) -> str | list[dict[str, Any]]:

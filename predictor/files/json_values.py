@@ -64,6 +64,16 @@ def json_pieces(value: object) -> Iterator[str]:
         yield _encode(value)
 
 
+def is_deeper_than(value: object, most_levels: int) -> bool:
+    """Counts objects and arrays, level by level so that no depth overflows the stack."""
+    level = [value]
+    for _ in range(most_levels + 1):
+        if not (nodes := [node for node in level if isinstance(node, dict | list)]):
+            return False
+        level = [child for node in nodes for child in (node.values() if isinstance(node, dict) else node)]
+    return True
+
+
 def is_spelt_alike(first: object, second: object) -> bool:
     """Stricter than ==, for which true is 1, and long numbers differ only in their first digits."""
     if type(first) is not type(second) or first != second:

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from predictor.errors import BadSetting
 from predictor.grammar.constraint import Constraint, brief
-from predictor.grammar.definition import BadGrammar, Grammar, Subgrammar, as_text
+from predictor.grammar.definition import Grammar, Subgrammar, as_text
 from predictor.grammar.schemas import faulty_place, subschemas
 from predictor.grammar.vocabulary import Vocabulary
 from predictor.options.answer_shape import LONGEST_PATTERN
@@ -35,21 +36,21 @@ class Compiler:
         return Vocabulary(self._tokenizer, self._size, self._special)
 
     def constraint(self, grammar: Grammar, end_tokens: Collection[int] = ()) -> Constraint:
-        """Raises BadGrammar. `end_tokens` are allowed wherever the text may end."""
+        """Raises BadSetting. `end_tokens` are allowed wherever the text may end."""
         setting = grammar[-1].setting
         for part in grammar:
             _refuse_unusable(part)
         text = as_text(grammar)
         if len(text) > LONGEST_GRAMMAR:
             size = f"{len(text)} characters, and the limit is {LONGEST_GRAMMAR}"
-            raise BadGrammar(f"{setting} makes a grammar of {size}; shorten it", setting)
+            raise BadSetting(f"{setting} makes a grammar of {size}; shorten it", setting)
         if (matcher := self._matcher(text)).is_error():
             raise self._blame(grammar, matcher.get_error())
         ends = np.array([token for token in end_tokens if 0 <= token < self._size], np.int64)
         constraint = Constraint(matcher, lambda: self._matcher(text), self._vocabulary, ends)
         if constraint.is_complete(constraint.place) or constraint.place.fault:
             cause = constraint.place.fault or "it allows no text"
-            raise BadGrammar(f"{setting} can't be used ({cause}); change it", setting)
+            raise BadSetting(f"{setting} can't be used ({cause}); change it", setting)
         return constraint
 
     def _matcher(self, text: str) -> Any:
@@ -60,7 +61,7 @@ class Compiler:
             len(text) * _STACK_FOR_A_CHARACTER, lambda: LLMatcher(native, text, log_level=0, limits=limits)
         )
 
-    def _blame(self, grammar: Grammar, error: str) -> BadGrammar:
+    def _blame(self, grammar: Grammar, error: str) -> BadSetting:
         def error_of(part: Subgrammar) -> str:
             return str(self._matcher(as_text([part])).get_error())
 
@@ -71,7 +72,7 @@ class Compiler:
             error = error_of(whole := part)
             pointer = faulty_place(part.body, lambda body: error_of(whole._replace(body=body)))
             part = part._replace(place=f"{part.place} at {pointer:.200}")
-        return BadGrammar(
+        return BadSetting(
             f"{part.setting}{part.place} can't be used ({brief(error)}); change it", part.setting
         )
 
@@ -81,9 +82,9 @@ def _refuse_unusable(part: Subgrammar) -> None:
     if isinstance(part.body, dict):
         if excess := _excess(part.body):
             pointer = faulty_place(part.body, _excess)
-            raise BadGrammar(f"{where} at {pointer:.200} has {excess}; shorten it", part.setting)
+            raise BadSetting(f"{where} at {pointer:.200} has {excess}; shorten it", part.setting)
     elif found := _NO_ROLLBACK.search(part.body):
-        raise BadGrammar(
+        raise BadSetting(
             f"{where} has a rule with {found[1]}=, which is not supported; remove it", part.setting
         )
 

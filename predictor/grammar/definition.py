@@ -4,15 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from predictor.errors import PredictorError
+from predictor.errors import BadSetting
 from predictor.grammar.schemas import prepared
 from predictor.options.answer_shape import ShapeSettings
-
-
-class BadGrammar(PredictorError):
-    def __init__(self, message: str, setting: str = "") -> None:
-        super().__init__(message)
-        self.setting = setting
 
 
 class Subgrammar(NamedTuple):
@@ -56,5 +50,5 @@ def answer_grammar(settings: ShapeSettings) -> Subgrammar | None:
         except Exception as error:  # it raises no narrower kind
             cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
             message = f"grammar is not valid GBNF ({' '.join(cause.split()):.300}); mend it"
-            raise BadGrammar(message, "grammar") from None
+            raise BadSetting(message, "grammar") from None
     return None

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from predictor.errors import PredictorError
+from predictor.errors import BadSetting
 from predictor.options.declaration import CheckedOptions, Group
 from predictor.options.kinds import Boolean, Choice, Strings, Text
 from predictor.options.layering import CONSTRAINTS
@@ -18,14 +18,6 @@ LONGEST_PATTERN = 8192
 STRUCTURE = Group("Constrained output", "answer")
 CHAT = Group("Chat", "answer")
 _TEMPLATES_OWN = ("messages", "tools", "add_generation_prompt")
-
-
-class Conflict(PredictorError):
-    """Settings that are each valid, and don't go together."""
-
-    def __init__(self, message: str, setting: str = "") -> None:
-        super().__init__(message)
-        self.setting = setting
 
 
 @dataclass(kw_only=True)
@@ -73,20 +65,22 @@ class ShapeSettings(CheckedOptions):
 
     def __post_init__(self) -> None:
         if len(given := [name for name in CONSTRAINTS if getattr(self, name) not in (None, ())]) > 1:
-            raise Conflict(f"{given[0]} and {given[1]} each constrain the answer; leave one out", given[1])
+            raise BadSetting(f"{given[0]} and {given[1]} each constrain the answer; leave one out", given[1])
         if taken := [name for name in _TEMPLATES_OWN if name in self.chat_template_kwargs]:
-            raise Conflict(f"chat_template_kwargs can't set {taken[0]}; leave it out", "chat_template_kwargs")
+            raise BadSetting(
+                f"chat_template_kwargs can't set {taken[0]}; leave it out", "chat_template_kwargs"
+            )
 
 
 def offered_tools(settings: ShapeSettings) -> list[dict[str, Any]]:
     """The functions that this answer may call."""
     choice, functions = settings.tool_choice, [tool["function"] for tool in settings.tools]
     if choice == "required" and not functions:
-        raise Conflict("tool_choice is required, but there are no tools; give some", "tool_choice")
+        raise BadSetting("tool_choice is required, but there are no tools; give some", "tool_choice")
     if isinstance(choice, str):
         return [] if choice == "none" else functions
     if named := [function for function in functions if function["name"] == choice["name"]]:
         return named
-    raise Conflict(
+    raise BadSetting(
         f"tool_choice names {choice['name']!r:.80}, which is not among the tools; add it", "tool_choice"
     )

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from predictor.files.json_values import is_deeper_than
 from predictor.options.kinds import Flaw, Text, is_unicode
 
 MOST_DEPTH = 64
@@ -30,12 +31,9 @@ def plain_json(value: object, longest: int) -> Any:
         raise Flaw(f"has {len(text)} characters, and the limit is {longest}; shorten it")
     if not is_unicode(text):
         raise Flaw("holds half of a surrogate pair; remove it")
-    level = [copy := json.loads(text)]
-    for _ in range(MOST_DEPTH + 1):
-        if not (level := [node for node in level if isinstance(node, dict | list)]):
-            return copy
-        level = [child for node in level for child in (node.values() if isinstance(node, dict) else node)]
-    raise Flaw(f"is nested over {MOST_DEPTH} levels deep; flatten it")
+    if is_deeper_than(copy := json.loads(text), MOST_DEPTH):
+        raise Flaw(f"is nested over {MOST_DEPTH} levels deep; flatten it")
+    return copy
 
 
 @dataclass(frozen=True)

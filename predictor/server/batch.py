@@ -4,7 +4,6 @@ import json
 from collections.abc import Generator, Iterable
 from typing import NamedTuple
 
-from predictor.arguments import with_model_defaults
 from predictor.engine.generation import Generation
 from predictor.engine.pipeline import Pipeline
 from predictor.server import openai_api, responses_api
@@ -35,12 +34,7 @@ class Batch:
     def __init__(self, pipeline: Pipeline) -> None:
         self._worker = Worker(pipeline)
         self._texts = Texts(self._worker.ready)
-        left = {
-            name: value
-            for name, value in OPENAI_DEFAULTS.items()
-            if name not in self._texts.settings_of_model
-        }
-        self.arguments = with_model_defaults(pipeline.arguments, left)
+        self.arguments = self._texts.with_defaults(pipeline.arguments, OPENAI_DEFAULTS)
         """What its requests start from."""
 
     def replies(self, requests: Iterable[tuple[int, Json]]) -> Generator[tuple[int, Reply], None, None]:

@@ -45,18 +45,19 @@ WRAPPED_SEEDS = range(-(2**63), 2**64)  # any signed or unsigned 64 bits, which 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 LACKING_IN_MESSAGES = ("function_call", "audio")
 
+EMPTY: tuple[Any, ...] = ("", [], {})
+
 # Settings that only a conversation has, each with the values that other routes let pass.
 OF_CHATS: dict[str, tuple[Any, ...]] = {
-    "tools": ("", [], {}),
+    "tools": EMPTY,
     "tool_choice": ("none", "auto"),
-    "system_prompt": ("", [], {}),
-    "chat_template_kwargs": ("", [], {}),
+    "system_prompt": EMPTY,
+    "chat_template_kwargs": EMPTY,
     "reasoning_effort": ("none",),
     "continue_final_message": (False,),
     "add_generation_prompt": (True,),
 }
 # Settings that clients send empty to mean none.
-EMPTY: tuple[Any, ...] = ("", [], {})
 OFF_IF_EMPTY = ("regex", "grammar", "choices", "tools", "system_prompt", "chat_template_kwargs")
 
 SAMPLER_ORDERS = {  # by temperature_last
@@ -74,49 +75,48 @@ RARE_SAMPLERS = {
 WHOLE_ORDER = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
 
 # Fields that would change the answer, each with the values at which it does not. So does null.
-_NOTHING: tuple[Any, ...] = ("", [], {})
 LACKING: dict[str, tuple[Any, ...]] = {
-    "functions": _NOTHING,
+    "functions": EMPTY,
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "audio": (),
-    "image_data": _NOTHING,
+    "image_data": EMPTY,
     "web_search_options": (),
     "verbosity": ("medium",),
-    "suffix": _NOTHING,
+    "suffix": EMPTY,
     "best_of": (1,),
     "use_beam_search": (False,),
-    "bad_words": _NOTHING,
+    "bad_words": EMPTY,
     "allowed_token_ids": (),
-    "logits_processors": _NOTHING,
+    "logits_processors": EMPTY,
     "include_stop_str_in_output": (False,),
     "skip_special_tokens": (True,),
     "truncate_prompt_tokens": (),
     "prompt_embeds": (),
-    "documents": _NOTHING,
-    "lora": _NOTHING,
+    "documents": EMPTY,
+    "lora": EMPTY,
     "tfs_z": (1,),
     "top_a": (0,),
     "adaptive_target": (-1,),
     "n_indent": (0,),
     "t_max_predict_ms": (-1, 0),
     "post_sampling_probs": (False,),
-    "response_fields": _NOTHING,
+    "response_fields": EMPTY,
     "parse_special": (True,),
     "grammar_lazy": (False,),
     "reasoning_format": ("auto", "deepseek"),
     # vLLM's and SGLang's
-    "guided_whitespace_pattern": _NOTHING,
+    "guided_whitespace_pattern": EMPTY,
     "include_reasoning": (True,),
     "prompt_logprobs": (),
-    "logprob_token_ids": _NOTHING,
+    "logprob_token_ids": EMPTY,
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
-    "repetition_detection": _NOTHING,
+    "repetition_detection": EMPTY,
     "thinking_token_budget": (-1,),
     "enable_thinking": (),
     "watermarking": (False,),
-    "structural_tag": _NOTHING,
+    "structural_tag": EMPTY,
     "no_stop_trim": (False,),
     # transformers'
     "num_beams": (1,),
@@ -127,16 +127,16 @@ LACKING: dict[str, tuple[Any, ...]] = {
     "epsilon_cutoff": (0,),
     "eta_cutoff": (0,),
     "guidance_scale": (1,),
-    "bad_words_ids": _NOTHING,
-    "suppress_tokens": _NOTHING,
-    "sequence_bias": _NOTHING,
-    "stop_strings": _NOTHING,
-    "eos_token_id": _NOTHING,
+    "bad_words_ids": EMPTY,
+    "suppress_tokens": EMPTY,
+    "sequence_bias": EMPTY,
+    "stop_strings": EMPTY,
+    "eos_token_id": EMPTY,
     "max_time": (),
     # Where other servers take a system prompt, or all the settings
-    "system": _NOTHING,
-    "options": _NOTHING,
-    "parameters": _NOTHING,
-    "sampling_params": _NOTHING,
-    "extra_body": _NOTHING,
+    "system": EMPTY,
+    "options": EMPTY,
+    "parameters": EMPTY,
+    "sampling_params": EMPTY,
+    "extra_body": EMPTY,
 }

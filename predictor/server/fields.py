@@ -13,11 +13,8 @@ from predictor.arguments import (
     GenerationSettings,
     PredictorArgument,
     request_settings,
-    with_model_defaults,
 )
-from predictor.errors import PredictorError
-from predictor.grammar.definition import BadGrammar
-from predictor.options.answer_shape import Conflict
+from predictor.errors import BadSetting, PredictorError
 from predictor.options.kinds import Boolean, Integer, TokenBiases
 from predictor.options.layering import CONSTRAINTS
 from predictor.options.verifier_aliases import without_alias
@@ -120,7 +117,7 @@ class Fields:
         """Turns a complaint about a setting into one about the field that gave it."""
         try:
             yield
-        except (BadGrammar, Conflict) as error:
+        except BadSetting as error:
             field = self.spelt.get(error.setting, error.setting)
             raise ApiError(400, str(error).replace(error.setting, field, 1), field) from None
 
@@ -195,8 +192,7 @@ class Fields:
         if self.has(declared.DO_SAMPLE):
             strategy = "sampling" if self.switch(declared.DO_SAMPLE) else "greedy_search"
             own.setdefault("decode_strategy", strategy)
-        left = {name: value for name, value in defaults.items() if name not in texts.settings_of_model}
-        shared = with_model_defaults(arguments, left)
+        shared = texts.with_defaults(arguments, defaults)
         if "min_length" in own:
             _require_room_for_least(own["min_length"], own.get("max_length", shared.max_length), spelt)
         try:

@@ -1,17 +1,16 @@
 """Text to tokens and back, in the HTTP process, so that the engine's does nothing but step."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
-from predictor.arguments import GenerationSettings
+from predictor.arguments import GenerationSettings, PredictorArgument, with_model_defaults
 from predictor.chat.path import Chat
 from predictor.chat.shape import Shape
-from predictor.errors import PredictorError
+from predictor.errors import BadSetting, PredictorError
 from predictor.grammar.compiler import Compiler
-from predictor.grammar.definition import BadGrammar
 from predictor.model_loader.opening import open_model
-from predictor.options.answer_shape import Conflict
 from predictor.server.errors import TOO_LONG, ApiError, bad_field
 from predictor.server.messages import Ready
 from predictor.text.decoding import IncrementalDecoder
@@ -31,13 +30,18 @@ class Texts:
         self._lacks_template = not opened.tokenizer.has_template and model.arguments.chat_template != "none"
         self._limits = ModelLimits(model.context, model.vocabulary)
         self.context, self.arguments = model.context, model.arguments
-        self.settings_of_model = opened.sampling.keys()
+        self._settings_of_model = opened.sampling.keys()
         self.refusals = model.refusals
         self._spellings = self._bare.vocabulary()
         self._longest_token = max(map(len, self._spellings))
         self.markers = set(map(self.spelling, self._chat.dialect.stand_ins))
         special = {*opened.end_tokens, *self._chat.dialect.stand_ins}
         self._compiler = Compiler(opened.tokenizer, model.vocabulary, special)
+
+    def with_defaults(self, arguments: PredictorArgument, defaults: Mapping[str, Any]) -> PredictorArgument:
+        """A protocol's `defaults` yield to the user's flags, and to the model's own settings."""
+        left = {name: value for name, value in defaults.items() if name not in self._settings_of_model}
+        return with_model_defaults(arguments, left)
 
     def conversation(
         self, field: str, messages: Messages, settings: GenerationSettings
@@ -52,7 +56,7 @@ class Texts:
         return self._templated("messages", messages, replace(settings, src_length=None), None)[0].token_ids
 
     def check_grammar(self, shape: Shape) -> None:
-        """Raises BadGrammar now, as the engine's error would be a 500, and come after a stream's headers."""
+        """Raises BadSetting now, as the engine's error would be a 500, and come after a stream's headers."""
         if shape.grammar:
             self._compiler.constraint(shape.grammar)
 
@@ -155,7 +159,7 @@ class Texts:
     def _blaming(self, field: str) -> Iterator[None]:
         try:
             yield
-        except (BadGrammar, Conflict):  # these name their own settings
+        except BadSetting:  # these name their own settings
             raise
         except PredictorError as error:
             raise self._refusal(field, error) from None
