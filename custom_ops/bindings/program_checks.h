@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "bindings/cache_checks.h"
+#include "bindings/recurrence_checks.h"
 
 namespace predictor::bindings {
 
@@ -59,11 +60,12 @@ class ProgramReader {
     const int opcode = Word();
     width_ = InRange(Word(), 1, kLongestAxis);
     using Reader = Instruction (ProgramReader::*)();
-    static constexpr Reader kReaders[] = {&ProgramReader::ReadInput,   &ProgramReader::ReadEmbed,
-                                          &ProgramReader::ReadTake,    &ProgramReader::ReadLinear,
-                                          &ProgramReader::ReadNorm,    &ProgramReader::ReadElementwise,
-                                          &ProgramReader::ReadJoin,    &ProgramReader::ReadAttention,
-                                          &ProgramReader::ReadPermute, &ProgramReader::ReadExperts};
+    static constexpr Reader kReaders[] = {
+        &ProgramReader::ReadInput,   &ProgramReader::ReadEmbed,       &ProgramReader::ReadTake,
+        &ProgramReader::ReadLinear,  &ProgramReader::ReadNorm,        &ProgramReader::ReadElementwise,
+        &ProgramReader::ReadJoin,    &ProgramReader::ReadAttention,   &ProgramReader::ReadPermute,
+        &ProgramReader::ReadExperts, &ProgramReader::ReadConvolution, &ProgramReader::ReadDeltaRule,
+        &ProgramReader::ReadTop,     &ProgramReader::ReadLookup};
     return (this->*kReaders[InRange(opcode, 0, std::size(kReaders) - 1)])();
   }
 
@@ -193,6 +195,62 @@ class ProgramReader {
     return {own, rows, width_};
   }
 
+  Instruction ReadConvolution() {
+    program::Convolution own{};
+    own.x = ReadValue("x", kAnySize, width_);
+    const Tensor& weight = Operand();
+    const int rows = program_[own.x].rows, taps = InRange(Word(), 2, kMostTaps);
+    own.layer = {Floats(weight, "weight", {int64_t{taps} * width_}), taps, width_, Word() != 0};
+    own.recurrence = ReadRecurrence(own.layer, rows);
+    return {own, rows, width_};
+  }
+
+  Instruction ReadDeltaRule() {
+    program::DeltaRule own{};
+    DeltaLayer& layer = own.layer;
+    own.qkv = ReadValue("qkv");
+    const int rows = program_[own.qkv].rows;
+    own.beta_alpha = ReadValue("beta_alpha", rows);
+    layer.value_heads = InRange(program_[own.beta_alpha].width / 2, 1, kLongestAxis / kLargestHead);
+    layer.decay = Floats(Operand(), "decay", {layer.value_heads});
+    layer.dt_bias = Floats(Operand(), "dt_bias", {layer.value_heads});
+    layer.key_heads = InRange(Word(), 1, layer.value_heads);
+    layer.key_dim = InRange(Word(), 1, kLargestHead);
+    layer.value_dim = InRange(width_ / layer.value_heads, 1, kLargestHead);
+    layer.is_tiled = Word() != 0;
+    Require(layer.value_heads % layer.key_heads == 0 && width_ == layer.Values() &&
+                program_[own.beta_alpha].width == 2 * layer.value_heads &&
+                program_[own.qkv].width == 2 * layer.Keys() + width_,
+            "qkv", "has the wrong shape");
+    own.recurrence = ReadRecurrence(layer, rows);
+    return {own, rows, width_};
+  }
+
+  Instruction ReadTop() {
+    const Value x = ReadValue("x");
+    Require(width_ % 2 == 0 && width_ / 2 <= std::min(program_[x].width, kMostTop), "top",
+            "has the wrong shape");
+    return {program::Top{x, ReadVector("tokens", program_[x].width)}, program_[x].rows, width_};
+  }
+
+  Instruction ReadLookup() {
+    const Value x = ReadValue("x");
+    const auto [table, table_rows] = ReadMatrix("table", width_);
+    return {program::Lookup{x, table, table_rows}, program_[x].rows, width_};
+  }
+
+  // The three tensors are checked once for a run of layers that name them.
+  template <typename Layer>
+  Recurrence ReadRecurrence(const Layer& layer, int rows) {
+    const std::array<const Tensor*, 3> named{&Operand(), &Operand(), &Operand()};
+    if (named != recurrent_named_ || rows != recurrent_rows_) {
+      recurrence_ = AsRecurrence(*named[0], *named[1], *named[2], rows);
+      recurrent_named_ = named, recurrent_rows_ = rows;
+    }
+    const int state_offset = Word();
+    return ForLayer(recurrence_, layer, state_offset, Word());
+  }
+
   // A cache and the three tensors of its plan. They are checked once for a run of layers that name them.
   std::pair<Cache, Plan> ReadGroup(int rows) {
     const std::array<const Tensor*, 4> named{&Operand(), &Operand(), &Operand(), &Operand()};
@@ -289,6 +347,9 @@ class ProgramReader {
   int width_ = 0;  // of the instruction that is being read
   std::array<const Tensor*, 4> named_{};
   std::pair<Cache, Plan> group_{};
+  std::array<const Tensor*, 3> recurrent_named_{};
+  int recurrent_rows_ = 0;
+  Recurrence recurrence_{};
 };
 
 }  // namespace predictor::bindings

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "common/cache_layout.h"
+#include "common/recurrence.h"
 #include "common/weight_layout.h"
 
 namespace predictor {
@@ -73,6 +74,7 @@ struct Router {
 };
 
 constexpr int kMostExperts = 1024;
+constexpr int kMostTop = 64;
 
 // What experts are chosen by. It is above -infinity, and never NaN.
 constexpr float RouterScore(float chance, const Router& router, int expert) {
@@ -160,9 +162,34 @@ struct Attention {
   }
 };
 
+struct Convolution {
+  Value x;
+  ConvolutionLayer layer;
+  Recurrence recurrence;
+};
+
+struct DeltaRule {
+  Value qkv, beta_alpha;
+  DeltaLayer layer;
+  Recurrence recurrence;
+};
+
+struct Top {
+  Value x;
+  const float* tokens;  // for each of x's columns, or null
+};
+
+struct Lookup {
+  Value x;  // whose first column is read by ColumnOf
+  Matrix table;
+  int table_rows;
+};
+
 struct Instruction {
   // In the order of their opcodes.
-  std::variant<Input, Embed, Take, Linear, Norm, Elementwise, Join, Attention, Permute, Experts> operation;
+  std::variant<Input, Embed, Take, Linear, Norm, Elementwise, Join, Attention, Permute, Experts, Convolution,
+               DeltaRule, Top, Lookup>
+      operation;
   int rows, width;  // of its result. With no rows there is nothing to run
   // The result, in float32. An input and an output come with their memory; a back end places the others.
   float* data = nullptr;

@@ -75,6 +75,27 @@ struct AttentionJob {
   AttentionVariant variant;
 };
 
+struct ConvolutionJob {
+  const float* x;  // [rows][channels]
+  ConvolutionLayer layer;
+  Recurrence recurrence;
+  float* out;
+};
+
+struct DeltaJob {
+  const float* qkv;         // [rows][queries, keys, values]
+  const float* beta_alpha;  // [rows][2][value_heads], before their functions
+  DeltaLayer layer;
+  Recurrence recurrence;
+  float* out;  // [rows][value_heads][value_dim]
+};
+
+struct TopJob {
+  const float *x, *tokens;
+  int rows, width, count;
+  float* out;  // [rows][columns, log-probabilities][count]
+};
+
 // Converts plain rows into the panels of `weight`, starting at `first_panel`.
 struct PackJob {
   const void* source;  // [rows][inputs], or rows of stored blocks if the format is an integer one
@@ -114,6 +135,9 @@ struct Kernels {
   void (*elementwise)(const ElementwiseJob&, Team&);
   void (*mix)(const MixJob&, Team&);
   void (*attention)(const AttentionJob&, Team&);
+  void (*convolution)(const ConvolutionJob&, Team&);
+  void (*delta_rule)(const DeltaJob&, Team&);
+  void (*top)(const TopJob&, Team&);
   void (*pack)(const PackJob&, Team&);
   void (*embed)(const EmbedJob&, Team&);
   void (*sample)(const SampleJob&, Team&);

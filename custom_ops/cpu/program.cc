@@ -82,11 +82,30 @@ class Interpreter {
                          team_);
   }
 
+  // A slice is one run of neighbours, so columns are copied by runs.
   void Run(const Permute& own, const Instruction& out) {
     const Instruction& x = program_[own.x];
-    for (int r = 0; r < out.rows; ++r) {
-      for (int i = 0; i < out.width; ++i) RowOf(out, r)[i] = RowOf(x, r)[ColumnOf(own.columns[i], x.width)];
+    struct Neighbours {
+      int first, count;
+    };
+    std::vector<Neighbours> runs;
+    for (int i = 0, next = -1; i < out.width; ++i, ++next) {
+      if (own.columns[i] != static_cast<float>(next) || next == x.width || !i)
+        runs.push_back({next = ColumnOf(own.columns[i], x.width), 0});
+      ++runs.back().count;
     }
+    constexpr int kTaskRows = 16;
+    team_.ForEach(CeilDiv(out.rows, kTaskRows), [&](int task) {
+      for (int r = task * kTaskRows; r < std::min(out.rows, (task + 1) * kTaskRows); ++r) {
+        float* to = RowOf(out, r);
+        for (const auto [first, count] : runs) {
+          if (count == 1)
+            *to++ = RowOf(x, r)[first];
+          else
+            to = std::copy_n(RowOf(x, r) + first, count, to);
+        }
+      }
+    });
   }
 
   void Run(const Join& own, const Instruction& out) {
@@ -100,6 +119,26 @@ class Interpreter {
     kernels_.attention({program_[own.qkv].data, RotationsOf(own), own.plan, own.cache, own.layer, own.heads,
                         own.head_dim, out.data, own.variant},
                        team_);
+  }
+
+  void Run(const Convolution& own, const Instruction& out) {
+    kernels_.convolution({program_[own.x].data, own.layer, own.recurrence, out.data}, team_);
+  }
+
+  void Run(const DeltaRule& own, const Instruction& out) {
+    kernels_.delta_rule(
+        {program_[own.qkv].data, program_[own.beta_alpha].data, own.layer, own.recurrence, out.data}, team_);
+  }
+
+  void Run(const Top& own, const Instruction& out) {
+    const Instruction& x = program_[own.x];
+    kernels_.top({x.data, own.tokens, out.rows, x.width, out.width / 2, out.data}, team_);
+  }
+
+  void Run(const Lookup& own, const Instruction& out) {
+    std::vector<int32_t> tokens(out.rows);
+    for (int r = 0; r < out.rows; ++r) tokens[r] = ColumnOf(*RowOf(program_[own.x], r), own.table_rows);
+    Run(Embed{own.table, tokens.data()}, out);
   }
 
  private:

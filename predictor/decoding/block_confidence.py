@@ -108,6 +108,11 @@ def _create(setup: Setup, config: Mapping[str, Any]) -> Masks:
             "decode_strategy block_confidence needs our own decoder, which lacks this model's family; "
             "use sampling or greedy_search"
         )
+    if model.state_shape:
+        raise PredictorError(
+            "decode_strategy block_confidence needs rows that see each other, and this model's recurrent "
+            "layers see only the past; use sampling or greedy_search"
+        )
     found = (setup.arguments.mask_token_id, config.get("text_mask_token_id"), config.get("mask_token_id"))
     mask_token, size = next((token for token in found if token is not None), None), config.get("block_size")
     if mask_token is None:

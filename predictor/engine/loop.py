@@ -173,9 +173,8 @@ class Engine:
         job.stats.steps += 1
         job.stats.drafted += len(draft)
         job.stats.accepted += len(path)
-        stored = path if draft is one.draft else ()
-        cache.keep_path(job.blocks, length, stored)
-        job.cached, job.fresh = length + len(stored), len(emitted) - len(stored)
+        stored = cache.keep_path(job.blocks, length, path if draft is one.draft else ())
+        job.cached, job.fresh = length + stored, len(emitted) - stored
         cache.resize(job.blocks, job.cached)
         return Step(draft=draft, path=path, tokens=emitted, rows=rows)
 

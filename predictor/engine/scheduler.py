@@ -10,7 +10,10 @@ from predictor.engine.preambles import Preambles, shared_length
 from predictor.state.cache_groups import Branches
 from predictor.state.draft import NO_DRAFT, Draft
 from predictor.state.kv_cache import KVCache
-from predictor.state.prefix_index import Prefix
+from predictor.state.prefix_index import Prefix, Text
+
+LEAST_SAVING = 8  # tokens, for which a snapshot of recurrent layers is worth taking
+TEMPLATE_TAIL = 32  # the most tokens after its last message with which a template opens the answer
 
 
 @dataclass
@@ -191,20 +194,25 @@ class Scheduler:
                 length = other.cached - other.cached % cache.block_size
                 self._keep(other, length if other.preamble is None else min(length, other.preamble))
 
+        text = Text(_scope(job), tokens, boundaries=[*job.prompt.boundaries, job.request.prompt_length])
+
         def reusable(blocks: Sequence[int], length: int) -> Prefix:
-            return cache.reusable(Prefix(blocks, min(length, most)))
+            return cache.reusable(Prefix(blocks, min(length, most), text))
 
         found = cache.prefixes.find(_scope(job), tokens)
         if not job.request.output_length:
             job.matched = max(job.matched, found.length)
-        # The index is asked again, since the scope decides where a shorter match may end.
-        while (stored := reusable(*found)).length < min(found.length, most):
+        # The index is asked again, since the scope decides where a shorter match may end. A snapshot has a
+        # rule of its own for that.
+        while (stored := reusable(*found[:2])).length < min(found.length, most) and cache.pooled:
             found = cache.prefixes.find(_scope(job), tokens[: stored.length])
         shared = [reusable(donor.blocks, job.request.prompt_length - 1) for donor in self._donors(job)]
         return max([stored, *shared], key=lambda prefix: prefix.length)
 
     def _start(self, job: Job, prefix: Prefix) -> None:
         self.waiting.remove(job)
+        if self._cache.states:
+            prefix = prefix._replace(text=prefix.text._replace(stops=self._stops(job, prefix.length)))
         job.cached = self._cache.reuse(job.blocks, prefix)
         if not job.request.output_length:
             job.reused = job.cached
@@ -214,6 +222,24 @@ class Scheduler:
         if job.caller is not None:  # its other jobs go to the back, so that callers alternate
             self.waiting = deque(sorted(self.waiting, key=lambda other: other.caller == job.caller))
 
+    def _stops(self, job: Job, start: int) -> list[int]:
+        """Where later prompts are likely to part from this one, so that a recurrent state is kept there."""
+        length, messages = job.request.prompt_length, job.prompt.boundaries
+        wanted = [length - 1] if _siblings(job, self.waiting) else []
+        if job.request.settings.cache_prompt:
+            if job.preamble is not None:  # others begin while its block is still being written
+                wanted += (job.preamble - job.preamble % self._cache.block_size, job.matched)
+            else:
+                wanted += (*messages[:1], *messages[-1:], job.matched)
+                # The next turn may spell the opening of this answer otherwise, as when it drops the thoughts.
+                if not messages or not 0 < length - messages[-1] <= TEMPLATE_TAIL:
+                    wanted.append(length - LEAST_SAVING)
+        stops = [start]
+        for stop in sorted(wanted):
+            if stops[-1] + LEAST_SAVING <= stop < length:
+                stops.append(stop)
+        return stops[1:]
+
     def _preempt(self, job: Job) -> None:
         self.running.remove(job)
         self._vacate(job)
@@ -221,17 +247,22 @@ class Scheduler:
 
     def _vacate(self, job: Job) -> None:
         if job.request.settings.cache_prompt or _siblings(job, self.waiting):
-            self._keep(job, job.cached)
+            kept = self._keep(job, job.cached)
+            for states in self._cache.states:
+                states.leave(job.blocks, kept)
         self._cache.resize(job.blocks, 0)
         self._cache.tables.pop(job.request, None)
         job.start_over()
 
-    def _keep(self, job: Job, length: int) -> None:
+    def _keep(self, job: Job, length: int) -> list[int]:
+        """Offers the job's leading tokens to others, and returns them."""
         if job.preamble is not None and job.has_ended:
             length = min(length, job.preamble)
         # An answer that has ended is a whole message too.
         boundaries = [*job.prompt.boundaries, job.request.prompt_length, *([length] if job.result else [])]
-        self._cache.prefixes.add(_scope(job), job.blocks, _indexed_text(job)[:length], boundaries)
+        tokens = _indexed_text(job)[:length]
+        self._cache.prefixes.add(_scope(job), job.blocks, tokens, boundaries)
+        return tokens
 
 
 def _siblings(job: Job, others: Iterable[Job]) -> list[Job]:

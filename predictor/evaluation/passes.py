@@ -13,6 +13,7 @@ from predictor.ops.operands import Tensor
 from predictor.runtime.runner import ModelRunner
 from predictor.state.batch import Feed
 from predictor.state.cache_groups import Branches
+from predictor.state.prefix_index import Prefix, Text
 
 ROW_COUNTS = (1, 2, 4, 8, 16)
 COST_CONTEXT = 128
@@ -24,8 +25,9 @@ BANDWIDTH_BYTES = 2 << 30  # several times the last-level cache of any current C
 def prefilled(
     runner: ModelRunner, prefix: Sequence[int], capacity: int, is_long: bool = False
 ) -> Iterator[list[int]]:
-    """Blocks with room for `capacity` tokens, holding `prefix`."""
+    """Blocks with room for `capacity` tokens, holding `prefix`. Passes can start after it again and again."""
     blocks: list[int] = []
+    runner.cache.reuse(blocks, Prefix(text=Text(id(blocks), prefix, stops=[len(prefix)])))
     runner.cache.resize(blocks, capacity)
     try:
         for start in range(0, len(prefix), PREFILL_ROWS):
@@ -35,6 +37,7 @@ def prefilled(
         yield blocks
     finally:
         runner.cache.resize(blocks, 0)
+        runner.cache.forget(id(blocks))
 
 
 def forced_logits(runner: ModelRunner, tokens: Sequence[int], first: int) -> Iterator[tuple[range, Tensor]]:

@@ -1,20 +1,23 @@
 """Records a network as a flat program. What its weights are, and its cache's shape, follow from that."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import cache, partial
 from itertools import groupby
 from typing import Any
+
+import numpy as np
 
 from predictor.checkpoints.head_order import HeadOrder
 from predictor.graph.rope import Rope
 from predictor.graph.splitting import biases_of, record_apart, record_in_order
 from predictor.graph.weights import Constant, Joined, NormWeight, Vector, Weights
 from predictor.ops import program as code
-from predictor.ops.operands import CacheShape
+from predictor.ops.operands import CacheShape, StateShape, round_up
 from predictor.ops.program import Instruction, RmsNorm, Value
 
 TOKENS, SCORED_ROWS, POSITIONS = range(3)  # the lists of indices that a language model is called with
+MOST_TAPS = 16
 
 
 class Graph:
@@ -24,6 +27,7 @@ class Graph:
         self.instructions: list[Instruction] = []
         self.taps: list[Value] = []
         self._layers: Counter[tuple[int, int, int]] = Counter()  # by KV heads, head size and window
+        self.state_shape = StateShape(0, 0)  # of the recurrent layers
 
     def embed(self, table: Joined, width: int, indices: int = TOKENS) -> Value:
         """The table's row for each token."""
@@ -122,6 +126,41 @@ class Graph:
         variant: Any = (*norms, window, float(scale), float(soft_cap), rope.magnitude, long)
         return self._add(code.Attention(heads * head_dim, qkv, short, heads, *place, *variant))
 
+    def convolution(self, x: Value, weight: Vector, taps: int, silu: bool = False) -> Value:
+        """Causal and depthwise. `weight` is stored [channel, tap], with the last tap on the token itself."""
+        _require(
+            [*weight.lengths.values()] == [x.width * taps] and not weight.orders and 2 <= taps <= MOST_TAPS,
+            f"`weight` must be one tensor of 2 to {MOST_TAPS} taps for each of {x.width} channels",
+        )
+        by_tap = weight._replace(orders=dict.fromkeys(weight.lengths, _transposing(x.width, taps)))
+        return self._recurrent(
+            code.Convolution(x.width, x, by_tap, taps, silu, code.State(*self.state_shape))
+        )
+
+    def delta_rule(
+        self,
+        qkv: Value,
+        beta_alpha: Value,
+        decay: Vector,
+        dt_bias: Vector,
+        key_heads: int,
+        key_dim: int,
+        value_heads: int,
+        value_dim: int,
+        is_tiled: bool = False,
+    ) -> Value:
+        """Gated DeltaNet, up to its norm: `DeltaRule` has the maths. `decay` is -exp(A_log)."""
+        width = value_heads * value_dim
+        _require(
+            (qkv.width, beta_alpha.width, value_heads % key_heads)
+            == (2 * key_heads * key_dim + width, 2 * value_heads, 0),
+            f"`qkv` and `beta_alpha` are not those of {key_heads} key heads and {value_heads} value heads",
+        )
+        heads = key_heads, key_dim, is_tiled
+        return self._recurrent(
+            code.DeltaRule(width, qkv, beta_alpha, decay, dt_bias, *heads, code.State(*self.state_shape))
+        )
+
     def norm(self, x: Value, norm: NormWeight, size: int | None = None) -> Value:
         """Of the row, or of each run of `size` values. Before a product, `linear` is quicker."""
         weights: Any = _norm(norm, x.width)
@@ -131,6 +170,9 @@ class Graph:
     def gelu(self, x: Value) -> Value:
         """In its tanh form."""
         return self._add(code.Elementwise(x.width, code.GELU, x))
+
+    def silu(self, x: Value) -> Value:
+        return self._add(code.Elementwise(x.width, code.SILU, x))
 
     def sigmoid(self, x: Value) -> Value:
         return self._add(code.Elementwise(x.width, code.SIGMOID, x))
@@ -149,6 +191,12 @@ class Graph:
     def join(self, *parts: Value) -> Value:
         """Side by side."""
         return self._add(code.Join(sum(part.width for part in parts), [*parts]))
+
+    def columns(self, x: Value, indices: Iterable[int]) -> Value:
+        """Any of x's columns, in any order. Runs of neighbours, as in a slice, are quick."""
+        chosen = tuple(indices)
+        _require(0 <= min(chosen) <= max(chosen) < x.width, f"a value of {x.width} columns lacks one of them")
+        return self._add(code.Permute(len(chosen), x, Constant(chosen)))
 
     def tap(self, x: Value) -> None:
         """Marks the hidden state after a layer, which a draft head may ask for."""
@@ -172,13 +220,22 @@ class Graph:
         """For a draft head: the rows at one of the call's lists of indices."""
         return self._add(code.Take(x.width, x, indices))
 
+    def top(self, x: Value, count: int, tokens: Vector | Constant | None = None) -> Value:
+        """For a draft head: each row's best columns, or their `tokens`, and then their log-softmax."""
+        return self._add(code.Top(2 * count, x, tokens))
+
+    def lookup(self, table: Joined, width: int, x: Value) -> Value:
+        """For a draft head: as `embed`, of the tokens in x's first column."""
+        described: Any = table._replace(inputs=width)
+        return self._add(code.Lookup(width, x, described))
+
     @property
     def tables(self) -> list[Joined]:
         """The matrices that rows are looked up in."""
         return [
             table
             for own in self.instructions
-            if isinstance(own, code.Embed)
+            if isinstance(own, code.Embed | code.Lookup)
             for table in _described(own, Joined)
         ]
 
@@ -225,12 +282,22 @@ class Graph:
             is_mixed = isinstance(own, code.Linear) and len(runs) > 1
             values.append(record_apart(add, own, runs) if is_mixed else add(own))  # type: ignore[arg-type]
         graph.taps, graph._layers = [values[tap.place] for tap in self.taps], self._layers
+        graph.state_shape = self.state_shape
         return graph
 
     def _reorder(self, qkv: Value, sources: tuple[int, ...], end: int) -> None:
         """Has the product give each head of its first `end` outputs in that order."""
         own: Any = self.instructions[qkv.place]
-        _require(isinstance(own, code.Linear) and not own.add, "with this RoPE, `qkv` must be a product")
+        if isinstance(own, code.Permute):
+            chosen = HeadOrder(sources, end).read(
+                lambda *span: np.array(own.columns.values)[slice(*span)], 0, own.width
+            )
+            self.instructions[qkv.place] = own._replace(columns=Constant(tuple(chosen.tolist())))
+            return
+        _require(
+            isinstance(own, code.Linear) and not own.add,
+            "with this RoPE, `qkv` must be a product, or `columns` of a value",
+        )
         orders = {}
         for module, rows in own.matrix.modules.items():
             orders[module], end = HeadOrder(sources, end), end - rows
@@ -240,7 +307,7 @@ class Graph:
     def _elementwise(self, operation: int, x: Value, y: Value | Vector | float) -> Value:
         if isinstance(y, Value):
             if y.width == 1 < x.width:
-                y = self._add(code.Permute(x.width, y, Constant((0.0,) * x.width)))
+                y = self.columns(y, [0] * x.width)
             _require(x.width == y.width, f"values of {x.width} and {y.width} columns can't be combined")
             return self._add(code.Elementwise(x.width, operation, x, y))
         vector = y if isinstance(y, Vector) else Constant((y,) * x.width)
@@ -248,9 +315,19 @@ class Graph:
         _require(length == x.width, f"a vector of {length} values can't be combined with rows of {x.width}")
         return self._add(code.Elementwise(x.width, operation, x, vector=vector))
 
+    def _recurrent(self, own: code.Convolution | code.DeltaRule) -> Value:
+        ends = (round_up(start + size, 16) for start, size in zip(own.state, own.state_shape, strict=True))
+        self.state_shape = StateShape(*ends)
+        return self._add(own)
+
     def _add(self, instruction: Instruction) -> Value:
         self.instructions.append(instruction)
         return Value(len(self.instructions) - 1, instruction.width)
+
+
+@cache
+def _transposing(rows: int, columns: int) -> HeadOrder:
+    return HeadOrder(tuple(np.arange(rows * columns).reshape(rows, -1).T.ravel().tolist()), rows * columns)
 
 
 def _norm(norm: NormWeight | None, length: int, order: tuple[int, ...] | None = None) -> RmsNorm | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from predictor.ops.interface import Ops
-from predictor.ops.operands import Cache, CacheShape, Tensor
+from predictor.ops.operands import Cache, CacheShape, StateShape, Tensor
 from predictor.state.batch import FlatBatch
 
 
@@ -35,6 +35,8 @@ class Model(Protocol):
     is_batch_invariant: bool
     """Whether a row's logits are the same to the bit, whatever else is in the pass."""
     takes_trees: bool
+    state_shape: StateShape | None
+    """Of its recurrent layers, if it has any."""
     adapter_fingerprint: str | None
 
     @property

@@ -35,6 +35,7 @@ class Decoder:
         self._loaded = loaded = load_weights(checkpoint, recorded, ops, quant_type or dtype, lora)
         self.dtype = dtype or loaded.description
         self.storage = loaded.description + (" with a LoRA adapter" if lora else "")
+        self.state_shape = self._graph.state_shape if self._graph.state_shape.frame else None
         self._embeds_positions = any(
             isinstance(own, Embed) and own.indices == POSITIONS for own in self._graph.instructions
         )
@@ -73,5 +74,5 @@ class Decoder:
             tapped = Value(len(program.instructions), join.width)
             self._programs[depths] = Program([*program.instructions, join], program.result, tapped)
         positions = batch.positions if self._embeds_positions else ()
-        call = Call((batch.tokens, batch.scored_rows, positions), (), batch.plan, caches)
+        call = Call((batch.tokens, batch.scored_rows, positions), (), batch.plan, caches, batch.recurrence)
         return self.ops.run(self._programs[depths], call)

@@ -127,6 +127,9 @@ class CudaOps(NativeOps):
     def new_cache(self, shape: CacheShape, blocks: int) -> Cache:
         return Cache(self._empty((blocks, *self._block_shape(shape)), self._element(shape)), shape)
 
+    def new_states(self, count: int, size: int) -> Tensor:
+        return self._empty((count, size), "float32")
+
     def read_memory(self, buffer: Tensor) -> int:
         if self._read_buffer[0] is not buffer:  # so that a repeated call measures the GPU's memory alone
             self._read_buffer = (buffer, self._upload(buffer.numpy()))

@@ -80,6 +80,10 @@ class Ops(ABC):
     def new_cache(self, shape: CacheShape, blocks: int) -> Cache:
         """On the CPU, a block takes memory only once it is written."""
 
+    def new_states(self, count: int, size: int) -> Tensor:
+        """float32 [count, size], for a `Recurrence`. On the CPU, a row takes memory once it is written."""
+        return self.tensor(machine.reserve_memory(4 * count * size).view(np.float32).reshape(count, size))
+
     @abstractmethod
     def run(self, program: Program, call: Call) -> Sequence[Tensor]:
         """The program's result and what it taps. One that is absent or has no rows means nothing."""

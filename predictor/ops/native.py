@@ -118,7 +118,7 @@ class NativeOps(Ops):
 
     def run(self, program: Program, call: Call) -> Sequence[Tensor]:
         words, weights = program.code
-        operands = [self._share(words), *call.inputs, *weights]
+        operands = [self._share(words), *call.inputs, *(call.recurrence or ()), *weights]
         if plan := call.plan:
             operands += (plan.rows, plan.extras)
             for cache in call.caches:

@@ -73,6 +73,36 @@ class Plan(NamedTuple):
     extras: Tensor  # [at least 1]
 
 
+class StateShape(NamedTuple):
+    """Of all of a model's recurrent layers together, in float32 values."""
+
+    frame: int  # a sequence's state
+    entry: int  # what is logged of one token
+
+
+NOWHERE = -1
+
+
+def level(number: int) -> int:
+    """The place of a level of scratch memory. There are 16."""
+    return NOWHERE - 1 - number
+
+
+class Recurrence(NamedTuple):
+    """The recurrent layers' memory, and the steps that a pass takes through it.
+
+    A step is one token. It reads the state at the place `before`, and leaves the next at `after`. A place is
+    a frame's number, a `level` that lasts for the sequence's steps, or NOWHERE: zeros to read, and nothing to
+    write. A step with a `row` gives that row's result, and is written to any `entry` of the log. With a row
+    of -1 it is replayed from its entry. Sequences run at once, so none may write what another one uses, and
+    no entry is both read and written.
+    """
+
+    frames: Tensor  # float32 [frames, StateShape.frame]; the order within a layer belongs to the ops
+    log: Tensor  # float32 [entries, StateShape.entry]
+    steps: Tensor  # int32 [steps, 5]: sequence, row, entry, before, after. Sequences rise
+
+
 class Sampling(NamedTuple):
     """The operands of `Ops.sample`."""
 

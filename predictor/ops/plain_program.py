@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from predictor.ops import plain_recurrence
 from predictor.ops import program as code
 from predictor.ops.formats import LAYOUTS, Layout
 from predictor.ops.framework import paddle, share
@@ -140,6 +141,24 @@ class Interpreter:
 
     def join(self, own: code.Join, *parts: Tensor) -> Tensor:
         return paddle.concat(parts, axis=1)
+
+    def top(self, own: code.Top, x: Tensor) -> Tensor:
+        best = _tensor(np.argsort(-x.numpy(), axis=1, kind="stable")[:, : own.width // 2])
+        named = best.astype("float32") if own.tokens is None else own.tokens.take(best)
+        return paddle.concat([named, paddle.nn.functional.log_softmax(x).take_along_axis(best, 1)], axis=1)
+
+    def lookup(self, own: code.Lookup, x: Tensor) -> Tensor:
+        numbers = x.numpy()[:, 0]
+        rows = np.where((numbers >= 0) & (numbers < own.table.outputs), numbers, 0)
+        return own.table.data.index_select(_tensor(rows.astype(np.int64)))
+
+    def convolution(self, own: code.Convolution, x: Tensor) -> Tensor:
+        assert self._call.recurrence
+        return plain_recurrence.convolution(own, self._call.recurrence, x)
+
+    def deltarule(self, own: code.DeltaRule, qkv: Tensor, beta_alpha: Tensor) -> Tensor:
+        assert self._call.recurrence
+        return plain_recurrence.delta_rule(own, self._call.recurrence, qkv, beta_alpha)
 
     def attention(self, own: code.Attention, qkv: Tensor) -> Tensor:
         cache = self._call.caches[own.group.number]

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.ops.formats import NUMBERS
-from predictor.ops.operands import Cache, LowRank, Matrix, Plan, Tensor
+from predictor.ops.operands import Cache, LowRank, Matrix, Plan, Recurrence, StateShape, Tensor, round_up
 
 # What an elementwise step does. GELU is its tanh form.
 ADD, MULTIPLY, SILU, GELU, SIGMOID, TANH = range(6)
@@ -164,9 +164,95 @@ class Experts(NamedTuple):
     add: Value | None = None
 
 
+class State(NamedTuple):
+    """Where a recurrent layer's part of a frame begins, and its part of an entry of the log."""
+
+    frame: int
+    entry: int
+
+
+class Convolution(NamedTuple):
+    """Causal and depthwise, along the steps of the call's recurrence."""
+
+    width: int
+    x: Value
+    weight: Tensor  # [taps * width], tap by tap. The last is on the row itself
+    taps: int
+    has_silu: bool
+    state: State
+
+    @property
+    def state_shape(self) -> StateShape:
+        return StateShape((self.taps - 1) * self.width, self.width)
+
+
+class DeltaRule(NamedTuple):
+    """Gated DeltaNet, along the steps of the call's recurrence. For each value head, with its state S:
+
+        k = k / sqrt(|k|^2 + 1e-6)        q = q / sqrt(|q|^2 + 1e-6) / sqrt(key_dim)
+        S = exp(decay * softplus(a + dt_bias)) S
+        S = S + sigmoid(b) k (v - S^T k)^T
+
+    The result is S^T q.
+    """
+
+    width: int
+    qkv: Value  # all queries, all keys, then all values
+    beta_alpha: Value  # each value head's b, then their a
+    decay: Tensor
+    dt_bias: Tensor
+    key_heads: int
+    key_dim: int
+    is_tiled: bool  # value head h has key head h % key_heads. Otherwise neighbours share one
+    state: State
+
+    @property
+    def value_heads(self) -> int:
+        return self.beta_alpha.width // 2
+
+    @property
+    def state_shape(self) -> StateShape:
+        """As custom_ops/common/recurrence.h has it."""
+        heads = self.value_heads
+        frame = heads * self.key_dim * round_up(self.width // heads, 64)
+        return StateShape(frame, self.key_heads * self.key_dim + self.width + heads)
+
+
+class Top(NamedTuple):
+    """A row's width / 2 largest columns, as floats, and then their log-softmax. A tie goes to the lower.
+
+    A column is given as its item of `tokens`, if there are any.
+    """
+
+    width: int
+    x: Value
+    tokens: Tensor | None = None
+
+
+class Lookup(NamedTuple):
+    """The table's rows at the numbers in x's first column, which never leave the device. A bad one is 0."""
+
+    width: int
+    x: Value
+    table: Matrix
+
+
 # An opcode is a place in this list, as in custom_ops/common/program.h.
 Instruction: TypeAlias = (
-    Input | Embed | Take | Linear | Norm | Elementwise | Join | Attention | Permute | Experts
+    Input
+    | Embed
+    | Take
+    | Linear
+    | Norm
+    | Elementwise
+    | Join
+    | Attention
+    | Permute
+    | Experts
+    | Convolution
+    | DeltaRule
+    | Top
+    | Lookup
 )
 
 
@@ -185,6 +271,7 @@ class Call(NamedTuple):
     inputs: Sequence[Tensor] = ()
     plan: Plan | None = None
     caches: Sequence[Cache] = ()
+    recurrence: Recurrence | None = None  # if, and only if, the program has recurrent layers
 
 
 @dataclass(frozen=True)
@@ -214,10 +301,12 @@ class Program:
         """The words that custom_ops/bindings/program_checks.h reads, and the weights that they name.
 
         An instruction is its opcode and then its fields in order, with -1 for None. A tensor is its place
-        among the op's operands: the words, the call's inputs, these weights, the plan's rows and extras, and
-        each cache with its block tables.
+        among the op's operands: the words, the call's inputs, any recurrence, these weights, the plan's
+        rows and extras, and each cache with its block tables.
         """
-        first_weight = 1 + sum(isinstance(own, Input) for own in self.instructions)
+        after_inputs = 1 + sum(isinstance(own, Input) for own in self.instructions)
+        is_recurrent = any(isinstance(own, Convolution | DeltaRule) for own in self.instructions)
+        first_weight = after_inputs + len(Recurrence._fields) * is_recurrent
         weights: dict[int, tuple[int, Tensor]] = {}
         after_weights: list[int] = []  # words that lack the number of weights
         words: list[int] = []
@@ -237,6 +326,8 @@ class Program:
                 case Group(number):
                     after_weights.extend(range(len(words), len(words) + 4))
                     words.extend(first_weight + at for at in (2 + 2 * number, 0, 3 + 2 * number, 1))
+                case State():
+                    write((*range(after_inputs, first_weight), *field))
                 case list():
                     write((len(field), *field))
                 case tuple():

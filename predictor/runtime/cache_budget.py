@@ -1,16 +1,45 @@
-"""How the KV cache's memory is divided between the layers that keep every token and those that slide."""
+"""How the KV cache's memory is divided between layers that keep every token, slide or are recurrent."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from predictor.arguments import LONGEST_DRAFT
 from predictor.errors import PredictorError
 from predictor.ops.interface import Ops
-from predictor.ops.operands import CacheShape
+from predictor.ops.operands import CacheShape, StateShape
 from predictor.state.window_group import window_blocks
 
 MOST_SLOTS = 1 << 28  # what the ops can index
 WINDOWS_WORTH_HAVING = 3  # for a sequence: its own, and those that end its system prompt and its prompt
+SNAPSHOTS, SNAPSHOTS_PER_SEQUENCE = 16, 4  # of recurrent states
+USUAL_DRAFT = 64  # nodes, which the log of recurrent layers has for each sequence
+
+
+class StateBudget(NamedTuple):
+    frames: int
+    entries: int  # of the log
+    size: int  # in bytes
+
+
+def divide_states(
+    shapes: Sequence[StateShape], memory: int, sequences: int, block_bytes: int, context_blocks: int
+) -> StateBudget:
+    """For all models' recurrent layers, which come first. Keys and values get the rest."""
+    frame, entry = (4 * sum(sizes) for sizes in zip(*shapes, strict=True))
+    if memory < frame + entry + block_bytes:
+        raise PredictorError(
+            f"the KV cache has {memory} bytes, and a request's recurrent state and first block take "
+            f"{frame + entry + block_bytes}; raise kv_cache_memory"
+        )
+    memory -= entry + block_bytes
+    running = max(1, min(sequences, memory // 2 // frame))
+    left = memory - running * frame
+    entries = min(LONGEST_DRAFT + USUAL_DRAFT * running, left // 8 // entry)
+    left -= entries * entry
+    spare = max(left // 4, left - running * context_blocks * block_bytes)
+    frames = running + min(SNAPSHOTS + SNAPSHOTS_PER_SEQUENCE * running, spare // frame)
+    return StateBudget(frames, 1 + entries, frames * frame + (1 + entries) * entry)
 
 
 class Budget(NamedTuple):

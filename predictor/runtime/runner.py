@@ -8,23 +8,31 @@ from predictor.errors import PredictorError
 from predictor.model_loader.base import Model
 from predictor.model_loader.decoder import Decoder
 from predictor.ops.operands import CacheShape, Tensor
-from predictor.runtime.cache_budget import divide_memory
+from predictor.runtime.cache_budget import divide_memory, divide_states
 from predictor.runtime.hidden_states import HiddenStates
 from predictor.state.batch import Feed, flatten
 from predictor.state.cache_groups import CacheGroup, OpaqueGroup, TrailingGroup
 from predictor.state.kv_cache import KVCache
 from predictor.state.long_rope import LongRope
+from predictor.state.state_group import StateGroup
 from predictor.state.window_group import WindowGroup
 
 
 class ModelRunner:
     def __init__(
-        self, model: Model, cache: KVCache, groups: Sequence[CacheGroup], context: int, long_rope: LongRope
+        self,
+        model: Model,
+        cache: KVCache,
+        groups: Sequence[CacheGroup],
+        context: int,
+        long_rope: LongRope,
+        states: StateGroup | None = None,
     ) -> None:
         self.model = model
         self.ops = model.ops
         self.cache = cache
         self.groups = groups
+        self.states = states
         self.long_rope = long_rope
         self.context = min(context, model.config.context_length, cache.total_blocks * cache.block_size)
         self._depths: tuple[int, ...] = ()
@@ -42,7 +50,13 @@ class ModelRunner:
         """One pass. Returns the logits of each feed's scored rows, in order, or None if there are none."""
         batch = flatten(feeds, self.ops)
         caches = [group.for_pass(feeds) for group in self.groups]
-        logits, tapped = self.model.forward(batch, caches, self._depths)
+        if self.states:
+            with self.states.for_pass(feeds, batch.feed_rows) as recurrence:
+                logits, tapped = self.model.forward(
+                    batch._replace(recurrence=recurrence), caches, self._depths
+                )
+        else:
+            logits, tapped = self.model.forward(batch, caches, self._depths)
         if depths := len(self._depths):
             self.hidden = [HiddenStates(tapped, depths, rows) for rows in batch.feed_rows]
             self.scored_hidden = HiddenStates(tapped, depths, batch.scored_rows)
@@ -88,6 +102,15 @@ def runners_on_one_cache(
     # A pass feeds a prefill chunk, or the tokens that a mask block gave, and then a draft.
     pass_blocks = math.ceil((max(prefill_chunk_size, LONGEST_DRAFT) + LONGEST_DRAFT) / block_size)
     context_blocks = math.ceil(context / block_size)
+    states: list[StateGroup | None] = [None] * len(models)
+    if recurrent := {at: model.state_shape for at, model in enumerate(models) if model.state_shape}:
+        block_bytes = sum(ops.block_bytes(shape) for own in shapes for shape in own)
+        frames, entries, size = divide_states(
+            [*recurrent.values()], memory, sequences, block_bytes, context_blocks
+        )
+        memory -= size
+        for at, state_shape in recurrent.items():
+            states[at] = StateGroup(ops, state_shape, frames, entries, trails=at > 0)
     blocks, windows = divide_memory(ops, shapes, memory, sequences, context_blocks, pass_blocks)
 
     def target_group(shape: CacheShape) -> CacheGroup:
@@ -97,11 +120,11 @@ def runners_on_one_cache(
 
     groups = [[target_group(shape) for shape in shapes[0]]]
     groups += [[TrailingGroup(ops, shape, blocks) for shape in own] for own in shapes[1:]]
-    cache = KVCache([group for own in groups for group in own], blocks)
+    cache = KVCache([group for own in groups for group in own], blocks, [own for own in states if own])
     ropes = [_long_rope(models[0])]
     for model in models[1:]:
         ropes.append(_long_rope(model).beside(ropes[0], min(context, model.config.context_length)))
     return [
-        ModelRunner(model, cache, own, context, rope)
-        for model, own, rope in zip(models, groups, ropes, strict=True)
+        ModelRunner(model, cache, own, context, rope, state)
+        for model, own, rope, state in zip(models, groups, ropes, states, strict=True)
     ]

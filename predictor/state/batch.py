@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from predictor.ops.interface import Ops
-from predictor.ops.operands import Plan
+from predictor.ops.operands import Plan, Recurrence
 from predictor.state.draft import NO_DRAFT, Draft
 
 
@@ -29,6 +29,7 @@ class FlatBatch(NamedTuple):
     scored_rows: list[int]
     feed_rows: list[range]
     rows: list[int]  # the plan's, flat, with no position marked as long
+    recurrence: Recurrence | None = None  # for a model with recurrent layers
 
     @property
     def positions(self) -> list[int]:

@@ -1,20 +1,26 @@
 """The paged KV cache: groups of like layers over one budget, and which blocks belong to which sequences."""
 
 import heapq
+from bisect import bisect_left
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Sequence
 
 from predictor.state.cache_groups import Branches, CacheGroup, PooledGroup
 from predictor.state.prefix_index import Prefix, PrefixIndex
 from predictor.state.request import Request
+from predictor.state.state_group import StateGroup
 
 
 class KVCache:
     """A sequence's block table is a plain list, which the methods here grow and shrink."""
 
-    def __init__(self, groups: Sequence[CacheGroup], blocks: int | None = None) -> None:
+    def __init__(
+        self, groups: Sequence[CacheGroup], blocks: int | None = None, states: Sequence[StateGroup] = ()
+    ) -> None:
         """`blocks` is needed if a group is pooled. The others have that many."""
         self.groups = groups
+        self.states = states
+        self._target_states = [group for group in states if not group.trails]
         self.pooled = [group for group in groups if isinstance(group, PooledGroup)]
         self.block_size = groups[0].block_size
         self.total_blocks = blocks or groups[0].total_blocks
@@ -33,12 +39,14 @@ class KVCache:
         """The block table of each running request, for a drafter that has a group here."""
         self._sharers: Counter[int] = Counter()  # a block's users beyond the first
         self._kept: OrderedDict[int, None] = OrderedDict()  # unused but indexed; the oldest goes first
-        for group in self.pooled:
-            group.reset()
+        for pooled in self.pooled:
+            pooled.reset()
+        for states in self.states:
+            states.reset()
 
     @property
     def touched_bytes(self) -> int:
-        return sum(
+        return sum(states.touched_bytes for states in self.states) + sum(
             (group if isinstance(group, PooledGroup) else self).touched_blocks * group.block_bytes
             for group in self.groups
         )
@@ -69,6 +77,8 @@ class KVCache:
                 group.reserve(blocks[-1])
         for group in self.pooled:
             group.resize(blocks, needed)
+        for states in self.states:
+            states.resize(blocks, needed)
         while len(blocks) > needed:  # from the end, so that a prefix outlasts what follows it
             self._release(blocks.pop())
 
@@ -77,8 +87,14 @@ class KVCache:
         for group in self.pooled:
             group.advance(blocks, length, branches)
 
-    def keep_path(self, blocks: Sequence[int], start: int, path: Sequence[int]) -> None:
-        """Moves accepted nodes, stored at `start + node`, to their positions from `start` on."""
+    def keep_path(self, blocks: Sequence[int], start: int, path: Sequence[int]) -> int:
+        """Moves accepted nodes, stored at `start + node`, to their positions from `start` on.
+
+        Returns how many it kept. The rest, which a recurrent model's log had no room for, must be fed again.
+        """
+        for states in self._target_states:
+            path = path[: bisect_left(path, states.logged(blocks))]
+            states.keep_path(blocks, path)
 
         def locate(slot: int) -> int:
             return blocks[slot // self.block_size] * self.block_size + slot % self.block_size
@@ -86,8 +102,11 @@ class KVCache:
         moves = [(locate(start + n), locate(start + depth)) for depth, n in enumerate(path) if n != depth]
         for group in self.groups if moves else ():
             group.commit(moves)
+        return len(path)
 
     def forget(self, scope: Hashable) -> None:
+        for states in self.states:
+            states.frames.forget(scope)
         for block in self.prefixes.blocks_of(scope):
             self.prefixes.forget(block)
             if self._kept.pop(block, True) is None:
@@ -96,13 +115,16 @@ class KVCache:
     def reusable(self, prefix: Prefix) -> Prefix:
         """The longest start of the prefix from which every group can go on."""
         while True:
-            length = min((group.reusable(prefix) for group in self.pooled), default=prefix.length)
+            lengths = [states.reusable(prefix.text, prefix.length) for states in self._target_states]
+            length = min([prefix.length, *lengths, *(group.reusable(prefix) for group in self.pooled)])
             if length == prefix.length:
                 return prefix
-            prefix = Prefix(prefix.blocks, length)
+            prefix = prefix._replace(length=length)
 
     def room_with(self, prefix: Prefix, spare: int) -> int:
         """The most tokens that a new sequence could hold, if it began with this and left `spare` blocks."""
+        if not all(states.frames.free for states in self.states):
+            return 0
         in_use = sum(block not in self._kept for block in prefix.blocks[: prefix.length // self.block_size])
         room = (in_use + self.free_blocks - spare) * self.block_size
         return min([room, *(group.room_with(prefix, spare) for group in self.pooled)])
@@ -112,7 +134,9 @@ class KVCache:
 
         Full blocks are shared, and the part of one is copied. There must be room for all of it.
         """
-        found, length = prefix
+        found, length, text = prefix
+        for states in self.states:
+            states.begin(blocks, text, length)
         whole, rest = divmod(length, self.block_size)
         for block in found[:whole]:
             if self._kept.pop(block, True):

@@ -9,11 +9,21 @@ from typing import NamedTuple
 SIBLINGS_SEARCHED = 64  # the newest, for a block that holds just the start of what is wanted
 
 
+class Text(NamedTuple):
+    """A sequence's, for the groups whose memory goes by text and not by block."""
+
+    scope: Hashable = ""
+    tokens: Sequence[int] = ()
+    stops: Sequence[int] = ()  # counts of tokens after which a later sequence is likely to go its own way
+    boundaries: Sequence[int] = ()  # as in `PrefixIndex.add`; the last is no less than any stop
+
+
 class Prefix(NamedTuple):
     """Blocks that begin with this many tokens of a text. The last may go on with others."""
 
     blocks: Sequence[int] = ()
     length: int = 0
+    text: Text = Text()
 
 
 @dataclass(eq=False)

@@ -77,7 +77,7 @@ class WindowGroup(PooledGroup):
         return self._room(run, self.free_blocks - kept - spare)
 
     def reusable(self, prefix: Prefix) -> int:
-        blocks, length = prefix
+        blocks, length, _ = prefix
         needed = range(self._first(length), -(-length // self.block_size))
         return next((at * self.block_size for at in needed if blocks[at] not in self._frames), length)
 

@@ -148,7 +148,7 @@ def test_logits_that_are_one_bit_off_fail(check, monkeypatch, shapes):
 
 
 def test_a_cache_that_keeps_rejected_tokens_fails(check, monkeypatch):
-    monkeypatch.setattr(KVCache, "keep_path", lambda *_: None)
+    monkeypatch.setattr(KVCache, "keep_path", lambda _, blocks, start, path: len(path))
     outcome = check()
     assert outcome.code == 1
     assert {"greedy text, scripted drafts", "seeded text, scripted drafts"} <= set(marked(outcome, "FAIL"))

@@ -44,7 +44,7 @@ def test_a_prompt_is_read_in_the_targets_chunks_and_a_second_turn_is_cached(mode
     predictor = load_drafting(model, drafter, model, cache_prompt=True, prefill_chunk_size=100, **FIXED)
     passes, first = record_passes(predictor, of_draft_model=True), text_of(0, 1200)
     predictor.generate([first])
-    assert tokens_read(passes)[:12] == [100] * 12
+    assert tokens_read(passes)[:12] == [100] * 11 + [99]  # the last is fed with the first guess
     passes.clear()
     (result,) = results = predictor.generate([first + "and then?"])
     assert sum(tokens_read(passes)) < 9 + 24

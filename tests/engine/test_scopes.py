@@ -83,6 +83,6 @@ def test_a_match_without_a_scope_ends_at_the_last_boundary_that_it_reaches(store
         index.add(None, [3 * number + i for i in range(3)], text, sorted(boundaries))
         held |= {3 * number + i: text[4 * i : 4 * i + 4] for i in range(3)}
     ends = [end for text, own in stored for end in own if end <= len(text) and text[:end] == wanted[:end]]
-    blocks, length = index.find(None, wanted)
+    blocks, length, _ = index.find(None, wanted)
     assert length == max(ends, default=0)
     assert [token for block in blocks for token in held[block]][:length] == wanted[:length]

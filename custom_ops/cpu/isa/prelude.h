@@ -46,5 +46,6 @@
 // For loops over an array of accumulators, which stays in registers only if they are fully unrolled.
 #define PREDICTOR_UNROLL PREDICTOR_PRAGMA(GCC unroll 32)
 
-#define PREDICTOR_KERNELS(name) \
-  {name, Linear<false>, Linear<true>, Norm, Elementwise, Mix, Attention, Pack, Embed, Sample, ReadMemory}
+#define PREDICTOR_KERNELS(name)                                                    \
+  {name,        Linear<false>, Linear<true>, Norm, Elementwise, Mix,    Attention, \
+   Convolution, DeltaRule,     Top,          Pack, Embed,       Sample, ReadMemory}

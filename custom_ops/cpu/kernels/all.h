@@ -8,5 +8,6 @@
 #include "cpu/kernels/embed.h"
 #include "cpu/kernels/pack.h"
 #include "cpu/kernels/read_memory.h"
+#include "cpu/kernels/recurrent.h"
 #include "cpu/kernels/rows.h"
 #include "cpu/kernels/sample.h"

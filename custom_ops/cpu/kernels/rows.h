@@ -65,3 +65,34 @@ void Mix(const MixJob& job, Team& team) {
     }
   });
 }
+
+// NaN ranks as the lowest number does.
+void Top(const TopJob& job, Team& team) {
+  ForEachRow(job.rows, job.width, team, [&, job](size_t row) {
+    const float* x = job.x + row * job.width;
+    const auto load = [&](int at) PREDICTOR_LAMBDA {
+      const Floats lowest = Splat<Floats>(std::numeric_limits<float>::lowest());
+      return LaneIndices() < job.width - at ? Max(LoadUpTo(x + at, job.width - at), lowest) : lowest;
+    };
+    Ranked best[kMostTop];
+    std::fill_n(best, job.count, Ranked{-kInfinity, 0});
+    for (int i = 0; i < job.width; i += kLanes) {
+      const Floats values = load(i);
+      if (!Any(values > best[job.count - 1].logit)) continue;
+      for (int lane = 0; lane < std::min(kLanes, job.width - i); ++lane) {
+        Ranked own{values[lane], i + lane};
+        for (int rank = 0; rank < job.count; ++rank)
+          if (own < best[rank]) std::swap(own, best[rank]);
+      }
+    }
+    Floats sum{};
+    for (int i = 0; i < job.width; i += kLanes)
+      sum += Exp(Max(load(i) - best[0].logit, Splat<Floats>(-80.0f)));
+    const float log_sum = std::log(FoldSum(sum));
+    float* out = job.out + row * 2 * job.count;
+    for (int rank = 0; rank < job.count; ++rank) {
+      out[rank] = job.tokens ? job.tokens[best[rank].token] : static_cast<float>(best[rank].token);
+      out[job.count + rank] = best[rank].logit - best[0].logit - log_sum;
+    }
+  });
+}

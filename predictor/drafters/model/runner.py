@@ -27,6 +27,7 @@ class RequestState:
     is_isolated: bool
     draw_is_shared: bool  # the target will draw with the very noise that the model's rows use
     graded: int  # tokens of the request up to which the model has been graded
+    last_guess: tuple[float, int] | None = None  # its sureness and its guess of the token at `graded`
     is_stuck: bool = False  # on a token that the model lacks
 
 
@@ -54,7 +55,7 @@ class DraftRunner:
         spans = []
         for request, start, end, _ in () if self._is_resting else chunks:
             cached = self._cached(request)
-            end = min(end, cached + end - start)
+            end = min(end, cached + end - start, self._first_fed(request))
             if cached < end and self._can_read(request, cached):
                 spans.append((request, cached, end))
         self._read(spans)
@@ -87,7 +88,7 @@ class DraftRunner:
         ready, budget = [], self._chunk_size
         for order in self.payoff.choose(offers, waking_seconds):
             request = order.request
-            cached, wanted = self._cached(request), self._first_unchecked(request) - 1
+            cached, wanted = self._cached(request), self._first_fed(request)
             # An isolated request's draft may not depend on what the cache happens to hold.
             end = wanted if self.states[request].is_isolated else min(wanted, cached + budget)
             for start in range(cached, end, self._chunk_size):
@@ -104,17 +105,19 @@ class DraftRunner:
         """
         feeds, drafts = [], []
         for request in requests:
-            tokens, known = request.tokens, self._first_unchecked(request)
-            checked = Draft(tokens[known:])
-            feeds.append(self._feed(request, known - 1, known, checked, scored=1 + len(checked)))
-            drafts.append((replace(request, tokens=tokens[:known]), checked))
+            tokens, start = request.tokens, self._first_fed(request)
+            feeds.append(self._feed(request, start, len(tokens), NO_DRAFT, scored=len(tokens) - start))
+            drafts.append((replace(request, tokens=tokens[: start + 1]), Draft(tokens[start + 1 :])))
         all_rows = self._run(feeds, drafts)
         for request, feed, rows in zip(requests, feeds, all_rows, strict=True):
-            state = self.states[request]
-            state.graded = len(request.tokens)
-            self._note_written(feed.blocks, feed.start, state.graded)
-            for row, token in zip(rows, feed.draft.tokens, strict=False):
-                state.record.add(sureness(row), self.guess(request, row) == token)
+            state, length = self.states[request], len(request.tokens)
+            guesses = [(sureness(row), self.guess(request, row)) for row in rows]
+            first = state.last_guess if state.graded == feed.start else None
+            for guessed, token in zip([first, *guesses], feed.tokens, strict=False):
+                if guessed:
+                    state.record.add(guessed[0], guessed[1] == token)
+            state.graded, state.last_guess = length, guesses[-1]
+            self._note_written(feed.blocks, feed.start, length)
         return all_rows
 
     def extend(self, trees: Sequence[tuple[Request, Draft, int]]) -> list[Rows]:
@@ -135,17 +138,25 @@ class DraftRunner:
         self, request: Request, start: int, end: int, draft: Draft, scored: int, stored_nodes: int = 0
     ) -> Feed:
         blocks, is_long = self._cache.tables[request], self.runner.long_rope.is_long(len(request.tokens))
+        if self.runner.states:  # nodes that its log had no room for are fed again
+            stored_nodes = min(stored_nodes, self.runner.states.logged(blocks))
         return Feed(request.tokens[start:end], start, blocks, draft, scored, stored_nodes, is_long)
 
     def _cached(self, request: Request) -> int:
-        return self._groups[0].length(self._cache.tables[request])
+        """Where its next pass can start."""
+        blocks, states = self._cache.tables[request], self.runner.states
+        length = self._groups[0].length(blocks)
+        return states.seek(blocks, min(length, self._first_fed(request))) if states else length
 
     def _note_written(self, blocks: Sequence[int], start: int, end: int) -> None:
         for group in self._groups:
             group.note_written(blocks, start, end)
 
-    def _first_unchecked(self, request: Request) -> int:
-        return max(self.states[request].graded, len(request.tokens) - CHECKED_TOKENS)
+    def _first_fed(self, request: Request) -> int:
+        """By `catch_up`. No other pass reads that far, since a recurrent model can't go back over a token."""
+        state, length = self.states.get(request), len(request.tokens)
+        unread = state.graded if state and state.last_guess else request.prompt_length - 1
+        return min(max(unread, length - 1 - CHECKED_TOKENS), length - 1)
 
     def _can_read(self, request: Request, start: int) -> bool:
         lacks_one = self._lacks_tokens and max(request.tokens[start:], default=0) >= self.vocabulary

@@ -16,7 +16,7 @@ from predictor.model_loader.wrapped.families import context_length, find_wrapped
 from predictor.model_loader.wrapped.network import load_network
 from predictor.ops.framework import paddle, share
 from predictor.ops.interface import Ops
-from predictor.ops.operands import Cache, CacheShape, Tensor
+from predictor.ops.operands import Cache, CacheShape, StateShape, Tensor
 from predictor.state.batch import FlatBatch
 
 
@@ -34,6 +34,7 @@ class WrappedModel:
     storage = "float32 in PaddleNLP's own layers (slower, and without bit-equality)"
     is_batch_invariant = False
     takes_trees = False
+    state_shape: StateShape | None = None
     adapter_fingerprint: str | None = None
 
     def __init__(
