@@ -16,6 +16,7 @@ from tests.tiny_model import CHAT_TEMPLATE, SPECIAL_TOKENS
 ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 GGUF_NAMES = {"mistral": "llama", "mixtral": "llama", "gemma3_text": "gemma3", "ernie4_5_moe": "ernie4_5-moe"}
 GGUF_NAMES |= {"qwen2_moe": "qwen2moe", "qwen3_moe": "qwen3moe"}
+GGUF_NAMES |= {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe"}
 PAIRED = ("llama", "granite", "granitemoe", "smollm3")
 # Each with the keys of config.json that may hold it.
 SETTINGS = {
@@ -25,7 +26,7 @@ SETTINGS = {
     "feed_forward_length": "intermediate_size",
     "attention.head_count": "num_attention_heads n_head",
     "attention.head_count_kv": "num_key_value_heads",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps norm_eps",
     "attention.layer_norm_epsilon": "layer_norm_epsilon",
     "attention.scale": "attention_multiplier",
     "embedding_scale": "embedding_multiplier",
@@ -39,6 +40,11 @@ SETTINGS = {
     "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
     "leading_dense_block_count": "moe_layer_start_index",
     "interleave_moe_layer_step": "moe_layer_interval",
+    "shortconv.l_cache": "conv_L_cache",
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
 }
 needs_llama_cpp = pytest.mark.skipif(
     not all(shutil.which(f"llama-{tool}") for tool in ("tokenize", "quantize", "debug")),
@@ -52,10 +58,10 @@ def run_llama_cpp(tool, *words):
     return result.stdout
 
 
-def llama_cpp_logits(path, prompt):
+def llama_cpp_logits(path, prompt, *more):
     """The logits after the prompt, with float32 keys and values."""
     folder = path.parent / f"{path.stem}-logits"
-    flags = ["-t", 1, "-c", 256, "-fa", "off", "-ctk", "f32", "-ctv", "f32", "--no-warmup"]
+    flags = ["-t", 1, "-c", 256, "-fa", "off", "-ctk", "f32", "-ctv", "f32", "--no-warmup", *more]
     run_llama_cpp("debug", "-m", path, "-p", prompt, *flags, "--save-logits", "--logits-output-dir", folder)
     return np.fromfile(folder / f"llamacpp-{path.stem}.bin", np.float32)
 
@@ -102,9 +108,13 @@ def write_gguf(path, folder, kind="F32", metadata=(), tensors=(), **options):
     )
     stored = {}
     for name, weight in _converted(architecture, folder, settings["attention.key_length"]):
+        if ".linear_attn." in name:
+            name, weight = _in_delta_net(name, weight, config)
         name = name if name.startswith("blk.") else names.get_name(name, try_suffixes=(".weight", ".bias"))
-        is_small = weight.ndim == 1 or re.search("gate_inp|position", name)
+        is_small = weight.ndim == 1 or re.search(r"gate_inp|position|conv(1d)?\.weight", name)
         stored[name] = weight if is_small else stored_as(weight, kind)
+        if architecture == "lfm2" and "ffn_up" in name:
+            own["lfm2.feed_forward_length"] = len(weight)
     rope = config.get("rope_parameters", {})
     lists = [own for own in ("short", "long") if f"{own}_factor" in rope]
     stored |= {f"rope_factors_{own}.weight": np.float32(rope[f"{own}_factor"]) for own in lists}
@@ -130,6 +140,16 @@ def _settings(architecture, config):
         settings |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
     if architecture == "phi3":
         settings["rope.dimension_count"] = int(head_dim * rope["partial_rotary_factor"])
+    if architecture == "lfm2":
+        count = config["num_key_value_heads"]
+        settings["attention.head_count_kv"] = [count * (kind != "conv") for kind in config["layer_types"]]
+    if architecture.startswith("qwen35"):
+        settings |= {
+            "rope.dimension_count": head_dim // 4,
+            "rope.dimension_sections": [*rope.get("mrope_section", [11, 11, 10]), 0],
+            "full_attention_interval": config["layer_types"].index("full_attention") + 1,
+            "ssm.inner_size": config["linear_num_value_heads"] * config["linear_value_head_dim"],
+        }
     settings["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
     settings["rope.scaling.attn_factor"] = rope.get("attention_factor")
     if shared := config.get("moe_num_shared_experts"):
@@ -157,10 +177,30 @@ def _converted(architecture, folder, head_dim):
             yield name, weight.ravel()
         elif ".c_" in name:
             yield name, np.ascontiguousarray(weight.T)
+        elif weight.ndim == 3 and ".conv" in name:
+            yield name, weight[:, 0]
         else:
-            yield name, weight + 1 if architecture.startswith("gemma") and "norm" in name else weight
+            adds_one = architecture.startswith(("gemma", "qwen35")) and "linear_attn" not in name
+            yield name, weight + 1 if adds_one and "norm" in name else weight
     for name, each in experts.items():
         yield name, np.stack([each[number] for number in sorted(each)])
+
+
+def _in_delta_net(name, weight, config):
+    weight = -np.exp(weight) if name.endswith("A_log") else weight
+    return name.replace("dt_bias", "dt_proj.bias"), tiled(name, weight, config)
+
+
+def tiled(name, weight, config):
+    """A weight of Gated DeltaNet with its value heads in the file's order: the key head changes fastest."""
+    if ".norm." in name:
+        return weight
+    if "out_proj" in name:
+        return np.ascontiguousarray(tiled("", weight.T, config).T)
+    groups, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
+    before = 2 * groups * config["linear_key_head_dim"] if re.search("qkv|conv1d", name) else 0
+    by_head = weight[before:].reshape(groups, heads // groups, -1).swapaxes(0, 1)
+    return np.concatenate([weight[:before], by_head.reshape(-1, *weight.shape[1:])])
 
 
 def _tokenizer_metadata(folder):

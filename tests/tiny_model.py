@@ -1,6 +1,7 @@
-"""A random Llama checkpoint, small enough to write and run inside a test."""
+"""A random checkpoint, a Llama unless told, small enough to write and run inside a test."""
 
 import json
+import re
 from pathlib import Path
 
 import ml_dtypes
@@ -16,6 +17,26 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+RECURRENT = {
+    "lfm2": {
+        "architectures": ["Lfm2ForCausalLM"],
+        "model_type": "lfm2",
+        "layer_types": ["conv", "full_attention", "conv"],
+        "conv_L_cache": 3,
+        "block_auto_adjust_ff_dim": False,
+    },
+    "qwen3_5": {
+        "architectures": ["Qwen3_5ForCausalLM"],
+        "model_type": "qwen3_5_text",
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "head_dim": 16,
+        "linear_conv_kernel_dim": 4,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+    },
+}
 
 
 def write_tiny_model(folder, *, seed=0, dtype="float32", shards=1, **config_overrides):
@@ -56,6 +77,11 @@ def write_sliding_model(folder, layers=("sliding", "full"), window=40, **overrid
     return write_tiny_model(folder, **family, **kinds, max_position_embeddings=4096, **overrides)
 
 
+def write_recurrent_model(folder, family="qwen3_5", **overrides):
+    """One of RECURRENT, whose second layer of three is attention."""
+    return write_tiny_model(folder, **RECURRENT[family] | {"num_hidden_layers": 3} | overrides)
+
+
 def _write_json(path, value):
     path.write_text(json.dumps(value, indent=1), encoding="utf-8")
 
@@ -91,7 +117,66 @@ def _random_weights(config, rng):
     weights["model.norm.weight"] = norm()
     if not config["tie_word_embeddings"]:
         weights["lm_head.weight"] = linear(vocab, hidden, 2.0)
+    change = {"lfm2": _as_lfm2, "qwen3_5_text": _as_qwen3_5}.get(config["model_type"])
+    return change(weights, config, linear, rng) if change else weights
+
+
+def _with_mixers(weights, config, attention, recurrent):
+    """Each layer gets what one of the two functions gives, and a recurrent one loses its attention."""
+    for layer, kind in enumerate(config["layer_types"]):
+        start, attends = f"model.layers.{layer}.", kind == "full_attention"
+        weights = {k: own for k, own in weights.items() if attends or not k.startswith(f"{start}self_attn")}
+        weights |= {start + name: own for name, own in (attention if attends else recurrent)().items()}
     return weights
+
+
+def _as_lfm2(weights, config, linear, rng):
+    hidden = config["hidden_size"]
+    head_dim = hidden // config["num_attention_heads"]
+
+    def attention():
+        return {f"self_attn.{own}_layernorm.weight": rng.uniform(1, 2, head_dim) for own in "qk"}
+
+    def convolution():
+        return {
+            "conv.in_proj.weight": linear(3 * hidden, hidden),
+            "conv.conv.weight": linear(hidden, config["conv_L_cache"])[:, None],
+            "conv.out_proj.weight": linear(hidden, hidden),
+        }
+
+    names = {"model.norm": "model.embedding_norm", "input_layernorm": "operator_norm", "o_proj": "out_proj"}
+    names |= {"post_attention_layernorm": "ffn_norm", "mlp.gate_proj": "feed_forward.w1"}
+    names |= {"mlp.down_proj": "feed_forward.w2", "mlp.up_proj": "feed_forward.w3"}
+    return {
+        re.sub("|".join(names), lambda found: names[found[0]], name): own
+        for name, own in _with_mixers(weights, config, attention, convolution).items()
+    }
+
+
+def _as_qwen3_5(weights, config, linear, rng):
+    hidden, heads, dim = (
+        config[k] for k in ("hidden_size", "linear_num_value_heads", "linear_value_head_dim")
+    )
+    channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + heads * dim
+
+    def attention():
+        norms = {f"self_attn.{own}_norm.weight": rng.uniform(0, 1, config["head_dim"]) for own in "qk"}
+        queries = config["num_attention_heads"] * config["head_dim"]
+        return norms | {"self_attn.q_proj.weight": linear(2 * queries, hidden)}
+
+    def delta_net():
+        outputs = {"qkv": channels, "z": heads * dim, "b": heads, "a": heads}
+        parts = {f"in_proj_{name}.weight": linear(count, hidden) for name, count in outputs.items()} | {
+            "conv1d.weight": linear(channels, config["linear_conv_kernel_dim"])[:, None],
+            "A_log": np.linspace(-5, 0, heads),  # the first head remembers some hundred tokens
+            "dt_bias": rng.normal(0, 0.5, heads),
+            "norm.weight": rng.uniform(0.7, 1.3, dim),
+            "out_proj.weight": linear(hidden, heads * dim),
+        }
+        return {f"linear_attn.{name}": own for name, own in parts.items()}
+
+    centred = {name: own - 1 if "norm" in name else own for name, own in weights.items()}
+    return _with_mixers(centred, config, attention, delta_net)
 
 
 def _write_weights(folder, weights, shards):

@@ -11,6 +11,8 @@ _WRAPPERS = {
     "llava_next": "llama",
     "llava_onevision": "qwen2",
     "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
     "smolvlm": "llama",
 }
 _INHERITED = ("tie_word_embeddings", "quantization_config")

@@ -1,10 +1,11 @@
 """config.json, as a family's file reads it. A value is checked when it is read."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
+from predictor.errors import PredictorError
 from predictor.graph.config_values import MAX_CONTEXT, invalid, positive, size, switch, unsupported
 from predictor.graph.rope import Rope, RopeStyle, of_layer_type, parse_rope
 
@@ -41,6 +42,7 @@ class Config:
     def __init__(self, raw: Mapping[str, Any], aliases: Mapping[str, str], rope_style: RopeStyle) -> None:
         self._raw, self._aliases, self._rope_style = raw, aliases, rope_style
         self._read: set[str] = set()
+        self._known_types: tuple[str, ...] = _LAYER_TYPES
 
     def get(self, key: str) -> Any:
         """Unchecked. None if it is absent."""
@@ -154,6 +156,17 @@ class Config:
             return window if types[layer] == "sliding_attention" else 0
         return window if by_default else 0
 
+    def recurrent_layers(self, kind: str, by_default: Callable[[int], bool]) -> list[bool]:
+        """For each layer, whether `layer_types` gives it this kind, or without that key, `by_default`."""
+        self._known_types = ("full_attention", kind)
+        types = self._layer_types
+        recurs = [own == kind for own in types] if types else [*map(by_default, range(self.num_layers))]
+        if all(recurs):
+            raise PredictorError(
+                "config.json has no attention layer, which is not supported; use a model with at least one"
+            )
+        return recurs
+
     def refuse_unread(self) -> None:
         """Once a family's file has run: what it would compute wrongly is refused by name."""
         for key, neutral in _NEUTRAL_VALUES.items():
@@ -171,7 +184,7 @@ class Config:
             return None
         if not isinstance(types, list) or len(types) != self.num_layers:
             raise invalid("layer_types", types, f"a list of {self.num_layers} types, one for each layer")
-        if other := [kind for kind in types if kind not in _LAYER_TYPES]:
+        if other := [kind for kind in types if kind not in self._known_types]:
             raise unsupported("layer_types", other[0])
         return types
 

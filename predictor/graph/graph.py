@@ -250,7 +250,7 @@ class Graph:
         shapes: dict[str, tuple[int, ...]] = {}
         for own in self.instructions:
             for vector in _described(own, Vector):
-                shapes |= {name: (length,) for name, length in vector.lengths.items()}
+                shapes |= vector.shapes
             for matrix in _described(own, Joined):
                 shapes |= {
                     f"{module}.weight": (rows, matrix.inputs) for module, rows in matrix.modules.items()
@@ -336,7 +336,8 @@ def _norm(norm: NormWeight | None, length: int, order: tuple[int, ...] | None = 
     if not norm.name:
         return RmsNorm(Constant((norm.times,) * length), norm.epsilon)
     orders = {norm.name: HeadOrder(order, length)} if order else {}
-    return RmsNorm(Vector({norm.name: length}, norm.plus, norm.times, orders), norm.epsilon)
+    weight = Vector({norm.name: length // norm.repeats}, norm.plus, norm.times, orders, repeats=norm.repeats)
+    return RmsNorm(weight, norm.epsilon)
 
 
 def _described(instruction: Instruction, kind: type) -> Iterator[Any]:

@@ -25,6 +25,7 @@ class RopeStyle:
 
     is_interleaved: bool = False  # it turns neighbours, and not values half a head apart
     may_be_partial: bool = False  # it heeds partial_rotary_factor
+    has_sections: bool = False  # mRoPE, for images; for text it equals plain RoPE
     by_layer_type: bool = False  # its sliding layers have their own, and no scaling extends its context
     kinds: Mapping[str, str] = field(default_factory=dict)  # older names of scalings
 
@@ -42,7 +43,7 @@ class Rope:
 
 
 def parse_rope(raw: Settings, head_dim: int, context_length: int, style: RopeStyle) -> Rope:
-    key, settings = _gather(raw, context_length)
+    key, settings = _gather(raw, context_length, style)
     kind = _kind(settings) or "default"
     kind = style.kinds.get(kind, kind) if isinstance(kind, str) else kind
     if not isinstance(kind, str) or kind not in _SCALINGS:
@@ -102,7 +103,7 @@ def _nested(raw: Settings, key: str) -> dict[str, Any]:
     return {name: value for name, value in nested.items() if value is not None}
 
 
-def _gather(raw: Settings, context_length: int) -> tuple[str, Settings]:
+def _gather(raw: Settings, context_length: int, style: RopeStyle) -> tuple[str, Settings]:
     """The key that holds the scaling, and all of RoPE's settings, wherever their writer put them."""
     # transformers 4 wrote rope_theta beside rope_scaling; 5 puts all of it in rope_parameters.
     key = "rope_scaling" if raw.get("rope_scaling") else "rope_parameters"
@@ -112,7 +113,7 @@ def _gather(raw: Settings, context_length: int) -> tuple[str, Settings]:
         saved = {name: value for name, value in saved.items() if name in _UNSCALED_KEYS}
     nested = saved | added
     for other in _OTHER_MATHS:
-        if nested.get(other):
+        if nested.get(other) and not (other == "mrope_section" and style.has_sections):
             raise unsupported(other, nested[other])
     settings = {
         "rope_theta": positive(raw, "rope_theta", default=10000.0),

@@ -85,19 +85,32 @@ def _concatenate(pieces: list[NDArray[Any]], axis: int) -> NDArray[Any]:
 
 
 class Vector(NamedTuple):
-    """Stored tensors of one axis, by name and length, end to end. Then `(x + plus) * times`."""
+    """Stored tensors, by name and length, end to end. Then `(x + plus) * times`."""
 
     lengths: Mapping[str, int]
     plus: float = 0.0
     times: float = 1.0
     orders: Mapping[str, HeadOrder] = {}
+    is_logarithm: bool = False  # x is the exponential of what is stored
+    repeats: int = 1  # of the whole
+    columns: int = 0  # of a tensor that is stored with two axes
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {
+            name: (length // self.columns, self.columns) if self.columns else (length,)
+            for name, length in self.lengths.items()
+        }
 
     def values(self, read: Callable[[str], NDArray[Any]]) -> NDArray[np.float32]:
         pieces = []
         for name in self.lengths:
             stored, order = read(name).astype(np.float32).ravel(), self.orders.get(name)
             pieces.append(order.read(partial(_cut, stored), 0, len(stored)) if order else stored)
-        return (np.concatenate(pieces) + np.float32(self.plus)) * np.float32(self.times)
+        x = np.concatenate(pieces * self.repeats)
+        with np.errstate(over="ignore"):  # a damaged value reaches the logits
+            x = np.exp(x, dtype=np.float64).astype(np.float32) if self.is_logarithm else x
+        return (x + np.float32(self.plus)) * np.float32(self.times)
 
 
 def _cut(values: NDArray[Any], start: int, stop: int) -> NDArray[Any]:
@@ -116,6 +129,7 @@ class NormWeight(NamedTuple):
     plus: float = 0.0
     times: float = 1.0
     bias: str | None = None  # a LayerNorm's
+    repeats: int = 1  # of the tensor in a row, where several heads share it
 
 
 @dataclass(frozen=True)
@@ -165,6 +179,10 @@ class Weights:
     def layer_norm(self, epsilon: float) -> NormWeight:
         """LayerNorm with this module's `weight` and `bias`."""
         return NormWeight(self["weight"].name, epsilon, bias=self["bias"].name)
+
+    def kernel(self, channels: int, taps: int) -> Vector:
+        """This module's `weight`, of a depthwise convolution."""
+        return Vector({self["weight"].name: channels * taps}, columns=taps)
 
     def vector(self, length: int) -> Vector:
         """The tensor of this very name."""

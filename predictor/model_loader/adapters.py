@@ -14,6 +14,7 @@ from predictor.checkpoints.base import Checkpoint
 from predictor.checkpoints.gguf.checkpoint import GgufCheckpoint
 from predictor.checkpoints.lora.base import Adapter, Base, Factor
 from predictor.checkpoints.lora.opening import open_adapter
+from predictor.checkpoints.lora.reordering import reorder
 from predictor.checkpoints.naming import architectures_of
 from predictor.checkpoints.text_model import wrappers_of
 from predictor.errors import PredictorError
@@ -42,6 +43,7 @@ def _describe_base(checkpoint: Checkpoint, recorded: Recorded) -> Base:
     return Base(
         families=families,
         classes=tuple(classes),
+        config={**family.defaults, **checkpoint.config},
         num_heads=config.num_heads,
         num_kv_heads=config.num_kv_heads,
         head_dim=config.head_dim,
@@ -70,6 +72,8 @@ def open_fitting_adapter(choice: AdapterChoice, checkpoint: Checkpoint, recorded
             raise adapter.misfit(
                 f"it has {len(layers)} layers, and the model has {len(alike)} with those modules"
             )
+    if naming := recorded.family.gguf:
+        reorder(adapter, naming.layout(base.config).moved, isinstance(checkpoint, GgufCheckpoint))
     scaled = {module: one._replace(scale=one.scale * choice.scale) for module, one in adapter.updates.items()}
     return replace(adapter, updates=scaled)
 

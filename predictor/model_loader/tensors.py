@@ -58,7 +58,9 @@ def check_names(recorded: Recorded, names: Iterable[str]) -> None:
 
 
 def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Files differ on whether a single row is a matrix."""
+    """Files differ on whether a single row is a matrix, and whether a kernel has an axis of one input."""
+    if len(shape) == 3 and shape[1] == 1:
+        return shape[0], shape[2]
     return shape[1:] if len(shape) == 2 and shape[0] == 1 else shape
 
 

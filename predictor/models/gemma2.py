@@ -3,7 +3,7 @@
 from typing import Any
 
 from predictor.checkpoints.gguf.config import GgufSettings, usual_config
-from predictor.checkpoints.gguf.naming import GgufNaming
+from predictor.checkpoints.gguf.naming import GgufNaming, less_one
 from predictor.graph.config import Config
 from predictor.graph.family import Family
 from predictor.graph.graph import Graph
@@ -27,6 +27,7 @@ GGUF_MODULES = {
     "blk.N.ffn_norm": "model.layers.N.pre_feedforward_layernorm",
     "blk.N.post_ffw_norm": "model.layers.N.post_feedforward_layernorm",
 }
+GGUF_RESTORES = {r".*norm\.weight": less_one}
 
 
 def norm(config: Config, module: Weights) -> NormWeight:
@@ -100,7 +101,7 @@ FAMILY = Family(
     model_type="gemma2",
     architecture="Gemma2ForCausalLM",
     build=build,
-    gguf=GgufNaming("gemma2", modules=GGUF_MODULES, read_config=gguf_config, adds_one_to_norms=True),
+    gguf=GgufNaming("gemma2", modules=GGUF_MODULES, read_config=gguf_config, restores=GGUF_RESTORES),
     tokenizer_class="GemmaTokenizer",
     defaults=DEFAULTS
     | {

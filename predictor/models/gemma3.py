@@ -38,7 +38,9 @@ FAMILY = Family(
     model_type="gemma3_text",
     architecture="Gemma3ForCausalLM",
     build=partial(gemma2.build, attend=attend),
-    gguf=GgufNaming("gemma3", modules=gemma2.GGUF_MODULES, read_config=gguf_config, adds_one_to_norms=True),
+    gguf=GgufNaming(
+        "gemma3", modules=gemma2.GGUF_MODULES, read_config=gguf_config, restores=gemma2.GGUF_RESTORES
+    ),
     tokenizer_class="GemmaTokenizer",
     defaults=gemma2.DEFAULTS | {"vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6},
     rope_style=RopeStyle(by_layer_type=True),

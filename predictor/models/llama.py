@@ -7,7 +7,7 @@ from predictor.checkpoints.gguf.naming import GgufNaming
 from predictor.graph.config import Config
 from predictor.graph.family import Family
 from predictor.graph.graph import Graph
-from predictor.graph.weights import Weights
+from predictor.graph.weights import NormWeight, Weights
 from predictor.ops.program import Value
 
 Branch = Callable[[Graph, Config, Weights, Value], Value]
@@ -24,14 +24,27 @@ def attend(g: Graph, config: Config, layer: Weights, x: Value) -> Value:
     return g.attention(qkv, config.num_heads, config.rope)
 
 
+def swiglu(g: Graph, mlp: Weights, x: Value, norm: NormWeight, width: int, bias: bool = False) -> Value:
+    """x + mlp(norm(x))."""
+    inner = g.linear(x, mlp.swiglu("gate_proj", "up_proj", width), norm=norm, bias=bias)
+    return g.linear(inner, mlp["down_proj"].matrix(x.width), bias=bias, add=x)
+
+
 def feed_forward(g: Graph, config: Config, layer: Weights, x: Value, bias: str | None = None) -> Value:
-    has_bias, norm = (
-        bool(bias and config.switch(bias)),
-        layer["post_attention_layernorm"].rms_norm(config.norm_eps),
-    )
-    gate_up = layer["mlp"].swiglu("gate_proj", "up_proj", config.intermediate_size)
-    inner = g.linear(x, gate_up, norm=norm, bias=has_bias)
-    return g.linear(inner, layer["mlp.down_proj"].matrix(x.width), bias=has_bias, add=x)
+    norm = layer["post_attention_layernorm"].rms_norm(config.norm_eps)
+    return swiglu(g, layer["mlp"], x, norm, config.intermediate_size, bool(bias and config.switch(bias)))
+
+
+def stack(
+    g: Graph, config: Config, w: Weights, run_layer: Branch, norm: NormWeight, embedding_scale: float = 1.0
+) -> None:
+    """The embedding, the layers, and the logits after a last `norm`."""
+    x = g.embed(w["model.embed_tokens"].matrix(config.vocab_size), config.hidden_size)
+    x = x if embedding_scale == 1 else g.multiply(x, embedding_scale)
+    for layer in w["model.layers"].layers(config.num_layers):
+        x = run_layer(g, config, layer, x)
+        g.tap(x)
+    g.logits(x, w["lm_head"].matrix(config.vocab_size), norm=norm)
 
 
 def build(
@@ -45,17 +58,15 @@ def build(
     logit_scale: float = 1.0,
 ) -> None:
     """A family gives its own for a branch that differs. `out_bias` is the key for a bias after attention."""
-    hidden, has_bias = config.hidden_size, bool(out_bias and config.switch(out_bias))
-    x = g.embed(w["model.embed_tokens"].matrix(config.vocab_size), hidden)
-    x = x if embedding_scale == 1 else g.multiply(x, embedding_scale)
-    for layer in w["model.layers"].layers(config.num_layers):
-        x = g.linear(
-            attend(g, config, layer, x), layer["self_attn.o_proj"].matrix(hidden), bias=has_bias, add=x
-        )
-        x = feed_forward(g, config, layer, x)
-        g.tap(x)
+    has_bias = bool(out_bias and config.switch(out_bias))
+
+    def run_layer(g: Graph, config: Config, layer: Weights, x: Value) -> Value:
+        heads = attend(g, config, layer, x)
+        x = g.linear(heads, layer["self_attn.o_proj"].matrix(x.width), bias=has_bias, add=x)
+        return feed_forward(g, config, layer, x)
+
     norm = w["model.norm"].rms_norm(config.norm_eps, times=logit_scale)
-    g.logits(x, w["lm_head"].matrix(config.vocab_size), norm=norm)
+    stack(g, config, w, run_layer, norm, embedding_scale)
 
 
 build_with_biases = partial(

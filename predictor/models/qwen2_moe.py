@@ -10,7 +10,7 @@ from predictor.graph.config import Config
 from predictor.graph.config_values import invalid
 from predictor.graph.family import Family
 from predictor.graph.graph import Graph
-from predictor.graph.weights import Weights
+from predictor.graph.weights import NormWeight, Weights
 from predictor.models import llama, qwen2
 from predictor.ops.program import Value
 
@@ -30,7 +30,15 @@ def feed_forward(g: Graph, config: Config, layer: Weights, x: Value, has_shared:
         raise invalid("mlp_only_layers", dense, "a list of layers")
     if layer.layer in dense or (layer.layer + 1) % config.size("decoder_sparse_step", 1):
         return llama.feed_forward(g, config, layer, x)
-    mlp, normed = layer["mlp"], g.norm(x, layer["post_attention_layernorm"].rms_norm(config.norm_eps))
+    norm = layer["post_attention_layernorm"].rms_norm(config.norm_eps)
+    return mixture(g, config, layer["mlp"], x, norm, has_shared, config.switch("norm_topk_prob"))
+
+
+def mixture(
+    g: Graph, config: Config, mlp: Weights, x: Value, norm: NormWeight, has_shared: bool, renormalises: bool
+) -> Value:
+    """x + mlp(norm(x))."""
+    normed = g.norm(x, norm)
     if has_shared:
         shared, width = mlp["shared_expert"], config.size("shared_expert_intermediate_size")
         out = g.linear(
@@ -40,7 +48,7 @@ def feed_forward(g: Graph, config: Config, layer: Weights, x: Value, has_shared:
         gate = g.sigmoid(g.linear(normed, mlp["shared_expert_gate"].matrix(1, keeps_type=True)))
         x = g.add(x, g.multiply(out, gate))
     sizes = *config.experts("num_experts"), config.size("moe_intermediate_size")
-    return g.experts(normed, mlp, *sizes, renormalises=config.switch("norm_topk_prob"), add=x)
+    return g.experts(normed, mlp, *sizes, renormalises=renormalises, add=x)
 
 
 def gguf_config(settings: GgufSettings) -> dict[str, Any]:

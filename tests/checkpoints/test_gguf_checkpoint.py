@@ -83,7 +83,7 @@ def test_rotary_scaling_is_carried_over(tiny_model, tmp_path, settings, expected
 @pytest.mark.parametrize(
     ("metadata", "tensors", "message"),
     [
-        ({"general.architecture": "qwen35"}, {}, "architecture 'qwen35'.*llama, phi3, qwen2"),
+        ({"general.architecture": "qwen3next"}, {}, "architecture 'qwen3next'.*llama, phi3, qwen2"),
         ({"general.type": "adapter"}, {}, "is an adapter.*lora_path"),
         ({"general.architecture": "clip"}, {}, "mmproj"),
         ({"llama.expert_count": 8}, {}, "no tensor blk.0.ffn_down_exps"),

@@ -164,12 +164,13 @@ def test_absent_keys_mean_what_they_mean_to_transformers(family, settings):
         with refused("no sliding_window is in use"):  # nor can transformers run it
             summary_of(json.loads(theirs.to_json_string()))
         return
-    ours, epsilon = summary_of(raw), getattr(theirs, "rms_norm_eps", None) or theirs.layer_norm_epsilon
+    keys = ("rms_norm_eps", "norm_eps", "layer_norm_epsilon")
+    ours, epsilon = summary_of(raw), next(getattr(theirs, key) for key in keys if hasattr(theirs, key))
     assert ours.num_kv_heads == getattr(theirs, "num_key_value_heads", 64)
     assert ours.head_dim == (getattr(theirs, "head_dim", None) or 8)
     assert (ours.norm_eps, ours.context_length) == (epsilon, theirs.max_position_embeddings)
     window = getattr(theirs, "sliding_window", None) or 0
-    types = getattr(theirs, "layer_types", ["sliding_attention"] * 30)
+    types = [own for own in getattr(theirs, "layer_types", ["sliding_attention"] * 30) if "linear" not in own]
     assert ours.windows == tuple(window if kind == "sliding_attention" else 0 for kind in types)
     assert summary_of(json.loads(theirs.to_json_string())) == ours
 

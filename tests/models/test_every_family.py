@@ -24,7 +24,7 @@ PROMPTS = ["abbaabababbbaaab" * 2, "the cat sat on the mat; ab, ba"]  # longer t
 # Answers of two letters, which every drafter can guess now and then.
 SETTINGS = {"logit_bias": dict.fromkeys(b"ab", 50), "temperature": 4.0, "top_p": 1, "seed": 0}
 ENGINE = {"chat_template": "none", "num_threads": 1, "block_size": 16, "max_length": 16, "batch_size": 2}
-ATTENTION = r".*\.(self_attn\.\w+_proj|attn\.c_\w+)"
+ATTENTION = r".*\.((self_attn|linear_attn|conv)\.\w*_proj\w*|attn\.c_\w+)"
 
 # Each with what it is given as draft_model_name_or_path.
 GUESSERS = {"auto": [None, "model", "head"], "draft_head": ["head"]}
@@ -44,6 +44,7 @@ class Family:
     def __init__(self, name, folder):
         kind, settings = MODELS[name]
         self.name, self._models = name, SharedModels()
+        self.is_recurrent = kind.startswith(("lfm2", "qwen3_5"))
         self.model = save_with_transformers(folder / "model", kind, **copy.deepcopy(settings))
         (folder / "head").mkdir()
         self.head = write_constant_head(folder / "head", self.model, [dict.fromkeys(b"ab", 0.49)] * 3)
@@ -110,6 +111,10 @@ def test_trees_keep_the_bits(family):
 
 
 def test_mask_blocks_keep_the_bits_if_verified_and_otherwise_emit_whole(family):
+    if family.is_recurrent:
+        with pytest.raises(PredictorError, match="recurrent layers see only the past"):
+            family.load(decode_strategy="block_confidence", mask_token_id=259)
+        return
     predictor = family.load(decode_strategy="block_confidence", mask_token_id=259, n_future_tokens=4)
     verified = predictor.generate(PROMPTS, speculate_verify_strategy="exact")
     assert answers(verified) == answers(family.sampled)
@@ -151,7 +156,7 @@ def test_a_prefix_hit_keeps_the_bits(family):
     poison_cache(predictor)
     predictor.generate([PROMPTS[0][:21] + "!"])
     (job,) = finish(predictor, add(predictor, PROMPTS[0]))
-    assert job.reused == 21
+    assert job.reused in (range(1, 22) if family.is_recurrent else [21])  # a state goes on from a snapshot
     assert answers([job.result]) == answers(family.sampled[:1])
 
 

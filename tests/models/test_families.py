@@ -9,15 +9,14 @@ import pytest
 import transformers
 from safetensors.numpy import load_file, save_file
 
-from predictor.evaluation.internals import engine_of
 from predictor.model_loader.families import all_families, record
 from predictor.model_loader.loading import open_checkpoint
 from predictor.models import llama, qwen3
-from predictor.state.batch import Feed
 from predictor.text.loading import load_tokenizer
 from tests.checkpoints.faults import refused
 from tests.gguf_model import llama_cpp_logits, needs_llama_cpp, write_gguf
 from tests.internals import poison_cache
+from tests.models import logits
 from tests.models.adapters import change_settings, load_with_peft, save_adapter
 from tests.models.saved import SAMPLED, SIZES, distance, save_with_transformers
 from tests.reference import load_reference
@@ -46,6 +45,12 @@ GEMMA_ROPES = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
     "sliding_attention": {"rope_type": "default", "rope_theta": 2e4},
 }
+LFM2_BIASES = {"full_attn_idxs": [2], "conv_bias": True, "conv_L_cache": 5}
+MROPE = {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
+DELTA_NET = {"head_dim": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
+DELTA_NET |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+ODD_DELTA_NET = {"linear_key_head_dim": 24, "linear_value_head_dim": 40, "linear_conv_kernel_dim": 3}
+ODD_DELTA_NET |= {"layer_types": ["full_attention", *["linear_attention"] * 2], "rope_scaling": YARN}
 MODELS = {
     "Llama 2, linear": (
         "llama",
@@ -85,6 +90,11 @@ MODELS = {
     "Qwen2-MoE, some dense": ("qwen2_moe", SLIDING | {"mlp_only_layers": [1], "norm_topk_prob": True}),
     "Qwen3-MoE": ("qwen3_moe", {"norm_topk_prob": True}),
     "Qwen3-MoE, some dense": ("qwen3_moe", SLIDING | {"decoder_sparse_step": 2}),
+    "LFM2": ("lfm2", {"layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 48}),
+    "LFM2, biases": ("lfm2", LFM2_BIASES | {"block_auto_adjust_ff_dim": False, **UNTIED}),
+    "Qwen3.5": ("qwen3_5_text", DELTA_NET | {"num_hidden_layers": 4, "rope_parameters": MROPE}),
+    "Qwen3.5, odd sizes": ("qwen3_5_text", DELTA_NET | ODD_DELTA_NET | {"attention_bias": True}),
+    "Qwen3.5-MoE": ("qwen3_5_moe_text", DELTA_NET | {"full_attention_interval": 2}),
 }
 # One of each family, which a GGUF file can describe whole.
 FIRSTS = [*{kind: name for name, (kind, _) in reversed(MODELS.items())}.values()]
@@ -197,9 +207,8 @@ def olmo2(tmp_path, add_family):
 
 
 def require_logits_of_llama_cpp(folder):
-    path, prompt = write_gguf(folder / "model.gguf", folder), "the cat sat on the mat"
-    feed = Feed(list(prompt.encode()), 0, [0, 1])
-    ours = engine_of(load(path)).runner.logits([feed]).numpy()[0]
+    path, prompt = write_gguf(folder / "model.gguf", folder), logits.PROMPT.decode()
+    ours = logits.ours(path)[-1]
     has_gelu = "gelu" in (folder / "config.json").read_text()  # which llama.cpp looks up in float16
     np.testing.assert_allclose(ours, llama_cpp_logits(path, prompt), atol=1e-2 if has_gelu else 1e-3)
 

@@ -55,7 +55,7 @@ def _checkpoint(
     config, family, naming = _read_config(file, families)
     with _as_config(file):
         check_config(config)
-    weights = RenamedTensors(GgufWeights(file, naming, config.get("head_dim", 0)), family)
+    weights = RenamedTensors(GgufWeights(file, naming, config), family)
     vocabulary = GgufVocabulary(file.path, file.metadata)
     if len(vocabulary.tokens) > config["vocab_size"]:
         raise PredictorError(

@@ -66,6 +66,10 @@ class GgufSettings:
     def take(self, key: str, default: Any = None) -> Any:
         return self._left.pop(self._prefix + key, default)
 
+    def put(self, key: str, value: object) -> None:
+        """In place of the file's own, for what reads the key next."""
+        self._left[self._prefix + key] = value
+
     def require(self, key: str, default: Any = None) -> Any:
         if (value := self.take(key, default)) is None:
             raise PredictorError(f"{self.file.path} lacks {self._prefix}{key}; convert or download it again")

@@ -22,6 +22,7 @@ class Base(NamedTuple):
 
     families: tuple[Naming, ...]  # its own first, then any that its file does not tell it from
     classes: tuple[str, ...]  # that an adapter may have been trained on
+    config: Mapping[str, Any]  # checked, and with its family's defaults
     num_heads: int
     num_kv_heads: int
     head_dim: int
@@ -51,6 +52,10 @@ class Factor(NamedTuple):
     def transposed(self) -> "Factor":
         return Factor((*self.shape[:-2], *self.shape[-2:][::-1]), self._read_transposed)
 
+    def rows(self, chosen: slice) -> "Factor":
+        """Along its first axis."""
+        return Factor((len(range(self.shape[0])[chosen]), *self.shape[1:]), lambda: self.read()[chosen])
+
     def _read_transposed(self) -> NDArray[Any]:
         return self.read().swapaxes(-1, -2)
 
@@ -79,6 +84,7 @@ class Adapter:
     name: str
     files: Sequence[Path]
     trained_on: object = None  # as its author named the base. Names of copies differ, so it proves nothing.
+    is_gguf: bool = False  # and so in the order of a GGUF base's weights
     covers_every_layer: bool = False  # by its own account
     updates: dict[str, Update] = field(default_factory=dict)  # by the family's name for the module
     # Whole tensors that stand in for the base's, each as its source and its name there.

@@ -10,13 +10,13 @@ from predictor.checkpoints.lora.base import Adapter, Base, Factor, Update
 from predictor.checkpoints.renamed import STACKED_EXPERTS
 from predictor.errors import PredictorError
 
-_KEY = re.compile(r"([\w.]+)\.weight\.lora_([ab])")
+_KEY = re.compile(r"([\w.]+\.weight)\.lora_([ab])")
 
 
 def read_gguf(name: str, path: Path, base: Base) -> Adapter:
     file = GgufFile(path)
     metadata, family, naming = file.metadata, base.families[0], base.families[0].gguf
-    adapter = Adapter(name, [path], metadata.get("general.base_model.0.name"))
+    adapter = Adapter(name, [path], metadata.get("general.base_model.0.name"), is_gguf=True)
     if str(metadata.get("general.type")) != "adapter":
         raise PredictorError(f"{name} is a GGUF file, but not an adapter; give a model as model_name_or_path")
     if (kind := str(metadata.get("adapter.type"))) != "lora":
@@ -29,22 +29,28 @@ def read_gguf(name: str, path: Path, base: Base) -> Adapter:
     halves: dict[str, dict[str, Factor]] = defaultdict(dict)
     for key in file.names:
         match = _KEY.fullmatch(key)
-        if not match or not (module := naming.module_of(match[1])):
+        if not match or not (held := naming.tensors_in(match[1], base.config)):
             raise adapter.other_maths(f"the tensor {key!r}")
         factor, is_a = _factor(file, key), match[2] == "a"
-        if module == EMBEDDING:  # lora_a is [vocabulary, rank] and lora_b is [hidden, rank]
-            halves[module]["up" if is_a else "down"] = factor if is_a else factor.transposed()
+        if f"{EMBEDDING}.weight" in held:  # lora_a is [vocabulary, rank] and lora_b is [hidden, rank]
+            halves[match[1]]["up" if is_a else "down"] = factor if is_a else factor.transposed()
         else:
-            halves[module]["down" if is_a else "up"] = factor
+            halves[match[1]]["down" if is_a else "up"] = factor
     alpha = metadata.get("adapter.lora.alpha", 0)
-    for module, own in halves.items():
-        update = _pair(adapter, module, own, base)
-        if naming.is_paired(str(naming.stored_as(module))):
-            update = update._replace(up=_unpermuted(update.up, base.head_dim))
-        is_unscaled = isinstance(alpha, int | float) and alpha == 0  # as llama.cpp reads it
-        adapter.updates[module] = (
-            update if is_unscaled else adapter.scaled(module, update, update.rank, alpha, rslora=False)
-        )
+    is_unscaled = isinstance(alpha, int | float) and alpha == 0  # as llama.cpp reads it
+    for stored, own in halves.items():
+        for weight, rows in naming.tensors_in(stored, base.config).items():
+            if base.unused.fullmatch(weight):
+                continue
+            module = weight.removesuffix(".weight")
+            update = _pair(adapter, module, own, base)
+            update = update._replace(up=update.up.rows(rows))
+            if naming.is_paired(stored):
+                update = update._replace(up=_unpermuted(update.up, base.head_dim))
+            adapter.add(
+                module,
+                update if is_unscaled else adapter.scaled(module, update, update.rank, alpha, rslora=False),
+            )
     return adapter
 
 
