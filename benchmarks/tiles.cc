@@ -33,7 +33,7 @@ double CyclesASecond() {
 }
 
 int main() {
-  constexpr int kInputs = 1024, kOutputs = 2048, kRows[] = {4, 8, 16, 60};
+  constexpr int kInputs = 1024, kOutputs = 2048, kRows[] = {1, 4, 8, 16, 60};
   std::mt19937 random(0);
   std::vector<float> values(kInputs * kOutputs), out(kInputs * kOutputs);
   std::generate(values.begin(), values.end(), [&] { return std::normal_distribution<float>()(random); });
@@ -48,6 +48,7 @@ int main() {
                                        {"int8", Format::kInt8},
                                        {"int6", Format::kInt6},
                                        {"int4", Format::kInt4},
+                                       {"int1", Format::kInt1},
                                        {"Q4_K", Format::kQ4_K},
                                        {"Q5_K", Format::kQ5_K},
                                        {"Q6_K", Format::kQ6_K}}) {
@@ -59,7 +60,7 @@ int main() {
       std::printf("%s %s:", kernels->name, name);
       for (int rows : kRows) {
         const LinearJob job{values.data(), rows, kInputs, {}, weight, out.data(), kOutputs};
-        std::printf("  %d rows %.1f", rows,
+        std::printf("  %d rows %.2f", rows,
                     LeastSeconds([&] { kernels->Linear(job, team); }) * clock * 256 / rows / values.size());
       }
       std::printf("\n");

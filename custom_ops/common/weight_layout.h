@@ -7,6 +7,7 @@
 //   float32, float16   [32 inputs][32 outputs]
 //   bfloat16           [16 steps][32 outputs][2 inputs]
 //   integer formats    [a step for each bit][32 outputs][4 bytes]; cpu/kernels/codes.h places the quads
+//   int1               as cpu/kernels/sign_codes.h has it
 //
 // An integer panel begins with the fields that its scales come from, as stored: [span][field][32 outputs].
 //

@@ -29,6 +29,11 @@ void AddTuned(std::vector<const Kernels*>& found) {
   }
   found.push_back(&kAvx512);
   if (__builtin_cpu_supports("avx512bf16")) found.push_back(&kAvx512Bf16);
+  if (__builtin_cpu_supports("avx512vbmi")) {
+    static const Kernels best =
+        found.back()->With(found.back()->name, &Kernels::sign_linear, kVbmiSignLinear);
+    found.back() = &best;
+  }
 }
 #elif defined(__aarch64__) && defined(__APPLE__)
 bool Has(const char* feature) {

@@ -126,11 +126,12 @@ struct SampleJob {
   int Width() const { return 1 + 2 * top_count + asked_width; }
 };
 
+using LinearKernel = void (*)(const LinearJob&, Team&);
+
 // One instruction set's build of the kernels.
 struct Kernels {
   const char* name;
-  void (*float_linear)(const LinearJob&, Team&);
-  void (*integer_linear)(const LinearJob&, Team&);
+  LinearKernel float_linear, integer_linear, sign_linear;
   void (*norm)(const NormJob&, Team&);
   void (*elementwise)(const ElementwiseJob&, Team&);
   void (*mix)(const MixJob&, Team&);
@@ -144,7 +145,8 @@ struct Kernels {
   uint32_t (*read_memory)(const uint8_t*, size_t, Team&);
 
   void Linear(const LinearJob& job, Team& team) const {
-    (IsInteger(job.weight.format) ? integer_linear : float_linear)(job, team);
+    const Format format = job.weight.format;
+    (format == Format::kInt1 ? sign_linear : IsInteger(format) ? integer_linear : float_linear)(job, team);
   }
 
   // For an instruction set that adds to this one only what some products use.
@@ -157,6 +159,7 @@ struct Kernels {
 };
 
 extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512, kAvx512Bf16, kNeon, kNeonI8mm;
+extern const LinearKernel kVbmiSignLinear;
 
 // Those that this CPU can run, from the plainest to the fastest.
 const std::vector<const Kernels*>& SupportedKernels();

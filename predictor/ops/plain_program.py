@@ -13,7 +13,12 @@ from predictor.ops import program as code
 from predictor.ops.formats import LAYOUTS, Layout
 from predictor.ops.framework import paddle, share
 from predictor.ops.operands import GATE_RUN, LowRank, Matrix, Tensor
-from predictor.ops.plain_rounding import round_activations, round_activations_in_sets, round_for_cache
+from predictor.ops.plain_rounding import (
+    round_activations,
+    round_activations_for_signs,
+    round_activations_in_sets,
+    round_for_cache,
+)
 
 _FUNCTIONS: dict[int, Callable[..., Tensor]] = {
     code.ADD: operator.add,
@@ -88,15 +93,15 @@ class Interpreter:
     def product(self, x: Tensor, own: code.Linear) -> Tensor:
         def multiply(x: Tensor, matrix: Matrix) -> Tensor:
             layout = LAYOUTS[matrix.format]
-            return paddle.matmul(
-                self.rounded(x, layout) if layout.is_integer else x, matrix.data, transpose_y=True
-            )
+            if layout.is_integer:
+                x = round_activations_for_signs(x) if layout.bits == 1 else self.rounded(x, layout)
+            return paddle.matmul(x, matrix.data, transpose_y=True)
 
         out = multiply(x, own.matrix)
         return out + multiply(multiply(x, own.adapter.down), own.adapter.up) if own.adapter else out
 
     def rounded(self, x: Tensor, layout: Layout) -> Tensor:
-        """What integer weights are multiplied by."""
+        """What integer weights of several bits are multiplied by."""
         return round_activations(x)
 
     def experts(self, own: code.Experts, x: Tensor, logits: Tensor, add: Tensor | None = None) -> Tensor:

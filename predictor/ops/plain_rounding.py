@@ -56,6 +56,13 @@ def round_activations(x: Tensor) -> Tensor:
     return ((groups * _reciprocal(scale)).round() * scale).flatten(1)[:, : x.shape[1]]
 
 
+def round_activations_for_signs(x: Tensor) -> Tensor:
+    """So that no quad's magnitudes pass a byte: custom_ops/cpu/kernels/sign_product.h."""
+    quads = x.reshape([x.shape[0], -1, LAYOUTS["int1"].block // 4, 4])
+    scale = quads.abs().sum(-1, keepdim=True).max(2, keepdim=True) / 253
+    return ((quads * _reciprocal(scale)).round() * scale).flatten(1)
+
+
 def round_activations_in_sets(x: Tensor, layout: Layout) -> Tensor:
     """As the avx2 kernels do, for such weights: custom_ops/cpu/kernels/dots_narrow.h."""
     bits = 8 if layout.has_table else layout.bits

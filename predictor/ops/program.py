@@ -62,9 +62,10 @@ class Linear(NamedTuple):
 
     A gate, SILU or GELU, gives gate(g) * u. The matrix then alternates GATE_RUN rows of g with as many of u.
 
-    On the CPU, an integer matrix has each group of x first rounded to 8 bits, and on avx512_bf16 a bfloat16
-    one has x rounded to bfloat16. On a GPU, x is rounded to a 16-bit matrix's type, and an integer matrix is
-    multiplied as bfloat16. An adapter reads x unrounded on the CPU, and on a GPU as the matrix does.
+    On the CPU, an integer matrix has each group of x first rounded to about 8 bits, and on avx512_bf16 a
+    bfloat16 one has x rounded to bfloat16. On a GPU, x is rounded to a 16-bit matrix's type, and an integer
+    matrix is multiplied as bfloat16. An adapter reads x unrounded on the CPU, and on a GPU as the matrix
+    does.
     """
 
     width: int

@@ -14,7 +14,7 @@ from benchmarks.cuda.check_products import fitted
 from predictor.ops import program as code
 from predictor.ops.formats import FROM_FLOATS, LAYOUTS, NUMBERS
 from predictor.ops.native import COMPACT_BYTES, FLOAT_STORAGE, PAGE_TOKENS, SPILL_BYTES
-from predictor.ops.operands import EXPERT_RUN, GROUP, PANEL, LowRank, Matrix, round_up
+from predictor.ops.operands import EXPERT_RUN, GROUP, NOWHERE, PANEL, LowRank, Matrix, level, round_up
 from tests.ops.operands import NEUTRAL
 
 SEEDS = range(int(os.environ.get("FUZZ_SEEDS", 60)))
@@ -239,6 +239,37 @@ def layers(random):
     return own.arguments()
 
 
+def recurrent(random):
+    own, rows, heads = Recorder(random), random.randint(1, 4), random.randint(1, 2)
+    key_dim, value_dim, taps = random.choice([1, 5, 16]), random.choice([3, 16, 70]), random.randint(2, 4)
+    values, size = 2 * heads * value_dim, 2 * heads * (key_dim + value_dim)
+    x, gates = own.input(rows, size), own.input(rows, 4 * heads)
+    first = code.Convolution(
+        size, x, floats(random, taps * size), taps, random.random() < 0.5, code.State(0, 0)
+    )
+    state = code.State(round_up(first.state_shape.frame, 16), size)
+    vectors = floats(random, 2 * heads), floats(random, 2 * heads)
+    second = code.DeltaRule(
+        values, own.add(first), gates, *vectors, heads, key_dim, random.random() < 0.5, state
+    )
+    own.add(second)
+    steps = [[0, -1, 2, random.choice([NOWHERE, 1]), level(1)]]
+    for row in range(rows):
+        places = random.choice([NOWHERE, 0, 1, level(1)]), random.choice([NOWHERE, 1, level(0), level(1)])
+        steps.append([0, row, random.randint(-1, 1), *places])
+    frame, entry = map(sum, zip(state, second.state_shape, strict=True))
+    own.inputs += [floats(random, 2, frame), floats(random, 3, entry), np.array(steps, np.int32)]
+    return own.arguments()
+
+
+def top_and_lookup(random):
+    own, size, inputs = Recorder(random), random.randint(1, 70), width(random)
+    x, tokens = own.input(random.randint(1, 3), size), sometimes(random, floats(random, size) * 40)
+    top = own.add(code.Top(2 * random.randint(1, min(size, 64)), x, tokens))
+    own.add(code.Lookup(inputs, top, weight(random, random.randint(1, 70), inputs)))
+    return own.arguments(top)
+
+
 def move_slots(random):
     storage = cache(random, *heads_and_sizes(random)[1:])
     slots = len(storage) * storage.shape[3] * PAGE_TOKENS
@@ -287,7 +318,7 @@ def read_memory(random):
     return {"buffer": any_bytes(random, np.int32, random.randint(1, 9), 64)}
 
 
-PROGRAMS = (embed, linear, small_instructions, experts, attention, layers)
+PROGRAMS = (embed, linear, small_instructions, experts, attention, layers, recurrent, top_and_lookup)
 CALLS = {call.__name__: call for call in (pack, *PROGRAMS, move_slots, sample, read_memory)}
 
 

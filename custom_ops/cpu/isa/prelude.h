@@ -46,6 +46,8 @@
 // For loops over an array of accumulators, which stays in registers only if they are fully unrolled.
 #define PREDICTOR_UNROLL PREDICTOR_PRAGMA(GCC unroll 32)
 
-#define PREDICTOR_KERNELS(name)                                                    \
-  {name,        Linear<false>, Linear<true>, Norm, Elementwise, Mix,    Attention, \
-   Convolution, DeltaRule,     Top,          Pack, Embed,       Sample, ReadMemory}
+#define PREDICTOR_KERNELS(name)                                        \
+  {name,        Linear<false>, Linear<true>, SignLinear<ShuffledDots>, \
+   Norm,        Elementwise,   Mix,          Attention,                \
+   Convolution, DeltaRule,     Top,          Pack,                     \
+   Embed,       Sample,        ReadMemory}

@@ -25,9 +25,6 @@ PREDICTOR_INLINE constexpr Piece PieceOf(int bits, int quad, int index) {
   return {quad * bits / 8, quad * bits % 8, index ? 0 : bits};
 }
 
-// int1's bit stands for the code 0 or 2, which are the levels -1 and 1.
-constexpr int LowestBit(int bits) { return bits == 1; }
-
 PREDICTOR_INLINE constexpr uint32_t MaskOf(const Piece& piece, int at) {
   return 0x01010101U * ((1U << piece.bits) - 1) << at;
 }
@@ -39,7 +36,7 @@ template <int kBits>
 PREDICTOR_INLINE Words LoadQuad(const uint8_t* steps, int quad) {
   Words codes{};
   PREDICTOR_UNROLL
-  for (int index = 0, at = LowestBit(kBits); index < 3; ++index) {
+  for (int index = 0, at = 0; index < 3; ++index) {
     const Piece piece = PieceOf(kBits, quad, index);
     if (!piece.bits) continue;
     codes |= Shifted(Load<Words>(steps + piece.step * kStepBytes), at - piece.shift) & MaskOf(piece, at);
@@ -54,7 +51,7 @@ PREDICTOR_INLINE void StoreQuads(uint8_t* steps, const Words* quads) {
   PREDICTOR_UNROLL
   for (int quad = 0; quad < kQuads; ++quad) {
     PREDICTOR_UNROLL
-    for (int index = 0, at = LowestBit(kBits); index < 3; ++index) {
+    for (int index = 0, at = 0; index < 3; ++index) {
       const Piece piece = PieceOf(kBits, quad, index);
       if (!piece.bits) continue;
       packed[piece.step] |= Shifted(quads[quad] & MaskOf(piece, at), piece.shift - at);

@@ -19,10 +19,14 @@ inline void ReadFloatRow(const Matrix& weight, int panel, int output, int inputs
 
 template <int kBits>
 void ReadCodes(const uint8_t* steps, int output, uint8_t* codes) {
-  const int lane = output % kLanes;
-  PREDICTOR_UNROLL
-  for (int quad = 0; quad < kQuads; ++quad)
-    Store(codes + 4 * quad, LoadQuad<kBits>(steps + (output - lane) * 4, quad)[lane]);
+  if constexpr (kBits == 1) {  // the codes 0 and 2 are the levels -1 and 1
+    for (int i = 0; i < kGroup; ++i) codes[i] = 2 * SignOf(steps, output, i);
+  } else {
+    const int lane = output % kLanes;
+    PREDICTOR_UNROLL
+    for (int quad = 0; quad < kQuads; ++quad)
+      Store(codes + 4 * quad, LoadQuad<kBits>(steps + (output - lane) * 4, quad)[lane]);
+  }
 }
 
 inline void ReadIntegerRow(const Matrix& weight, int panel, int output, int inputs, float* out) {

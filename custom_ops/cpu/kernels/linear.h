@@ -166,6 +166,7 @@ template <bool kIsInteger>
 void Linear(const LinearJob& job, Team& team) {
   WithFormat(job.weight.format, [&](auto format) {
     constexpr Format kFormat = FirstAlike(decltype(format)::value, HaveSameCodes);
-    if constexpr (IsInteger(kFormat) == kIsInteger) Product<kFormat>(job).Run(team);
+    if constexpr (IsInteger(kFormat) == kIsInteger && kFormat != Format::kInt1)
+      Product<kFormat>(job).Run(team);
   });
 }

@@ -138,13 +138,14 @@ void PackSigns(const PackJob& job, int panel) {
       for (int v = 0; v < kPanelVectors; ++v) {
         Floats weights[kGroup];
         source.Read(v * kLanes, weights);
-        Words quads[kQuads] = {};
+        Words signs{};
         for (int i = 0; i < kGroup; ++i) {
           magnitudes[v] += Abs(weights[i]);
-          quads[i / 4] |= Words(weights[i] >= 0) & 2U << (i % 4 * 8);
+          signs |= Words(weights[i] >= 0) & 1U << i;
         }
-        StoreQuads<1>(job.weight.Codes(stored, group) + v * sizeof(Words), quads);
+        Store(job.weight.Codes(stored, group) + v * sizeof(Words), signs);
       }
+      ArrangeSigns(job.weight.Codes(stored, group));
     }
     for (int v = 0; v < kPanelVectors; ++v) {
       const Floats mean = magnitudes[v] * (1.0f / (Span(kFormat) * kGroup));

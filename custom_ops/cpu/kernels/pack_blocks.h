@@ -57,13 +57,19 @@ void PackBlocksOf(const PackJob& job, int panel) {
         for (int i = 0; i < kLayout.ByteFields(); ++i)
           Store(fields + ByteFieldAt(kFormat, i) + output, Narrow(Ints(block.ByteField(i) << 24) >> 24));
         for (int group = 0; group < kLayout.span; ++group, codes += CodeBytes(kFormat)) {
-          Words quads[kQuads];
-          PREDICTOR_UNROLL
-          for (int quad = 0; quad < kQuads; ++quad) quads[quad] = block.Quad(group, quad);
-          StoreQuads<kLayout.bits>(codes, quads);
+          if constexpr (kFormat == Format::kInt1) {
+            Store(codes, word(2 + 4 * group));
+          } else {
+            Words quads[kQuads];
+            PREDICTOR_UNROLL
+            for (int quad = 0; quad < kQuads; ++quad) quads[quad] = block.Quad(group, quad);
+            StoreQuads<kLayout.bits>(codes, quads);
+          }
         }
       }
     }
+    for (int group = 0; kFormat == Format::kInt1 && group < count * kLayout.span; ++group)
+      ArrangeSigns(all_codes + (first * kLayout.span + group) * CodeBytes(kFormat));
   }
 }
 

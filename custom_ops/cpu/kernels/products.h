@@ -5,6 +5,7 @@
 #include "cpu/kernels/codes.h"
 #include "cpu/kernels/compact.h"
 #include "cpu/kernels/prefetcher.h"
+#include "cpu/kernels/sign_codes.h"
 
 #include PREDICTOR_DOTS
 
@@ -14,3 +15,4 @@
 #include "cpu/kernels/linear_tile.h"
 
 #include "cpu/kernels/linear.h"
+#include "cpu/kernels/sign_product.h"
