@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
+import sys
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from predictor.arguments import ModelArgument, PredictorArgument, reference_files, written_files
-from predictor.cli.console import say
 from predictor.cli.data_job import answer_data_file
-from predictor.cli.example import EXAMPLE_PROMPT, example_defaults
+from predictor.cli.example import EXAMPLE_PROMPT, example_defaults, show_gain, show_question
 from predictor.cli.flags import Given, parse_flags
 from predictor.cli.loading import input_paths, load_predictor
 from predictor.cli.output_lines import output_line
@@ -71,7 +72,8 @@ def _answer_prompt(given: Given) -> int:
     # A benchmark measures the flags as they stand, so it takes the example's prompt but not its settings.
     shows_example = arguments.prompt is None and not piped and not arguments.benchmark
     if shows_example:
-        arguments = given.build(PredictorArgument, **example_defaults(given.values))
+        color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        arguments = given.build(PredictorArgument, color=color, **example_defaults(given.values))
 
     predictor = load_predictor(arguments, files)
     if arguments.prompt is None:
@@ -79,7 +81,7 @@ def _answer_prompt(given: Given) -> int:
     else:  # only now, so that the wait for a silent input is spent on loading
         prompt = "\n\n".join(filter(None, [arguments.prompt, piped_text(started, read)]))
     if shows_example:
-        say("Running the built-in example, a code edit; give your own with --prompt or --data_file")
+        show_question(arguments.color)
     summary = Summary()
     if arguments.benchmark:
         generations = predictor.generate([prompt] * arguments.batch_size)
@@ -98,6 +100,8 @@ def _answer_prompt(given: Given) -> int:
             for generation in generations:
                 output.write(output_line({"src": prompt}, generation, arguments.output_details))
     summary.report(arguments)
+    if shows_example:
+        show_gain(predictor, arguments, generations[0])
     return 0
 
 
