@@ -1,5 +1,7 @@
+import gc
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -7,7 +9,8 @@ from safetensors.numpy import load_file, save_file
 from tests.heads import train
 from tests.tiny_model import write_tiny_model
 
-SHARE_FIXTURES = ("cuda", "cluster")  # folders whose session fixtures are too slow to make in each process
+SHARE_FIXTURES = ("clients", "cluster", "cuda", "server")  # folders whose servers and builds are made once
+SLOW_MARKS = {"cuda", "no_cover", "real_model"}
 
 
 def pytest_configure():
@@ -15,14 +18,43 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    # pytest-cov traces each worker itself. This would start a second tracer, which `no_cover` can't pause.
+    os.environ.pop("COVERAGE_PROCESS_CONFIG", None)
+    for pool in ("OMP", "OPENBLAS"):  # each core has a worker, so more threads would only spin
+        os.environ.setdefault(f"{pool}_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """Tests that share fixtures run one after another, in one process."""
+    from xdist.scheduler import LoadFileScheduling
+
+    class Scheduling(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            file = super()._split_scope(nodeid)
+            return folder if (folder := Path(file).parent.name) in SHARE_FIXTURES else file
+
+    return Scheduling(config, log)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make a million objects that stay, which the garbage collector would go through often."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under `-n 2 --dist loadgroup`, tests that share fixtures stay in one process."""
     for item in items:
-        folder = item.path.parent.name
-        item.add_marker(
-            pytest.mark.xdist_group(folder if folder in SHARE_FIXTURES else f"{folder}-{item.path.stem}")
-        )
+        if SLOW_MARKS & {mark.name for mark in item.iter_markers()}:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -13,7 +13,7 @@ from tests.cli.conftest import read_records, with_defaults, write_records
 from tests.cluster.conftest import needs_ray, wait_for
 from tests.cluster.gate import HELD
 
-pytestmark = needs_ray
+pytestmark = [needs_ray, pytest.mark.slow]
 
 GATED = ("--speculate_method", "gate.py:Gate")
 EXTRAS = [None, 2**70, -0.0, "\ud83d", {"a": [1, "b", {}]}, [], {"": True}, "nul\0"]

@@ -17,7 +17,7 @@ from predictor.server.ray_replicas import serve_replicas
 from tests.cluster.conftest import needs_ray, wait_for
 from tests.cluster.gate import HELD
 
-pytestmark = needs_ray
+pytestmark = [needs_ray, pytest.mark.slow]
 
 SAMPLING = {"temperature": 1.0, "top_p": 1.0}
 SLOTS, QUEUE = 1, 7  # together more than Serve lets through to a replica by default

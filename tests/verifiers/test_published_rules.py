@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from predictor import Draft, Drafter, Verdict, Verifier
+from predictor import Draft, Drafter, PredictorError, Verdict, Verifier
 from predictor.evaluation.internals import engine_of
 from predictor.options.built_in import built_in_names
 from tests.scripted import PROMPTS, Once, TreeOracle, answers, load, load_drafting, total, write_markov_model
@@ -68,9 +68,11 @@ def steps_of(model, name, options, draft, count=COUNT, **settings):
     def note(job, step, _):
         if step.draft:
             seen.append(((bytes(step.tokens[:-1]).decode(), chr(step.tokens[-1])), job.account))
+            job.fail(PredictorError("seen"))  # the rest of the answer would take most of the time
 
     engine_of(predictor).listeners.append(note)
-    predictor.predict([">"] * count)
+    predictor.generate([">"] * count)
+    assert len(seen) == count
     return seen
 
 
