@@ -1,6 +1,7 @@
 import importlib.metadata
 import json
 import shlex
+import subprocess
 import sys
 
 import pytest
@@ -67,3 +68,13 @@ def test_a_clone_that_was_never_installed_is_named_by_its_path(monkeypatch):
 def test_a_rebuild_names_the_source_of_the_installation(installed_from, record, ending):
     installed_from(record)
     assert rebuild_command().endswith(f"--no-build-isolation --no-cache-dir {ending}")
+
+
+def test_a_plain_run_loads_none_of_the_packages_that_it_does_not_use(tiny_model):
+    script = "import sys; from predictor.cli.main import main; print(main(sys.argv[1:]), *sys.modules)"
+    flags = ["--model_name_or_path", tiny_model, "--prompt", "abc", "--max_length", "1"]
+    run = subprocess.run([sys.executable, "-c", script, *flags], input="", capture_output=True, text=True)
+    code, *loaded = run.stdout.splitlines()[-1].split()
+    assert (code, "paddle" in loaded) == ("0", True)
+    with_cpu = {"chardet", "gguf", "huggingface_hub", "llguidance", "prompt_toolkit", "sentencepiece"}
+    assert set(loaded) & {*with_cpu, "fastapi", "matplotlib", "ray", "torch", "transformers"} == set()
