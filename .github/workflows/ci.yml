@@ -46,6 +46,20 @@ jobs:
         with:
           path: reports/site
 
+  image:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - run: docker build -t predictor .
+      - name: Answer one request
+        run: |
+          docker run -d --name server -p 127.0.0.1:8080:8080 predictor \
+            --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct
+          trap 'docker logs server' EXIT
+          curl --fail --retry 60 --retry-delay 5 --retry-all-errors http://127.0.0.1:8080/v1/completions \
+            -d '{"prompt": "One, two,", "max_tokens": 8}'
+
   publish:
     if: github.event_name == 'push'
     needs: check
