@@ -12,16 +12,20 @@ from benchmarks.server.leaks import Size, stays_level
 from benchmarks.server.process import ServerProcess
 from predictor import PredictorArgument, create_predictor
 
-PAGE = (Path(__file__).parents[2] / "docs/server.md").read_text(encoding="utf-8")
+ROOT = Path(__file__).parents[2]
+PAGE = ROOT / "docs/server.md"
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.mark.parametrize("language", ["python", "bash"])
-def test_the_manuals_examples_run(server, language):
+@pytest.mark.parametrize("page", [PAGE, *ROOT.glob("tests/promises/manuals/*")], ids=lambda page: page.stem)
+def test_the_manuals_examples_run(server, page, language):
     if language == "bash" and not shutil.which("curl"):
         pytest.skip("curl is not installed")
     before = server.metrics()["time_to_first_token_seconds_count"]
-    for code in re.findall(rf"needs a server.*\n```{language}\n((?s:.*?))```", PAGE):
+    for code in re.findall(
+        rf"needs a server.*\n```{language}\n((?s:.*?))```", page.read_text(encoding="utf-8")
+    ):
         code = code.replace("http://127.0.0.1:8080", server.url)
         if language == "python":
             exec(code, {})
@@ -33,7 +37,7 @@ def test_the_manuals_examples_run(server, language):
 def test_the_manual_lists_every_metric(server):
     server.fetch("/health")
     names = {re.sub(r":.*|_(bucket|count|sum)\b.*", "", name) for name in server.metrics()}
-    section = PAGE[PAGE.index("## Metrics") :]
+    _, section = PAGE.read_text(encoding="utf-8").split("## Metrics")
     assert [name for name in names if f"`{name}`" not in section] == []
 
 
