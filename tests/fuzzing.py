@@ -82,7 +82,7 @@ def damage_safetensors(data, rng):
     if rng.random() < 0.3:
         return damage_bytes(data, rng, rng.choice([end, None]))
     header = json.loads(data[8:end])
-    entry = header[rng.choice(sorted(header.keys() - {"__metadata__"}))]
+    entry = header[rng.choice(sorted(name for name, own in header.items() if own.get("shape")))]
     if (action := rng.random()) < 0.3:
         shape = entry["shape"]
         entry["shape"] = rng.choice([shape[::-1], [1, *shape], [*shape, 1], [2, shape[0] // 2, *shape[1:]]])

@@ -1,5 +1,6 @@
 """Every kind of file that we parse, damaged at random, gives a result or a one-line error."""
 
+import copy
 import json
 import mmap
 import pickle
@@ -33,9 +34,13 @@ from tests.fuzzing import (
     damage_json,
     damage_json_lines,
     damage_safetensors,
+    damage_value,
     fuzz,
 )
 from tests.gguf_model import write_file, write_gguf
+from tests.models.saved import save_with_transformers
+from tests.models.test_families import FIRSTS, MODELS
+from tests.quantized.files import AWQ, FP8, GPTQ, compressed, write_pair
 from tests.text.older_tokenizers import write_merges, write_ranks, write_sentencepiece
 from tests.tiny_model import write_tiny_model
 
@@ -146,6 +151,33 @@ def test_a_config_with_every_setting(scaling):
     others = {"auto_map": {"AutoModelForCausalLM": "a.B"}, "quantization_config": {}, "paddlenlp_version": 3}
     change_config(Path("model"), model_type="qwen3", architectures=None, **rotary, **windows, **others)
     fuzz(Path("model/config.json"), damage_json, lambda: open_checkpoint("model", record), 150)
+
+
+@pytest.mark.parametrize(
+    ("config", "scheme"),
+    [
+        (AWQ | {"modules_to_not_convert": ["gate"]}, {"layout": "awq", "size": 128}),
+        (GPTQ | {"dynamic": {"-:.*gate$": {}, ".*up": {"bits": 4}}}, {"layout": "gptq", "order": 0}),
+        (compressed(symmetric=False), {"layout": "compressed"}),
+        (FP8, {"layout": "fp8"}),
+    ],
+    ids=["awq", "gptq", "compressed", "fp8"],
+)
+def test_a_quantized_model(config, scheme):
+    def damage(data, rng):
+        whole = json.loads(data)
+        return json.dumps(whole | {"quantization_config": damage_value(config, rng)}).encode()
+
+    folder, _ = write_pair(Path(), config, {"proj": scheme}, num_hidden_layers=1)
+    fuzz(folder / "config.json", damage, lambda: open_checkpoint(str(folder), record), 50)
+    fuzz(folder / "model.safetensors", damage_safetensors, lambda: answer(folder), 12)
+
+
+@pytest.mark.parametrize("name", FIRSTS)
+def test_each_family_s_config(name):
+    kind, settings = MODELS[name]
+    path = save_with_transformers(Path("family"), kind, **copy.deepcopy(settings)) / "config.json"
+    fuzz(path, damage_json, lambda: open_checkpoint("family", record), 30)
 
 
 def test_paddlenlp_s_weights_and_their_index():
