@@ -108,3 +108,45 @@ def record_passes(predictor, of_draft_model=False):
     logits = runner.logits
     runner.logits = lambda feeds, *rest, **more: passes.append(feeds) or logits(feeds, *rest, **more)
     return passes
+
+
+def state_bytes(predictor):
+    """Of a frame, and of an entry of the log."""
+    return tuple(4 * size for size in engine_of(predictor).runner.model.state_shape)
+
+
+def reserved_bytes(predictor):
+    """All that the cache may grow to, if no group is pooled."""
+    cache = engine_of(predictor).runner.cache
+    states = sum(tensor.numpy().nbytes for group in cache.states for tensor in group._memory)
+    return states + cache.total_blocks * cache.block_bytes
+
+
+def poison_states(predictor):
+    """From now on, a free frame or entry of the log is NaN at any pass."""
+
+    def poisoned(group, logits):
+        def run(feeds):
+            for tensor, free in zip(
+                group._memory, (group.frames._released, group._free_entries), strict=True
+            ):
+                size = 4 * tensor.shape[1]
+                for row in free:
+                    ctypes.memset(tensor.data_ptr() + row * size, 0xFF, size)
+            return logits(feeds)
+
+        return run
+
+    for runner in runners(predictor):
+        if runner.states:
+            runner.logits = poisoned(runner.states, runner.logits)
+
+
+def loses_no_state(predictor):
+    """Of an idle one: each frame is released or a snapshot that nobody holds, and the log is empty."""
+    return all(
+        sorted([*group.frames._released, *group.frames._snapshots]) == list(range(group.frames.touched))
+        and group.frames.free == group.frames.total
+        and sorted(group._free_entries) == list(range(group._entries))
+        for group in engine_of(predictor).runner.cache.states
+    )
