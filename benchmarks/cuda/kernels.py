@@ -2,11 +2,25 @@
 
 from functools import partial
 
-from benchmarks.cuda import check_attention, check_experts, check_products, check_programs, check_sampling
+from benchmarks.cuda import (
+    check_attention,
+    check_experts,
+    check_products,
+    check_programs,
+    check_recurrence,
+    check_sampling,
+)
 
 
 def checks(rig):
-    for module in (check_products, check_attention, check_experts, check_programs, check_sampling):
+    for module in (
+        check_products,
+        check_attention,
+        check_experts,
+        check_programs,
+        check_recurrence,
+        check_sampling,
+    ):
         for name, check in vars(module).items():
             if name.startswith("check_"):
                 yield name.removeprefix("check_"), partial(check, rig.ops)

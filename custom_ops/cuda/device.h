@@ -50,10 +50,15 @@ enum class Scratch {
   kUnroundedKeys,
   kTokensInOrder,
   kPartials,
+  kSteps,
+  kRecurrent,
   kScores,
   kResult,
   kStaged
 };
+
+// What a small kernel may take for an optional use, and still fit beside a product.
+constexpr int kModestSharedBytes = 32 << 10;
 
 struct Card {
   int multiprocessors;

@@ -24,10 +24,12 @@ void Pack(PackJob job, Device& device);
 
 // Reads rows of `weight` back as floats.
 struct EmbedJob {
-  const int32_t* tokens;  // host
+  const int32_t* tokens;  // host, or null to take them from `numbers`
   int rows, inputs;
   Matrix weight;
-  float* out;  // [rows][inputs]
+  float* out;                      // [rows][inputs]
+  const float* numbers = nullptr;  // [rows][stride], whose first column is read by ColumnOf
+  int stride = 0, table_rows = 0;
 };
 void Embed(EmbedJob job, Device& device);
 

@@ -99,10 +99,11 @@ struct Larger {
 };
 
 // Over each aligned run of kWidth lanes. The whole warp calls it, and every lane gets its run's result.
-template <int kWidth, typename T, typename Combine>
+// With a stride, only lanes that are a multiple of it apart are combined.
+template <int kWidth, int kStride = 1, typename T, typename Combine>
 ON_DEVICE T AcrossLanes(T value, Combine combine) {
 #pragma unroll
-  for (int step = kWidth / 2; step > 0; step /= 2)
+  for (int step = kWidth / 2; step >= kStride; step /= 2)
     value = combine(value, __shfl_xor_sync(kAllLanes, value, step));
   return value;
 }

@@ -145,7 +145,10 @@ struct EmbedPass {
 template <Format kFormat>
 __global__ void EmbedKernel(EmbedPass pass) {
   const EmbedJob& job = pass.job;
-  const int token = job.tokens[blockIdx.x], index = token / kPanel * 2 + token / 8 % 2;
+  const int token = job.tokens
+                        ? job.tokens[blockIdx.x]
+                        : ColumnOf(job.numbers[static_cast<size_t>(blockIdx.x) * job.stride], job.table_rows);
+  const int index = token / kPanel * 2 + token / 8 % 2;
   const int lane = token % 8 * 4 + threadIdx.x % 4, half = token / 16 % 2;
   float* out = job.out + static_cast<size_t>(blockIdx.x) * job.inputs;
   for (int step = threadIdx.x / 4; step * kStepInputs < job.inputs; step += kEmbedThreads / 4) {
@@ -173,7 +176,8 @@ void Pack(PackJob job, Device& device) {
 }
 
 void Embed(EmbedJob job, Device& device) {
-  std::tie(job.tokens) = device.Stage(HostSpan<int32_t>{job.tokens, static_cast<size_t>(job.rows)});
+  if (job.tokens)
+    std::tie(job.tokens) = device.Stage(HostSpan<int32_t>{job.tokens, static_cast<size_t>(job.rows)});
   WithStrips(job.weight.format, [&](auto format) {
     device.Launch("embed", EmbedKernel<decltype(format)::value>, dim3(job.rows), kEmbedThreads,
                   EmbedPass{job, TableOf(job.weight.format)});

@@ -8,6 +8,7 @@
 #include "cuda/experts.h"
 #include "cuda/kernels.h"
 #include "cuda/linear.h"
+#include "cuda/recurrent.h"
 #include "cuda/rows.h"
 
 namespace predictor::cuda {
@@ -37,11 +38,20 @@ bool FeedsProduct(const Program& program, Value value) {
          !next->norm.weight && !next->gate && program[value].readers == 1;
 }
 
+const Recurrence* RecurrenceOf(const Instruction& own) {
+  if (const auto* convolution = own.As<program::Convolution>()) return &convolution->recurrence;
+  const auto* delta = own.As<program::DeltaRule>();
+  return delta ? &delta->recurrence : nullptr;
+}
+
 class Interpreter {
  public:
   Interpreter(const Program& program, Device& device) : program_(program), device_(device) {}
 
   void RunAll() {
+    // Here, and not at the first recurrent layer, where it would end the chain of overlapped kernels.
+    const auto recurrent = std::find_if(program_.begin(), program_.end(), RecurrenceOf);
+    if (recurrent != program_.end()) Begin(*RecurrenceOf(*recurrent));
     for (value_ = 0; value_ < static_cast<Value>(program_.size()); ++value_) {
       const Instruction& own = program_[value_];
       if (own.rows) std::visit([&](const auto& operation) { Run(operation, own); }, own.operation);
@@ -122,6 +132,26 @@ class Interpreter {
            is_fed ? qkv.As<program::Linear>()->bias : nullptr, own.variant, Destination(), device_);
   }
 
+  void Run(const program::Convolution& own, const Instruction& out) {
+    Convolve({program_[own.x].data, own.layer, own.recurrence, Begin(own.recurrence), out.data}, device_);
+  }
+
+  void Run(const program::DeltaRule& own, const Instruction& out) {
+    RunDeltaRule({program_[own.qkv].data, program_[own.beta_alpha].data, own.layer, own.recurrence,
+                  Begin(own.recurrence), out.data},
+                 device_);
+  }
+
+  void Run(const program::Top& own, const Instruction& out) {
+    const Instruction& x = program_[own.x];
+    Top({x.data, own.tokens, out.rows, x.width, out.width / 2, out.data}, device_);
+  }
+
+  void Run(const program::Lookup& own, const Instruction& out) {
+    const Instruction& x = program_[own.x];
+    Embed({nullptr, out.rows, out.width, own.table, out.data, x.data, x.width, own.table_rows}, device_);
+  }
+
   // For the result of attention or a gate.
   Activations Destination() {
     const Instruction& out = program_[value_];
@@ -156,6 +186,18 @@ class Interpreter {
     return passes_[copy] = BeginAttention(own, windows, copy, device_);
   }
 
+  // Stages the steps, for all layers that take them.
+  const StagedSteps& Begin(const Recurrence& own) {
+    if (begun_steps_ && begun_steps_->steps == own.steps && begun_steps_->step_count == own.step_count)
+      return steps_;
+    int taps = 0;
+    for (const Instruction& other : program_)
+      if (const auto* convolution = other.As<program::Convolution>())
+        taps = std::max(taps, convolution->layer.taps);
+    begun_steps_ = &own;
+    return steps_ = StageSteps(own, taps, device_);
+  }
+
   const Program& program_;
   Device& device_;
   Value value_ = 0;  // that is being run
@@ -166,6 +208,8 @@ class Interpreter {
   const program::Attention* begun_[Device::kCopies] = {};  // what each of `passes_` is for
   AttentionPass passes_[Device::kCopies] = {};
   int begins_ = 0;
+  const Recurrence* begun_steps_ = nullptr;  // what `steps_` is for
+  StagedSteps steps_{};
 };
 
 }  // namespace

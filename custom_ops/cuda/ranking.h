@@ -17,6 +17,10 @@ ON_DEVICE Rank RankOf(float logit, int token) {
   return logit == -INFINITY ? 0 : order << 32 | (INT32_MAX - token);
 }
 ON_DEVICE int TokenOf(Rank rank) { return INT32_MAX - static_cast<uint32_t>(rank); }
+ON_DEVICE float LogitOf(Rank rank) {
+  const uint32_t order = rank >> 32;
+  return __uint_as_float(order >> 31 ? order & 0x7fffffff : ~order);
+}
 
 // Thread t owns tokens 4t to 4t + 3 of each 4096, whether or not the row is aligned for wide loads.
 template <bool kIsAligned>

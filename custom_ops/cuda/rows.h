@@ -39,4 +39,11 @@ struct NormRunsJob {
 };
 void NormRuns(const NormRunsJob& job, Device& device);
 
+struct TopJob {
+  const float *x, *tokens;
+  int rows, width, count;
+  float* out;  // [rows][2 * count]
+};
+void Top(const TopJob& job, Device& device);
+
 }  // namespace predictor::cuda
