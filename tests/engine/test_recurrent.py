@@ -70,8 +70,10 @@ def test_a_drafter_that_is_right_for_j_tokens_gives_the_plain_answer(model, kind
     for drafter.right in range(6):
         results = predictor.generate(PROMPTS)
         assert answers(results) == answers(plain)
-        extra = total(results, "steps") / len(PROMPTS) - (1 + -(-18 // (drafter.right + 1)))
-        assert 0 <= extra <= (0 if kind is Oracle else 3)  # the length limit cuts a tree's last nodes
+        left, steps = 18, 1
+        while left:  # a draft has fewer nodes than the answer has room for, and the tree has three a token
+            left, steps = left - 1 - min(drafter.right, (left - 1) // (1 if kind is Oracle else 3)), steps + 1
+        assert total(results, "steps") == len(PROMPTS) * steps
     assert loses_no_state(predictor)
 
 
