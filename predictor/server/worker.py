@@ -1,4 +1,4 @@
-"""The work of the engine's process. Its one Python thread steps, and reports each step in one message."""
+"""The work of the engine's process. Its one Python thread steps, and reports each step."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ from predictor.ops.noise import derive
 from predictor.server import messages
 from predictor.server.channel import Channel, Unreadable
 from predictor.server.messages import Submit, Update
+from predictor.server.outbox import Outbox
 from predictor.server.prediction import Prediction
 from predictor.server.readiness import ready_message
 from predictor.server.reporter import Entry, Reporter, withheld
@@ -26,6 +27,7 @@ class Worker:
         self._pipeline = pipeline
         self._engine = pipeline.engine
         self._reporter = Reporter(pipeline.engine)
+        self._outbox = Outbox()
         encoder = pipeline.reference_encoder
         self._references = {
             has_crlf: encoder.encode(pipeline.references, "\r\n" * has_crlf) for has_crlf in (False, True)
@@ -53,14 +55,16 @@ class Worker:
         try:
             if self._jobs:
                 self._engine.step()
-            send(self._reporter.report(self._failures))
+            self._outbox.post(self._reporter.report(self._failures), send)
         except ConnectionError:
             raise
         except Exception as error:  # the report is lost, with what any begun choice had in it
             if self._failures and not self._jobs:  # not even a failure can be told
                 raise
-            waiting = set(self._engine.scheduler.waiting)
-            begun = [key for key, job in self._jobs.items() if job.has_ended or job not in waiting]
+            lost, waiting = self._outbox.discard(), set(self._engine.scheduler.waiting)
+            begun = [
+                key for key, job in self._jobs.items() if key in lost or job.has_ended or job not in waiting
+            ]
             self._fail(begun or list(self._jobs), withheld(error))
         else:
             self._failures = []
