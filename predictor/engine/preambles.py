@@ -1,6 +1,7 @@
 """Finds the text that a data file's prompts begin alike with, which is all that is worth keeping of them."""
 
 import operator
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from itertools import compress, count
@@ -17,13 +18,14 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 class Preambles:
     def __init__(self) -> None:
-        self._recent: deque[Job] = deque(maxlen=RECENT)
+        # A job that has ended holds its answer and its grammar's matcher, so only its prompt is kept.
+        self._recent: deque[tuple[Sequence[int], weakref.ref[Job]]] = deque(maxlen=RECENT)
 
     def note(self, job: Job) -> None:
         # The first can't know what will follow, and a lone one is little to keep.
         job.preamble = 0 if self._recent else job.request.prompt_length
-        for other in self._recent:
-            length = shared_length(job.prompt.token_ids, other.prompt.token_ids)
-            for one in (job, other):
+        for prompt, other in self._recent:
+            length = shared_length(job.prompt.token_ids, prompt)
+            for one in filter(None, (job, other())):
                 one.preamble = max(one.preamble or 0, length)
-        self._recent.append(job)
+        self._recent.append((job.prompt.token_ids, weakref.ref(job)))
