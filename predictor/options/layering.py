@@ -8,7 +8,7 @@ from typing import Any
 from predictor.options.built_in import built_in_names
 from predictor.options.verifier_aliases import is_alias
 
-# Each with the value at which it asks for no sampling.
+# Each with the value at which it asks for no sampling. One below 0 counts as 0.
 SAMPLING_SETTINGS = {
     "temperature": 0,
     "top_k": 0,
@@ -18,7 +18,7 @@ SAMPLING_SETTINGS = {
     "xtc_probability": 0,
     "mirostat": 0,
     "dynatemp_range": 0,
-    "top_n_sigma": -1,
+    "top_n_sigma": 0,
 }
 CONSTRAINTS = ("json_schema", "regex", "grammar", "choices")  # a request has one at most
 
@@ -26,7 +26,7 @@ CONSTRAINTS = ("json_schema", "regex", "grammar", "choices")  # a request has on
 def layered(weaker: Mapping[str, Any], stronger: Mapping[str, Any]) -> dict[str, Any]:
     """Checked values of both. A weaker one also gives way where it would make a stronger one void."""
     values = dict(weaker)
-    asks_to_sample = any(stronger.get(name, off) != off for name, off in SAMPLING_SETTINGS.items())
+    asks_to_sample = any(max(stronger.get(name, off), 0) != off for name, off in SAMPLING_SETTINGS.items())
     if asks_to_sample and weaker.get("decode_strategy") == "greedy_search":
         values["decode_strategy"] = "sampling"
     if stronger.get("decode_strategy") == "sampling" and weaker.get("temperature") == 0:

@@ -4,6 +4,7 @@ import json
 import secrets
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from predictor.server import route_fields as declared
 from predictor.server.chat import Block, BlockExchange
@@ -13,7 +14,7 @@ from predictor.server.errors import ApiError, bad_field
 from predictor.server.exchange import OPENAI_DEFAULTS
 from predictor.server.fields import Fields
 from predictor.server.texts import Texts
-from predictor.server.translation import objects, text_of, tool_call, typed, unknown_type
+from predictor.server.translation import Translated, objects, text_of, tool_call, typed, unknown_type
 
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _DELTAS = {
@@ -23,15 +24,15 @@ _DELTAS = {
 }
 
 
-def as_chat(body: Json) -> Json:
-    body = dict(body)
+def as_chat(body: Json) -> Translated:
+    body, origins = dict(body), {}
     system = text_of("system", body.pop("system", ""), ["text"])
     turns = [message for turn in objects("messages", body.get("messages")) for message in _messages(*turn)]
     body["messages"] = [{"role": "system", "content": system}, *turns] if system and turns else turns
     body["tools"] = [
         {key: tool.get(key) for key in ("name", "description", "strict")}
-        | {"parameters": tool.get("input_schema")}
-        for _, tool in objects("tools", body.get("tools"))
+        | {"parameters": _input_schema(f"{field}.input_schema", tool.get("input_schema"))}
+        for field, tool in objects("tools", body.get("tools"))
         if tool.get("type") in (None, "custom")
     ]
     if choice := typed("tool_choice", body.pop("tool_choice", None), dict, {}):
@@ -43,13 +44,21 @@ def as_chat(body: Json) -> Json:
     output = typed("output_config", body.pop("output_config", None), dict, {})
     if format := output.get("format") or body.pop("output_format", None):
         body["response_format"] = format
+        origins["response_format"] = "output_config.format" if output.get("format") else "output_format"
     if thinking := typed("thinking", body.pop("thinking", None), dict, {}):
         if thinking.get("type") not in ("enabled", "adaptive", "disabled"):
             raise unknown_type("thinking", thinking)
         body["reasoning_effort"] = (
             "none" if thinking["type"] == "disabled" else output.get("effort") or "medium"
         )
-    return body
+        origins["reasoning_effort"] = "output_config.effort"
+    return Translated(body, origins)
+
+
+def _input_schema(field: str, schema: Any) -> Any:
+    if schema is not None and typed(field, schema, dict).get("type", "object") != "object":
+        raise bad_field(field, "must have the type object; wrap it in one")
+    return schema
 
 
 def _messages(field: str, turn: Json) -> list[Json]:

@@ -22,6 +22,7 @@ from predictor.server.gate import Gate
 from predictor.server.replies import error_response, json_response
 from predictor.server.service import Service
 from predictor.server.texts import Texts
+from predictor.server.translation import Translate
 
 
 def create_app(
@@ -112,7 +113,7 @@ class Routes:
         self,
         work: Callable[[Fields, Texts], Json],
         request: Request,
-        translate: Callable[[Json], Json] | None = None,
+        translate: Translate | None = None,
     ) -> Response:
         service = self._service
         service.require_ready()

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
 
 from predictor.chat.shape import Shape
 from predictor.server.conversation import read_messages
@@ -18,11 +17,9 @@ from predictor.text.stream import Part
 
 
 class ChatExchange(Exchange):
-    conversation_field: ClassVar[str] = "messages"
-
     def read_prompts(self, fields: Fields) -> tuple[list[EncodedPrompt], Shape, bool]:
         messages = read_messages(fields, self.texts)
-        prompt, shape = self.texts.conversation(self.conversation_field, messages, self.settings)
+        prompt, shape = self.texts.conversation(fields.origin("messages"), messages, self.settings)
         return [prompt], shape, any("\r\n" in message["content"] for message in messages)
 
 

@@ -13,9 +13,9 @@ from predictor.text.prompt import Messages, as_messages
 
 
 def read_messages(fields: Fields, texts: Texts) -> Messages:
-    given = fields.get("messages")
+    given, field = fields.get("messages"), fields.origin("messages")
     if not isinstance(given, list) or not 1 <= len(given) <= MOST_MESSAGES:
-        raise bad_field("messages", f"must be a list of 1 to {MOST_MESSAGES} messages")
+        raise bad_field(field, f"must be a list of 1 to {MOST_MESSAGES} messages")
     if fields.adds_special_tokens(default=False) and texts.has_frame():
         raise bad_field("add_special_tokens", "is not supported with messages, whose template adds them")
     return as_messages([_message(f"messages[{index}]", message) for index, message in enumerate(given)])

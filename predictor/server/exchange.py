@@ -44,7 +44,7 @@ class Exchange(ABC):
     """The fields that it reads, besides the settings."""
     stream_end: ClassVar[bytes] = b""
     translate: ClassVar[Any] = None
-    """As in `Fields`."""
+    """A `Translate`, for a protocol whose fields are not those of OpenAI's chat."""
 
     def __init__(self, fields: Fields, model: Ready, texts: Texts, scope: str | None) -> None:
         self.texts = texts

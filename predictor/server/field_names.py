@@ -1,8 +1,9 @@
 """The names that clients give to our settings, and those of the features that we lack."""
 
+from collections.abc import Callable
 from typing import Any
 
-from predictor.arguments import MAX_TOKENS, REQUEST_OPTIONS, PredictorArgument
+from predictor.arguments import MAX_TOKENS, REQUEST_OPTIONS, GenerationSettings, PredictorArgument
 from predictor.options.declaration import options_of
 
 # A setting also answers to its own name. Where a request gives several names, the first here wins.
@@ -65,12 +66,12 @@ SAMPLER_ORDERS = {  # by temperature_last
     False: ["penalties", "temperature", "top_k", "min_p", "top_p"],
 }
 
-# Those of llama.cpp's samplers that only its order has, with the setting that turns each on.
-RARE_SAMPLERS = {
-    "dry": "dry_multiplier",
-    "top_n_sigma": "top_n_sigma",
-    "typ_p": "typical_p",
-    "xtc": "xtc_probability",
+# Those of llama.cpp's samplers that only its order has, with whether each is on.
+RARE_SAMPLERS: dict[str, Callable[[GenerationSettings], bool]] = {
+    "dry": lambda own: own.dry_multiplier > 0 and own.dry_penalty_last_n != 0,
+    "top_n_sigma": lambda own: own.top_n_sigma > 0,
+    "typ_p": lambda own: own.typical_p < 1,
+    "xtc": lambda own: own.xtc_probability > 0 and own.xtc_threshold <= 0.5,
 }
 WHOLE_ORDER = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
 

@@ -3,7 +3,7 @@
 import copy
 import difflib
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, cast
@@ -37,6 +37,7 @@ from predictor.server.field_names import (
 from predictor.server.route_fields import LONGEST_SALT, MOST_CHOICES, Field
 from predictor.server.structures import Unwrapped, unwrapped
 from predictor.server.texts import RawPrompt, Texts
+from predictor.server.translation import Translate
 from predictor.verifiers.base import check_verify_options
 
 MOST_FIELDS = 256
@@ -64,8 +65,7 @@ _KNOWN = (
 class Fields:
     """A field that is null counts as left out."""
 
-    def __init__(self, body: bytes, translate: Callable[[Json], Json] | None = None) -> None:
-        """`translate` turns another protocol's fields into those of OpenAI's chat."""
+    def __init__(self, body: bytes, translate: Translate | None = None) -> None:
         self.spelt: dict[str, str] = {}
         """After `settings`: the field that gave each."""
         try:
@@ -81,7 +81,8 @@ class Fields:
         if len(values) > MOST_FIELDS:
             raise ApiError(400, f"the body has {len(values)} fields, and the limit is {MOST_FIELDS}")
         values = _without_nulls(values)
-        self._values = _without_nulls(translate(values)) if translate else values
+        translated, self._origins = translate(values) if translate else (values, {})
+        self._values = _without_nulls(translated)
         for name, value in self._values.items():
             if name in LACKING:
                 if value not in LACKING[name]:
@@ -91,6 +92,10 @@ class Fields:
 
     def get(self, name: str) -> Any:
         return self._values.get(name)
+
+    def origin(self, name: str) -> str:
+        """The field as the client spelt it, before any translation."""
+        return self._origins.get(name, name)
 
     def set(self, name: str, value: object) -> None:
         self._values[name] = value
@@ -166,9 +171,12 @@ class Fields:
         own: dict[str, Any] = {}
         spelt = self.spelt
         listed = (
-            Unwrapped(f, setting, self._values[f]) for f, setting in SETTING_OF.items() if f in self._values
+            Unwrapped(self.origin(name), setting, self._values[name])
+            for name, setting in SETTING_OF.items()
+            if name in self._values
         )
-        for field, setting, value in (*listed, *unwrapped(self._values, texts.markers)):
+        wrapped = unwrapped(self._values, texts.markers, self.origin("response_format"))
+        for field, setting, value in (*listed, *wrapped):
             if setting in OFF_IF_EMPTY and value in EMPTY:
                 continue
             if setting in CONSTRAINTS and (other := next((spelt[n] for n in CONSTRAINTS if n in own), None)):
@@ -300,9 +308,7 @@ def _puts_temperature_last(samplers: object) -> bool:
 
 def _require_whole_order(samplers: list[object], settings: GenerationSettings) -> None:
     """In llama.cpp, one that is not listed does nothing, and one that is moved does something else."""
-    on = [
-        name for name, own in RARE_SAMPLERS.items() if getattr(settings, own) != REQUEST_OPTIONS[own].default
-    ]
+    on = [name for name, is_on in RARE_SAMPLERS.items() if is_on(settings)]
     wanted = [name for name in WHOLE_ORDER if name in on or name not in RARE_SAMPLERS]
     if on and [name for name in samplers if name in wanted] != wanted:
         raise bad_field("samplers", f"must keep the order {json.dumps(wanted)}, as {on[0]} is on")

@@ -1,5 +1,6 @@
 """OpenAI's /v1/responses, translated onto the chat path. Nothing is stored between requests."""
 
+import json
 import secrets
 import time
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from predictor.server.errors import ApiError, bad_field
 from predictor.server.exchange import OPENAI_DEFAULTS
 from predictor.server.field_names import ROLES
 from predictor.server.fields import Fields
-from predictor.server.translation import objects, text_of, tool_call, typed, unknown_type
+from predictor.server.translation import Translated, objects, text_of, tool_call, typed, unknown_type
 
 _TEXTS = ("input_text", "output_text", "text")
 _NEEDS_STORE = ("previous_response_id", "conversation", "prompt", "background")
@@ -20,8 +21,8 @@ _ID_PREFIXES = {"content": "msg", "reasoning": "rs", "call": "fc"}
 _EVENT_NAMES = {"content": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 
 
-def as_chat(body: Json) -> Json:
-    body = dict(body)
+def as_chat(body: Json) -> Translated:
+    body, origins = dict(body), {"messages": "input"}
     for name in _NEEDS_STORE:
         if body.pop(name, None):
             raise bad_field(
@@ -37,10 +38,10 @@ def as_chat(body: Json) -> Json:
         tool for _, tool in objects("tools", body.get("tools")) if tool.get("type") == "function"
     ]
     if effort := typed("reasoning", body.pop("reasoning", None), dict, {}).get("effort"):
-        body["reasoning_effort"] = effort
+        body["reasoning_effort"], origins["reasoning_effort"] = effort, "reasoning.effort"
     if format := typed("text", body.pop("text", None), dict, {}).get("format"):
-        body["response_format"] = format
-    return {"continue_final_message": False} | body
+        body["response_format"], origins["response_format"] = format, "text.format"
+    return Translated({"continue_final_message": False} | body, origins)
 
 
 def _messages(given: object, instructions: str) -> list[Json]:
@@ -59,7 +60,7 @@ def _messages(given: object, instructions: str) -> list[Json]:
     ):
         kind = item.get("type") or "message"
         if kind == "function_call":
-            call = tool_call(field, item, "call_id", typed(f"{field}.arguments", item.get("arguments"), str))
+            call = tool_call(field, item, "call_id", _arguments(f"{field}.arguments", item.get("arguments")))
             answer(is_further=False).setdefault("tool_calls", []).append(call)
         elif kind == "function_call_output":
             call_id = typed(f"{field}.call_id", item.get("call_id"), str)
@@ -83,11 +84,20 @@ def _messages(given: object, instructions: str) -> list[Json]:
     return messages
 
 
+def _arguments(field: str, given: object) -> Json:
+    try:
+        arguments = json.loads(typed(field, given, str) or "{}")
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise bad_field(field, "must be the text of a JSON object")
+    return arguments
+
+
 class Response(BlockExchange):
     defaults = OPENAI_DEFAULTS
     takes = (*declared.RESPONSE_FIELDS, declared.STREAM, declared.CACHE_SALT, declared.PREDICTION)
     translate = staticmethod(as_chat)
-    conversation_field = "input"
 
     def read_options(self, fields: Fields) -> None:
         super().read_options(fields)

@@ -13,13 +13,13 @@ from predictor.arguments import PredictorArgument
 from predictor.errors import PredictorError
 from predictor.server.arguments import ServerArgument
 from predictor.server.bodies import Bodies
-from predictor.server.encoding import Json
 from predictor.server.errors import ApiError, bad_field
 from predictor.server.fields import Fields
 from predictor.server.link import EngineLink
 from predictor.server.messages import Ready
 from predictor.server.metrics import Metrics
 from predictor.server.texts import Texts
+from predictor.server.translation import Translate
 
 LONGEST_INLINE = 8192  # bytes of a body whose work is too brief to be worth a thread
 _SLOW_FIELDS = re.compile(rb"messages|schema|grammar|regex|choice|ebnf|guided|structured|response_format")
@@ -38,9 +38,7 @@ class Lane:
         self._most_waiting = most_waiting
         self._long, self._short = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
-    async def run(
-        self, body: bytes, work: Callable[[Fields], T], translate: Callable[[Json], Json] | None = None
-    ) -> T:
+    async def run(self, body: bytes, work: Callable[[Fields], T], translate: Translate | None = None) -> T:
         is_short = len(body) <= LONGEST_INLINE
         if is_short and not translate and not _SLOW_FIELDS.search(body):
             return work(Fields(body))

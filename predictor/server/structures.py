@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from predictor.grammar.schemas import prepared
 from predictor.server.errors import bad_field
 from predictor.server.field_names import EMPTY
+from predictor.server.translation import typed
 
 _ANY_OBJECT = {"type": "object"}
 _SETTING_OF = {"json": "json_schema", "regex": "regex", "choice": "choices", "grammar": "grammar"}
@@ -19,12 +20,13 @@ class Unwrapped(NamedTuple):
     value: Any
 
 
-def unwrapped(values: Mapping[str, Any], markers: Collection[str]) -> list[Unwrapped]:
-    """`markers` are the model's tokens that a grammar allows only by name."""
-    found = _response_format(
-        "response_format", _given(values, "response_format") or {"type": "text"}, markers
-    )
-    options = _given(values, "structured_outputs")
+def unwrapped(values: Mapping[str, Any], markers: Collection[str], format_field: str) -> list[Unwrapped]:
+    """`markers` are the model's tokens that a grammar allows only by name. `format_field` is the client's
+    name for response_format.
+    """
+    format = typed(format_field, values.get("response_format"), dict, {}) or {"type": "text"}
+    found = _response_format(format_field, format, markers)
+    options = typed("structured_outputs", values.get("structured_outputs"), dict, {})
     for key, value in options.items():
         field = f"structured_outputs.{key:.80}"
         if value is None or value is False or key in _WITHOUT_EFFECT:
@@ -42,12 +44,6 @@ def unwrapped(values: Mapping[str, Any], markers: Collection[str]) -> list[Unwra
     return found
 
 
-def _given(values: Mapping[str, Any], field: str) -> dict[str, Any]:
-    if not isinstance(value := values.get(field, {}), dict):
-        raise bad_field(field, "must be an object")
-    return value
-
-
 def _response_format(field: str, value: dict[str, Any], markers: Collection[str]) -> list[Unwrapped]:
     """llama.cpp also takes a `schema` beside either type."""
     kind = value.get("type")
@@ -62,7 +58,8 @@ def _response_format(field: str, value: dict[str, Any], markers: Collection[str]
     if value.get("schema") is not None:
         return [Unwrapped(f"{field}.schema", "json_schema", value["schema"])]
     if kind == "json_schema":
-        raise bad_field(field, 'has no schema; give {"type": "json_schema", "json_schema": {"schema": ...}}')
+        nested = '"json_schema": {"schema": ...}' if field.startswith("response_format") else '"schema": ...'
+        raise bad_field(field, f'has no schema; give {{"type": "json_schema", {nested}}}')
     return [Unwrapped(field, "json_schema", _ANY_OBJECT)]
 
 

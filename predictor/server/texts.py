@@ -127,8 +127,8 @@ class Texts:
         if self._lacks_template:
             raise bad_field(
                 field,
-                "need a chat template, and this model has none; start the server with --chat_template, "
-                "or send a prompt to /v1/completions",
+                "can't be read without a chat template, and this model has none; start the server with "
+                "--chat_template, or send a prompt to /v1/completions",
             )
         with self._blaming(field):
             return self._chat.prepare(messages, settings, context)

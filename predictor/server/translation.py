@@ -1,13 +1,21 @@
 """Reads another protocol's values, with errors that name them as its client did."""
 
-from collections.abc import Collection, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from predictor.server.encoding import Json
 from predictor.server.errors import bad_field
 
 T = TypeVar("T")
 _NOUNS: dict[type, str] = {str: "a string", dict: "an object", list: "a list"}
+
+
+class Translated(NamedTuple):
+    values: Json  # the fields of OpenAI's chat
+    origins: Mapping[str, str]  # the client's name for each of them that has another
+
+
+Translate = Callable[[Json], Translated]
 
 
 def typed(field: str, value: Any, kind: type[T], default: T | None = None) -> T:
