@@ -26,6 +26,7 @@ from predictor.files.writing import refuse_shared_files
 
 if TYPE_CHECKING:
     from predictor import Generation
+    from predictor.engine.pipeline import Pipeline
 
     # What decides the answers, and a function that gives those of some indices, as they finish.
     Answerer = tuple[dict[str, Any], Callable[[list[int]], Generator["Answer", None, None]]]
@@ -106,14 +107,21 @@ def _refuse_unfit_for_batch(
             raise PredictorError(f"an OpenAI batch takes no {what}; {mend}")
 
 
+def _loaded(arguments: PredictorArgument, files: ModelArgument) -> Pipeline:
+    from predictor.predictor import pipeline_of  # not before now: this loads numpy
+
+    pipeline = pipeline_of(load_predictor(arguments, files))
+    pipeline.share_preambles()
+    return pipeline
+
+
 @contextlib.contextmanager
 def _in_this_process(
     examples: Sequence[Example], arguments: PredictorArgument, files: ModelArgument
 ) -> Iterator[Answerer]:
-    from predictor.predictor import answers, pipeline_of  # not before now: this loads numpy
+    from predictor.predictor import answers
 
-    pipeline = pipeline_of(load_predictor(arguments, files))
-    pipeline.share_preambles()
+    pipeline = _loaded(arguments, files)
 
     def answers_to(indices: list[int]) -> Generator[Answer, None, None]:
         requests = ((index, examples[index].prompt, examples[index].settings) for index in indices)
@@ -126,11 +134,9 @@ def _in_this_process(
 def _as_batch(
     examples: Sequence[Example], arguments: PredictorArgument, files: ModelArgument
 ) -> Iterator[Answerer]:
-    from predictor.predictor import pipeline_of
     from predictor.server.batch import Batch
 
-    pipeline = pipeline_of(load_predictor(arguments, files))
-    pipeline.share_preambles()
+    pipeline = _loaded(arguments, files)
     batch = Batch(pipeline)
 
     def answers_to(indices: list[int]) -> Generator[Answer, None, None]:

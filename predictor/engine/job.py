@@ -10,7 +10,7 @@ from predictor.engine.scoring import PromptScores
 from predictor.errors import PredictorError
 from predictor.grammar.constraint import Constraint
 from predictor.runtime.host_rows import advance_mirostat
-from predictor.runtime.row import Row
+from predictor.runtime.row import Row, raw_top
 from predictor.state.draft import Draft
 from predictor.state.long_rope import LongRope
 from predictor.state.request import Request
@@ -133,8 +133,7 @@ class Job:
         self.request.tokens.append(token)
         self.logprobs.append(row.raw_logprob(token))
         if self.top_logprob_count:
-            top = row.raw_top_tokens[: self.top_logprob_count]
-            self.top_logprobs.append([(other, row.raw_logprob(other)) for other in top])
+            self.top_logprobs.append(raw_top(row, self.top_logprob_count))
         settings = self.request.settings
         if settings.mirostat:
             advance_mirostat(self.request, row.probability(token))

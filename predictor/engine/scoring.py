@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from predictor.arguments import GenerationSettings
-from predictor.runtime.row import Rows
+from predictor.runtime.row import Rows, raw_top
 from predictor.state.draft import Draft
 from predictor.state.request import Request
 
@@ -36,6 +36,4 @@ class PromptScores:
     def add(self, positions: range, rows: Rows) -> None:
         for position, row in zip(positions, rows, strict=True):
             self.logprobs.append(row.raw_logprob(self._prompt[position + 1]))
-            self.top_logprobs.append(
-                [(top, row.raw_logprob(top)) for top in row.raw_top_tokens[: self.top_count]]
-            )
+            self.top_logprobs.append(raw_top(row, self.top_count))

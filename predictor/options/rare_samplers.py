@@ -1,7 +1,5 @@
 """The settings of llama.cpp's rarer samplers, under its names and with its defaults."""
 
-# Group.option returns a dataclasses.field, which the linter takes for a shared default.
-
 from __future__ import annotations
 
 from dataclasses import dataclass

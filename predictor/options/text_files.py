@@ -1,7 +1,5 @@
 """Flags that give another flag's value in a file."""
 
-# Group.option returns a dataclasses.field, which the linter takes for a shared default.
-
 from __future__ import annotations
 
 from dataclasses import dataclass

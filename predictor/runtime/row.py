@@ -303,6 +303,11 @@ class Rows(Sequence[Row]):
         return self._made[index]
 
 
+def raw_top(row: Row, count: int) -> list[tuple[int, float]]:
+    """The model's likeliest tokens, with their logprobs."""
+    return [(token, row.raw_logprob(token)) for token in row.raw_top_tokens[:count]]
+
+
 def require_numbers(rows: Rows) -> None:
     if rows.entries[:, 0, TOKEN].min() < 0:
         raise PredictorError(
