@@ -1,5 +1,6 @@
 """From a conversation and its settings to a prompt, and the shape of its answer."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from predictor.chat.grammars import bare_arguments, whole_grammar
 from predictor.chat.history import arranged, normalised
 from predictor.chat.shape import Shape
 from predictor.errors import PredictorError
+from predictor.grammar.compiler import Compiler
 from predictor.grammar.definition import answer_grammar
 from predictor.options.answer_shape import offered_tools
 from predictor.text.prompt import EncodedPrompt, Messages, Prompt, as_messages
@@ -23,6 +25,10 @@ class Chat:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.dialect = Dialect(tokenizer)
+
+    def compiler(self, vocabulary: int, end_tokens: Collection[int]) -> Compiler:
+        """For its answers' grammars, which allow an end token or a marker only by name."""
+        return Compiler(self._tokenizer, vocabulary, {*end_tokens, *self.dialect.stand_ins})
 
     def prepare(
         self, prompt: Prompt, settings: GenerationSettings, context: int | None

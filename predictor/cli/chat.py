@@ -1,7 +1,5 @@
 """`predictor chat`: a conversation in the terminal."""
 
-# Group.option returns a dataclasses.field, which the linter takes for a shared default.
-
 from __future__ import annotations
 
 import os

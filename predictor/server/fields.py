@@ -81,6 +81,7 @@ class Fields:
         if len(values) > MOST_FIELDS:
             raise ApiError(400, f"the body has {len(values)} fields, and the limit is {MOST_FIELDS}")
         values = _without_nulls(values)
+        self._origins: Mapping[str, str]
         translated, self._origins = translate(values) if translate else (values, {})
         self._values = _without_nulls(translated)
         for name, value in self._values.items():

@@ -9,7 +9,6 @@ from predictor.arguments import GenerationSettings, PredictorArgument, with_mode
 from predictor.chat.path import Chat
 from predictor.chat.shape import Shape
 from predictor.errors import BadSetting, PredictorError
-from predictor.grammar.compiler import Compiler
 from predictor.model_loader.opening import open_model
 from predictor.server.errors import TOO_LONG, ApiError, bad_field
 from predictor.server.messages import Ready
@@ -35,8 +34,7 @@ class Texts:
         self._spellings = self._bare.vocabulary()
         self._longest_token = max(map(len, self._spellings))
         self.markers = set(map(self.spelling, self._chat.dialect.stand_ins))
-        special = {*opened.end_tokens, *self._chat.dialect.stand_ins}
-        self._compiler = Compiler(opened.tokenizer, model.vocabulary, special)
+        self._compiler = self._chat.compiler(model.vocabulary, opened.end_tokens)
 
     def with_defaults(self, arguments: PredictorArgument, defaults: Mapping[str, Any]) -> PredictorArgument:
         """A protocol's `defaults` yield to the user's flags, and to the model's own settings."""
@@ -56,7 +54,10 @@ class Texts:
         return self._templated("messages", messages, replace(settings, src_length=None), None)[0].token_ids
 
     def check_grammar(self, shape: Shape) -> None:
-        """Raises BadSetting now, as the engine's error would be a 500, and come after a stream's headers."""
+        """Raises BadSetting now, as the engine's error would be a 500, and come after a stream's headers.
+
+        The engine compiles it again, since a matcher can't be sent to another process.
+        """
         if shape.grammar:
             self._compiler.constraint(shape.grammar)
 
