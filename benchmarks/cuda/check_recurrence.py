@@ -5,7 +5,7 @@ import random
 import numpy as np
 
 from predictor.ops import program as code
-from predictor.ops.operands import MatrixShape, StateShape, round_up
+from predictor.ops.operands import NOWHERE, MatrixShape, Recurrence, StateShape, level, round_up
 from predictor.state.batch import Feed, flatten
 from predictor.state.draft import NO_DRAFT, Draft
 from predictor.state.state_group import StateGroup
@@ -52,10 +52,18 @@ class Layer:
     def run(self, group, feeds):
         """Each feed's rows."""
         batch = flatten(feeds, self._ops)
-        inputs = [self._ops.tensor(table[batch.tokens]) for table in (self._inputs, self._gates)]
         with group.for_pass(feeds, batch.feed_rows) as recurrence:
-            out = self._ops.run(self._program, code.Call(inputs=inputs, recurrence=recurrence))[0].numpy()
+            out = self.rows(batch.tokens, recurrence)
         return [out[rows.start : rows.stop] for rows in batch.feed_rows]
+
+    def rows(self, tokens, recurrence):
+        inputs = [self._ops.tensor(table[tokens]) for table in (self._inputs, self._gates)]
+        return self._ops.run(self._program, code.Call(inputs=inputs, recurrence=recurrence))[0].numpy()
+
+    def require(self, row, tokens, to_the_bit=True):
+        np.testing.assert_allclose(row, self.expected(tokens), rtol=2e-4, atol=2e-5)
+        if to_the_bit and self._ops.is_batch_invariant:
+            assert row.tobytes() == self.alone(tokens).tobytes()
 
     def alone(self, tokens):
         """The last token's row, from one pass over the text."""
@@ -106,12 +114,41 @@ def require_recurrence(ops, seed, sizes=None, passes=5):
             paths = [(), *draft.paths]
             for index in draw.sample(range(len(paths)), min(len(paths), 2)):
                 whole = [*text, *(draft.tokens[node] for node in paths[index])]
-                row = rows[len(feed.tokens) - 1 + index]
-                np.testing.assert_allclose(row, layer.expected(whole), rtol=2e-4, atol=2e-5)
-                assert not ops.is_batch_invariant or row.tobytes() == layer.alone(whole).tobytes()
+                layer.require(rows[len(feed.tokens) - 1 + index], whole)
             path = [node for node in draw.choice(paths) if node < group.logged(feed.blocks)]
             group.keep_path(feed.blocks, path)
             text += [draft.tokens[node] for node in path]
+
+
+def require_any_steps(ops, seed, sizes, taps, frames, count):
+    """Two sequences go between their frames and all levels at random, as no cache would have them do."""
+    draw, layer = random.Random(seed), Layer(ops, seed, *sizes, taps, seed % 2 == 1, True)
+    memory = ops.new_states(2 * frames, layer.shape.frame), ops.new_states(1, layer.shape.entry)
+    texts = {NOWHERE: []}
+    for _ in range(3):
+        steps, wanted = [], []
+        for sequence in range(2):
+            places = [NOWHERE, *range(sequence * frames, (sequence + 1) * frames), *map(level, range(16))]
+            texts, after = {place: text for place, text in texts.items() if place >= NOWHERE}, NOWHERE
+            for _ in range(count):
+                before = (
+                    after if draw.random() < 0.3 else draw.choice([own for own in places if own in texts])
+                )
+                after = draw.choice(places)
+                steps.append((sequence, len(steps), -1, before, after))
+                wanted.append([*texts[before], draw.randrange(VOCABULARY)])
+                texts[after], texts[NOWHERE] = wanted[-1], []
+        recurrence = Recurrence(*memory, ops.tensor(np.array(steps, np.int32)))
+        for row, text in zip(layer.rows([text[-1] for text in wanted], recurrence), wanted, strict=True):
+            layer.require(row, text, to_the_bit=False)
+
+
+def check_steps_between_any_places(ops):
+    """On a GPU, the later ones have more levels and frames than shared memory holds."""
+    require_any_steps(ops, 0, (1, 5, 2, 3), taps=3, frames=2, count=40)
+    require_any_steps(ops, 1, (5, 130, 5, 2), taps=16, frames=12, count=25)
+    require_any_steps(ops, 2, (1, 512, 1, 17), taps=2, frames=1, count=12)
+    require_any_steps(ops, 3, (1, 1, 1, 150), taps=6, frames=3, count=12)
 
 
 def check_recurrent_layers(ops):
@@ -125,7 +162,7 @@ def check_drafting_without_a_wait(ops):
     generator = np.random.default_rng(0)
     (table,), values = ops.new_matrices([MatrixShape("float32", 70, 24)]), generator.normal(size=(70, 24))
     ops.pack(table, values := values.astype(np.float32))
-    for width, count in ((1, 1), (37, 8), (5000, 3), (300, 64)):
+    for width, count in ((1, 1), (37, 8), (5000, 3), (300, 64), (2051, 8), (250_000, 1)):
         x = np.round(generator.normal(size=(3, width)) * 8).astype(np.float32) / 2
         x[0, width // 2 + 1 :] = -np.inf if count < 64 else -9
         tokens = generator.integers(-5, 75, width).astype(np.float32)

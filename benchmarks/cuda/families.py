@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from benchmarks.cuda.check_products import packed, stored
-from benchmarks.cuda.models import STORAGES, TINY, random_tokens, text_of, write_tokenizer
+from benchmarks.cuda.models import RECURRENT, STORAGES, TINY, random_tokens, text_of, write_tokenizer
 from predictor.evaluation.internals import engine_of
 from predictor.evaluation.passes import forced_logits
 from predictor.model_loader.families import all_families
@@ -36,6 +36,7 @@ def saved(folder, model_type, is_exact):
         usual.attribute_map.get(key, key): value for key, value in wanted.items() if hasattr(usual, key)
     }
     sizes = {key: value for key, value in TINY.items() if hasattr(usual, key)}
+    varied |= RECURRENT.get(model_type, {})
     special = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     config = transformers.AutoConfig.for_model(model_type, **sizes, **varied, **special)
     model = transformers.AutoModelForCausalLM.from_config(
@@ -57,7 +58,7 @@ def as_stored(ops, model, quant_type):
         return model
     model, (in_layers, in_tables) = copy.deepcopy(model), QUANTIZED_FORMATS[quant_type]
     for name, weight in model.named_parameters():
-        if weight.ndim > 1 and not re.search(r"(gate|router|wpe)\.weight|bias", name):
+        if weight.ndim > 1 and not re.search(r"(gate|router|wpe|conv|conv1d)\.weight|bias", name):
             view = weight.data.T if ".c_" in name else weight.data  # GPT-2's are [inputs, outputs]
             rows = view.reshape(-1, view.shape[-1]).contiguous().numpy()
             matrix = packed(ops, rows, in_layers if re.search(r"\.\d+\.", name) else in_tables)

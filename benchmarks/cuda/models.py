@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 
 import ml_dtypes
 import numpy as np
@@ -31,6 +32,30 @@ LLAMA_8B = {
     "vocab_size": 128256,
     "max_position_embeddings": 40960,
     "rope_theta": 5e5,
+}
+# What makes the first of TINY's layers a recurrent one.
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 40,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 20,
+}
+RECURRENT = {
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET,
+}
+QWEN3_5_9B = {
+    "model_type": "qwen3_5_text",
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "vocab_size": 248320,
+    "max_position_embeddings": 40960,
 }
 STORAGES = {
     "float32": {"dtype": "float32"},
@@ -80,7 +105,7 @@ class RandomWeights:
         rows, *width = self._shapes[name]
         if not width:
             return self._random.uniform(0.7, 1.3, rows).astype(np.float32)
-        count = (stop - start) * width[0]
+        count = ((rows if stop is None else stop) - start) * math.prod(width)
         first = self._random.integers(len(self._pool) - count)
         return self._pool[first : first + count].reshape(-1, *width)
 
