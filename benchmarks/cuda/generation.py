@@ -2,7 +2,7 @@
 
 from functools import cache, partial
 
-from benchmarks.cuda.models import TINY, random_model, random_tokens, text_of
+from benchmarks.cuda.models import RECURRENT, TINY, random_model, random_tokens, text_of
 
 GREEDY = {"decode_strategy": "greedy_search"}
 SAMPLED = {"seed": 3, "temperature": 0.25, "top_p": 0.9, "repetition_penalty": 1.1}
@@ -18,9 +18,17 @@ def answers(results):
 
 
 def checks(rig):
+    yield from checks_of(rig, TINY)
+    for family, model_type in (("LFM2", "lfm2"), ("Qwen3.5", "qwen3_5_text")):
+        own = list(checks_of(rig, TINY | RECURRENT[model_type] | {"model_type": model_type}))
+        for name, work in own[-1:] if rig.is_emulated else own:
+            yield f"{family}: {name}", work
+
+
+def checks_of(rig, config):
     count, length = (2, 14) if rig.is_emulated else (8, 128)
     prompts = [text_of(random_tokens(seed, 5 + 20 * seed)) for seed in range(count)]
-    model = cache(lambda: random_model(rig, TINY, "bfloat16"))
+    model = cache(lambda: random_model(rig, config, "bfloat16"))
 
     def load(**options):
         return model()(max_length=length, total_max_length=512, **options)

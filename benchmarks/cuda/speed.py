@@ -1,13 +1,14 @@
-"""Passes and whole answers of Llama-3-8B's shape, on random weights. A pass is timed without sampling.
+"""Passes and whole answers of Llama-3-8B's shape, and answers of Qwen3.5-9B's, on random weights.
 
-It includes the engine's work on the host. In int4 the output layer has 6 bits, as in every such model.
+A pass is timed without sampling, and includes the engine's work on the host. In int4 the output layer has
+6 bits, as in every such model.
 """
 
 import gc
 from functools import partial
 
 from benchmarks.cuda.generation import GREEDY, NGRAMS, per_step
-from benchmarks.cuda.models import LLAMA_8B, TINY, random_model, random_tokens, text_of
+from benchmarks.cuda.models import DELTA_NET, LLAMA_8B, QWEN3_5_9B, TINY, random_model, random_tokens, text_of
 from predictor.evaluation.internals import engine_of
 from predictor.state.batch import Feed
 from predictor.state.draft import Draft
@@ -58,6 +59,19 @@ def time_answers(rig, load):
     return figures
 
 
+def time_recurrent(rig):
+    """A recurrent state can't go back, so its passes can't be repeated as the others' are."""
+    gc.collect()
+    tiny = TINY | DELTA_NET | {"model_type": QWEN3_5_9B["model_type"]}
+    load, length = (
+        random_model(rig, tiny if rig.is_emulated else QWEN3_5_9B, "bfloat16"),
+        20 if rig.is_emulated else 2048,
+    )
+    predictor = load(speculate_method="none", max_length=1, total_max_length=length + 64, cache_prompt=False)
+    prefill = rig.milliseconds(partial(predictor.generate, [text_of(random_tokens(0, length))]))
+    return time_answers(rig, load) | {f"milliseconds to the first token after {length}": prefill}
+
+
 def checks(rig):
     for storage in ("bfloat16", "int8", "int4"):
         loaded = []
@@ -71,3 +85,4 @@ def checks(rig):
         yield f"passes in {storage}", partial(time_passes, rig, load)
         yield f"answers in {storage}", partial(time_answers, rig, load)
         loaded.clear()
+    yield "answers of Qwen3.5 in bfloat16", partial(time_recurrent, rig)
