@@ -15,13 +15,13 @@ from predictor.drafters.guessing.guesser import Memory
 from predictor.drafters.guessing.memory_file import MemoryFile
 from predictor.evaluation.internals import tokenizer_of
 from predictor.evaluation.trace_file import read_trace
-from tests.promises.samples import ANSWER, BENCH, REMEMBER, TRACE, head_guesses, run
+from tests.promises.samples import ANSWER, BENCH, REMEMBER, TRACE, TRAIN, head_guesses, run
 from tests.scripted import VOCABULARY, load
 
+RELEASES = sorted(Path(__file__).with_name("stored").iterdir())
 
-@pytest.fixture(
-    autouse=True, params=sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda p: p.name
-)
+
+@pytest.fixture(autouse=True, params=RELEASES, ids=lambda p: p.name)
 def in_a_copy_of_the_samples(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "samples"))
 
@@ -85,6 +85,14 @@ def test_a_head_guesses_what_it_guessed(monkeypatch):
         found = dict(own.tolist())
         for token, logprob in stored[:3]:
             assert found.get(token) == pytest.approx(logprob, abs=0.1)
+
+
+@pytest.mark.parametrize("in_a_copy_of_the_samples", RELEASES[:1], indirect=True, ids=lambda p: p.name)
+def test_an_interrupted_training_goes_on(capfd):
+    """That release's own `train-head` was stopped after three steps. The format has not changed since."""
+    run(f"{TRAIN} --output_dir unfinished_head --max_length 8 --answers 6 --steps 5")
+    assert "Resuming after 7 answers and 3 steps" in capfd.readouterr().err
+    assert Path("unfinished_head/draft_head.safetensors").exists()
 
 
 def test_a_memory_is_read_whole_and_added_to():
