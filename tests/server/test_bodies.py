@@ -4,11 +4,14 @@ import json
 import random
 from contextlib import closing
 
+import pytest
+
 from benchmarks.server.process import events_of
 from predictor.arguments import REQUEST_OPTIONS
 from predictor.server.encoding import json_pieces, to_json
 from predictor.server.field_names import ALIASES, LACKING, SAMPLER_ORDERS
 from predictor.server.writing import LONGEST_WRITE
+from tests.fuzzing import ROUNDS, damage_value
 
 PATHS = ["/completion", "/v1/completions", "/v1/chat/completions"] * 2 + ["/tokenize", "/detokenize"]
 NAMES = [*ALIASES, *REQUEST_OPTIONS, *sorted(LACKING)[::8], "speculative", "samplers", "temperature\n"]
@@ -71,11 +74,10 @@ def refuse_constant(name):
     raise ValueError(f"{name} is not JSON")
 
 
-def fuzz(server, rng, count):
+def fuzz(server, requests):
     statuses = []
-    for _ in range(count):
-        body = any_body(rng)
-        response = server.fetch(rng.choice(PATHS), body)
+    for path, body in requests:
+        response = server.fetch(path, body)
         statuses.append(response.status)
         assert response.status in (200, 400), (body, response.data)
         if response.headers["content-type"] == "text/event-stream":
@@ -89,8 +91,65 @@ def fuzz(server, rng, count):
 
 
 def test_any_body_gets_an_answer_or_one_line(server):
-    statuses = fuzz(server, random.Random(0), 800)
+    rng = random.Random(0)
+    statuses = fuzz(server, ((rng.choice(PATHS), body) for body in map(any_body, [rng] * 800)))
     assert 200 < statuses.count(200) < 600
+    assert "Traceback" not in server.log
+
+
+SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+TOOL = {"name": "f", "description": "A tool.", "parameters": SCHEMA, "strict": True}
+FORMAT, CALL = {"name": "a", "schema": SCHEMA}, {"name": "f", "arguments": '{"n": 1}'}
+WITH_TOOLS = {
+    "/v1/chat/completions": {
+        "messages": [
+            {"role": "user", "content": "a"},
+            {"role": "assistant", "tool_calls": [{"id": "c", "type": "function", "function": CALL}]},
+            {"role": "tool", "tool_call_id": "c", "content": "b"},
+        ],
+        "tools": [{"type": "function", "function": TOOL}],
+        "tool_choice": {"type": "function", "function": {"name": "f"}},
+        "response_format": {"type": "json_schema", "json_schema": FORMAT},
+    },
+    "/v1/responses": {
+        "instructions": "a",
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+            {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "b"}]},
+            {"type": "function_call", "call_id": "c", **CALL},
+            {"type": "function_call_output", "call_id": "c", "output": "b"},
+        ],
+        "tools": [{"type": "function", **TOOL}],
+        "tool_choice": {"type": "function", "name": "f"},
+        "text": {"format": {"type": "json_schema", **FORMAT}},
+        "reasoning": {"effort": "low"},
+    },
+    "/v1/messages": {
+        "system": [{"type": "text", "text": "a"}],
+        "messages": [
+            {"role": "user", "content": "a"},
+            {
+                "role": "assistant",
+                "content": [
+                    {"type": "thinking", "thinking": "b", "signature": ""},
+                    {"type": "tool_use", "id": "c", "name": "f", "input": {"n": 1}},
+                ],
+            },
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "b"}]},
+        ],
+        "tools": [{"name": "f", "input_schema": SCHEMA}],
+        "tool_choice": {"type": "tool", "name": "f"},
+        "thinking": {"type": "enabled", "budget_tokens": 1024},
+    },
+}
+
+
+@pytest.mark.parametrize("path", WITH_TOOLS)
+def test_a_damaged_conversation_with_tools_gets_an_answer_or_one_line(server, path):
+    rng, brief = random.Random(0), {"max_output_tokens" if "responses" in path else "max_tokens": 2}
+    server.json(path, WITH_TOOLS[path] | brief)
+    bodies = (damage_value(WITH_TOOLS[path], rng) | brief for _ in range(80 * ROUNDS))
+    assert {*fuzz(server, ((path, body) for body in bodies))} == {200, 400}
     assert "Traceback" not in server.log
 
 
