@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.arguments import GenerationSettings
+from predictor.ops.noise import race_times
 
-HEAD = (
-    100  # tokens that are tried first, at a fraction of a whole row's cost. Mirostat 1 fits a curve to them
-)
+HEAD = 100  # tokens that are tried first, at a fraction of a row's cost. Mirostat 1 fits a curve to them
 WIDEST_MU = 1000.0  # bits: beyond it, no probability is a float
+DEEPEST = 60  # nats below the best, beyond which a token has no chance, as in the op
+_LEAST_TIME = 2.0**-33  # that `race_times` gives
+_RANK_STEPS = np.log1p(1 / np.arange(1, HEAD))
 
 
 class Candidates(NamedTuple):
@@ -28,12 +30,31 @@ class Candidates(NamedTuple):
 
     def best(self, count: int) -> "Candidates":
         """In order. A tie goes to the lowest id."""
-        least = np.partition(self.chances, -count)[-count] if count < len(self.tokens) else 0
-        own = self.where(self.chances >= least)
+        own = self
+        if count < len(self.tokens):
+            least = self.chances.max() if count == 1 else np.partition(self.chances, -count)[-count]
+            own = self.where(np.flatnonzero(self.chances >= least))
         return own.where(np.lexsort((own.tokens, -own.chances))[:count])
 
     def entropy(self) -> float:
         return max(-float((self.chances * np.log(self.chances)).sum()), 0.0)
+
+    def drawn(self, key: tuple[int, int]) -> int:
+        """The winner of the race. Most of a whole row would lose to its best token even in the least time."""
+        own = self
+        if len(self.tokens) > 8 * HEAD:
+            best = self.chances.argmax()
+            reached = self.chances[best] / race_times(key, self.tokens[best])[0]
+            own = self.where(np.flatnonzero(self.chances >= reached * _LEAST_TIME))
+        return int(own.tokens[(own.chances / race_times(key, own.tokens)).argmax()])
+
+    def chances_of(self, tokens: NDArray[Any], vocabulary: int) -> NDArray[np.float64]:
+        """0 for a token that is not among them, such as -1."""
+        if len(tokens) <= 8:
+            return np.array([self.chances[self.tokens == int(token)].sum() for token in tokens.tolist()])
+        dense = np.zeros(vocabulary + 1)
+        dense[self.tokens] = self.chances
+        return dense[tokens.astype(np.intp)]
 
 
 class OpFilters(NamedTuple):
@@ -67,45 +88,44 @@ def first_fetch(own: GenerationSettings) -> tuple[OpFilters, int]:
     filters = (
         OpFilters(top_k=own.top_k) if own.typical_p < 1 else OpFilters(1, own.top_k, own.top_p, own.min_p)
     )
-    return filters, 1 if own.top_n_sigma > 0 else min(own.top_k or HEAD, HEAD)
+    needs_all = own.top_n_sigma > 0 or filters == OpFilters()
+    return filters, 1 if needs_all else min(own.top_k or HEAD, HEAD)
 
 
-def filtered(fetch: Fetch, own: GenerationSettings, coin: Callable[[], float]) -> Candidates:
-    """The final distribution, in any order. `coin` is the position's uniform number."""
-    if own.top_n_sigma > 0 or own.typical_p < 1:
-        if own.top_n_sigma > 0:
-            left = _within_sigmas(fetch(OpFilters(), None), own.top_n_sigma)
-            left = left.best(own.top_k) if own.top_k else left
-        else:
-            left = _all(fetch, first_fetch(own)[0])
-        left = _typical(left.normalised(), own) if own.typical_p < 1 else left
-        left = _top_and_min_p(left.normalised(), own)
+def filtered(
+    fetch: Fetch, first: OpFilters, own: GenerationSettings, coin: Callable[[], float]
+) -> Candidates:
+    """The final distribution, in any order. `first` is from `first_fetch`, and `coin` is the position's
+    uniform number.
+    """
+    if own.top_n_sigma > 0:
+        left = _within_sigmas(fetch(OpFilters(), None), own.top_n_sigma)
+        left = left.best(own.top_k) if own.top_k else left
     else:
-        left = _all(fetch, first_fetch(own)[0])
-        if len(left.tokens) < own.min_keep:
-            left = _all(fetch, OpFilters(top_k=min(own.min_keep, own.top_k or own.min_keep)))
-    left = left.normalised()
-    likely = left.where(left.chances >= own.xtc_threshold) if own.xtc_probability else left.where(slice(0))
-    if (
-        0 < len(likely.tokens) - 1 <= len(left.tokens) - own.min_keep
-        and own.xtc_threshold <= 0.5
-        and coin() < own.xtc_probability
-    ):
-        spared = likely.best(len(likely.tokens)).tokens[-1]
-        left = left.where((left.chances < own.xtc_threshold) | (left.tokens == spared)).normalised()
+        left = _all(fetch, first)
+    if own.top_n_sigma > 0 or own.typical_p < 1:
+        left = _typical(left.normalised(), own) if own.typical_p < 1 else left
+        left = _top_and_min_p(left.normalised(), own) if own.top_p < 1 or own.min_p else left
+    elif len(left.tokens) < own.min_keep:
+        left = _all(fetch, OpFilters(top_k=min(own.min_keep, own.top_k or own.min_keep)))
+    if own.xtc_probability and own.xtc_threshold <= 0.5:
+        left = _without_top_choices(left, own, coin)
     return _tempered(left, own)
 
 
-def by_mirostat(fetch: Fetch, own: GenerationSettings, mu: float, vocabulary: int) -> Candidates:
-    plain, _ = first_fetch(own)
-    left = fetch(plain, HEAD)
+def by_mirostat(
+    fetch: Fetch, first: OpFilters, own: GenerationSettings, mu: float, vocabulary: int
+) -> Candidates:
+    left = fetch(first, HEAD)
     if own.mirostat == 1:
         count = _zipf_count(left.chances, mu, vocabulary)
-        left = fetch(plain, count if count <= 8 * HEAD else None) if count > HEAD else left
-    else:
-        left = fetch(plain, None) if len(left.tokens) == HEAD and left.chances[-1] >= 2**-mu else left
-        count = max(int((left.chances >= 2**-mu).sum()), 1)
-    return left.best(count).normalised()
+        if count > 8 * HEAD:
+            return fetch(first, None).best(count).normalised()
+        left = fetch(first, count) if count > HEAD else left
+    elif (count := max(np.count_nonzero(left.chances >= 2**-mu), 1)) == HEAD:
+        left = fetch(first, None)
+        return left.where(np.flatnonzero(left.chances >= min(2**-mu, left.chances.max()))).normalised()
+    return left.where(slice(count)).normalised()
 
 
 def next_mu(mu: float, chance: float, own: GenerationSettings) -> float:
@@ -124,12 +144,15 @@ def _all(fetch: Fetch, filters: OpFilters) -> Candidates:
 
 def _within_sigmas(left: Candidates, count: float) -> Candidates:
     logits = np.log(left.chances)
-    return left.where(logits >= logits.max() - count * logits.std())
+    logits -= logits.mean()
+    deviation = math.sqrt(np.einsum("i,i", logits, logits) / len(logits))  # np.dot would start threads
+    return left.where(np.flatnonzero(logits >= logits.max() - count * deviation))
 
 
 def _typical(left: Candidates, own: GenerationSettings) -> Candidates:
-    surprises = -np.log(left.chances)
-    distances = np.abs(surprises - (left.chances * surprises).sum())
+    distances = np.log(left.chances)
+    distances -= np.einsum("i,i", left.chances, distances)
+    np.abs(distances, out=distances)
     count = max(HEAD, own.min_keep)
     while True:  # a few of a whole row are nearly always enough, and sorting it is slow
         is_all = count >= len(distances)
@@ -148,19 +171,37 @@ def _top_and_min_p(left: Candidates, own: GenerationSettings) -> Candidates:
     return left.best(max(kept, own.min_keep)) if kept < len(left.tokens) else left
 
 
+def _without_top_choices(left: Candidates, own: GenerationSettings, coin: Callable[[], float]) -> Candidates:
+    """XTC."""
+    likely = np.flatnonzero(left.chances >= own.xtc_threshold * left.chances.sum())
+    if not (0 < len(likely) - 1 <= len(left.tokens) - own.min_keep and coin() < own.xtc_probability):
+        return left
+    is_kept = np.ones(len(left.tokens), bool)
+    is_kept[likely] = left.tokens[likely] == left.where(likely).best(len(likely)).tokens[-1]
+    return left.where(is_kept)
+
+
 def _tempered(left: Candidates, own: GenerationSettings) -> Candidates:
-    temperature = own.temperature
-    if own.dynatemp_range and len(left.tokens) > 1:
-        least, share = max(temperature - own.dynatemp_range, 0), left.entropy() / math.log(len(left.tokens))
+    """`left` need not be normalised. A whole row is slow to copy, so the work is done in place."""
+    temperature, depths = own.temperature, np.log(left.chances)
+    if own.dynatemp_range and len(depths) > 1:
+        total = left.chances.sum()
+        entropy = max(math.log(total) - np.einsum("i,i", left.chances, depths) / total, 0.0)
+        least, share = max(temperature - own.dynatemp_range, 0), entropy / math.log(len(depths))
         temperature = least + (temperature + own.dynatemp_range - least) * share**own.dynatemp_exponent
-    depths = np.log(left.chances / left.chances.max()) / max(temperature, 1e-30)
-    left = Candidates(left.tokens, depths).where(depths > -60)  # as in the op
-    return Candidates(left.tokens, np.exp(left.chances)).normalised()
+    depths -= depths.max()
+    depths *= 1 / max(temperature, 1e-30)
+    tokens = left.tokens
+    if depths.min() <= -DEEPEST:
+        tokens, depths = Candidates(tokens, depths).where(depths > -DEEPEST)
+    chances = np.exp(depths, out=depths)
+    chances *= 1 / chances.sum()
+    return Candidates(tokens, chances)
 
 
 def _zipf_count(chances: NDArray[np.float64], mu: float, vocabulary: int) -> int:
-    ranks = np.log1p(1 / np.arange(1, len(chances)))
+    ranks = _RANK_STEPS[: len(chances) - 1]
     with np.errstate(all="ignore"):  # a flat row, or one of a single token, has no exponent
         exponent = (ranks * np.log(chances[:-1] / chances[1:])).sum() / (ranks * ranks).sum()
         count = ((exponent - 1) * 2**mu / (1 - np.float64(vocabulary) ** (1 - exponent))) ** (1 / exponent)
-    return int(np.clip(np.nan_to_num(count, nan=1), 1, vocabulary))
+    return int(min(count, vocabulary)) if count >= 1 else 1  # which NaN is not

@@ -7,17 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from predictor.ops.noise import noise_key, race_times, uniforms
-from predictor.runtime.candidates import (
-    HEAD,
-    Candidates,
-    OpFilters,
-    by_mirostat,
-    filtered,
-    first_fetch,
-    next_mu,
-)
-from predictor.runtime.row import PROBABILITY, TOKEN, Query
+from predictor.ops.noise import noise_key, uniforms
+from predictor.runtime.candidates import DEEPEST, Candidates, OpFilters, by_mirostat, filtered, next_mu
+from predictor.runtime.row import PROBABILITY, RAW_LOGPROB, TOKEN, Query
 from predictor.state.draft import Draft
 from predictor.state.request import Request
 
@@ -33,17 +25,22 @@ class HostFilters:
         draft: Draft,
         positions: Sequence[int],
         look_up: Callable[[int, Query], NDArray[Any]],
+        unadjusted_logits: Callable[[int], NDArray[np.float32] | None],
         vocabulary: int,
+        first_filters: OpFilters,
         heads: NDArray[Any],
     ) -> None:
-        """`heads` are each row's top entries under the filters of `first_fetch`."""
-        self._heads, self._first_filters = heads, first_fetch(request.settings)[0]
+        """`heads` are each row's top entries under the filters of `first_fetch`. `unadjusted_logits` gives a
+        row's logits, unless a penalty, a bias or a ban changes them.
+        """
+        self._heads, self._first_filters = heads, first_filters
+        self._unadjusted_logits = unadjusted_logits
         self._request, self._draft, self._positions = request, draft, positions
         self._look_up, self._vocabulary = look_up, vocabulary
         self._mus = {0: mu_of(request)}  # Mirostat's, by row
-        # By row: what is left, and the latest entries that it was found among.
+        # By row: what is left, and the raw logprob of any token among the latest that were fetched.
         self._left: dict[int, Candidates] = {}
-        self._fetched: dict[int, NDArray[Any]] = {}
+        self._raw_logprob: dict[int, Callable[[int], float]] = {}
 
     def look_up(self, row: int, query: Query) -> NDArray[Any]:
         entries = self._look_up(row, query)
@@ -54,34 +51,26 @@ class HostFilters:
         left, entries = self._candidates(row), entries.copy()
         count = min(query.top_count, self._vocabulary)
         key = query.key or noise_key(self._request.seed, self._positions[row])
-        drawn = left.tokens[np.argmax(left.chances / race_times(key, left.tokens))]
         top = left.best(count).tokens.tolist()
         removed = [entry for entry in entries[1 : 1 + count].tolist() if entry[TOKEN] not in top]
-        fetched = self._fetched[row]
-        for place, token in enumerate([drawn, *top]):
-            at = token if len(fetched) == self._vocabulary and fetched[token, TOKEN] == token else None
-            entries[place] = fetched[np.argmax(fetched[:, TOKEN] == token) if at is None else at]
-        if len(top) < count:
-            entries[1 + len(top) : 1 + count] = removed[: count - len(top)]
-        if len(left.tokens) + len(entries) > 4 * HEAD:
-            dense = np.zeros(self._vocabulary + 1)  # whose last is for the token -1
-            dense[left.tokens] = left.chances
-            entries[:, PROBABILITY] = dense[entries[:, TOKEN].astype(np.intp)]
-        else:
-            entries[:, PROBABILITY] = (entries[:, TOKEN, None] == left.tokens).dot(left.chances)
+        listed = [[token, 0, self._raw_logprob[row](token)] for token in (left.drawn(key), *top)]
+        entries[: 1 + count] = [*listed, *removed[: count - len(top)]]
+        entries[:, PROBABILITY] = left.chances_of(entries[:, TOKEN], self._vocabulary)
         if query.wants_entropy:
             entries[-1, PROBABILITY] = left.entropy()
         return entries
 
     def _candidates(self, row: int) -> Candidates:
         if row not in self._left:
-            own, fetch = self._request.settings, partial(self._fetch, row)
+            own, fetch, first = self._request.settings, partial(self._fetch, row), self._first_filters
             if own.mirostat:
-                self._left[row] = by_mirostat(fetch, own, self._mu(row), self._vocabulary)
+                self._left[row] = by_mirostat(fetch, first, own, self._mu(row), self._vocabulary)
             else:
-                key = noise_key(self._request.seed, self._positions[row], XTC_STREAM)
-                self._left[row] = filtered(fetch, own, lambda: float(uniforms(key, 0)[0]))
+                self._left[row] = filtered(fetch, first, own, partial(self._coin, row))
         return self._left[row]
+
+    def _coin(self, row: int) -> float:
+        return float(uniforms(noise_key(self._request.seed, self._positions[row], XTC_STREAM), 0)[0])
 
     def _mu(self, row: int) -> float:
         """It follows the row's own ancestors, so trees need nothing more."""
@@ -95,19 +84,40 @@ class HostFilters:
 
     def _fetch(self, row: int, filters: OpFilters, count: int | None) -> Candidates:
         if count is None:
-            entries = self._look_up(row, Query(None, filters=filters))[3:]
-        elif filters == self._first_filters and count <= self._heads.shape[1]:
+            return self._fetch_all(row, filters)
+        if filters == self._first_filters and count <= self._heads.shape[1]:
             entries = self._heads[row, :count]
         else:
-            entries = self._look_up(row, Query(top_count=count, filters=filters))[
-                1 : 1 + min(count, self._vocabulary)
-            ]
-        self._fetched[row] = entries
-        chances = np.ascontiguousarray(entries[:, PROBABILITY])
-        possible = np.flatnonzero(chances)
-        return Candidates(
-            possible if count is None else entries[possible, TOKEN].astype(np.int64), chances[possible]
-        )
+            top = self._look_up(row, Query(top_count=count, filters=filters))
+            entries = top[1 : 1 + min(count, self._vocabulary)]
+        tokens = entries[:, TOKEN].astype(np.int64)
+        self._raw_logprob[row] = lambda token: entries.item((tokens == token).argmax(), RAW_LOGPROB)
+        return _possible(tokens, entries[:, PROBABILITY])
+
+    def _fetch_all(self, row: int, filters: OpFilters) -> Candidates:
+        """The op's whole row is six times the size of the logits, so a plain softmax is worked out here."""
+        tokens = np.arange(self._vocabulary)
+        if filters != OpFilters(filters.temperature) or (logits := self._unadjusted_logits(row)) is None:
+            entries = self._look_up(row, Query(None, filters=filters))[3:]
+            self._raw_logprob[row] = lambda token: entries.item(token, RAW_LOGPROB)
+            return _possible(tokens, np.ascontiguousarray(entries[:, PROBABILITY]))
+        best, _, logprob = self._heads[row, 0].tolist()
+        largest = logits.item(int(best))
+        self._raw_logprob[row] = lambda token: logits.item(token) - (largest - logprob)
+        depths = logits - largest
+        if filters.temperature != 1:
+            depths *= min(1 / filters.temperature, 1e30)
+        if depths.min() < -DEEPEST:
+            tokens = np.flatnonzero(depths >= -DEEPEST)
+            depths = depths[tokens]
+        chances = np.exp(depths, out=depths).astype(np.float64)
+        chances *= 1 / chances.sum()
+        return Candidates(tokens, chances)
+
+
+def _possible(tokens: NDArray[np.int64], chances: NDArray[np.float64]) -> Candidates:
+    every = Candidates(tokens, chances)
+    return every if chances.all() else every.where(np.flatnonzero(chances))
 
 
 def mu_of(request: Request) -> float:

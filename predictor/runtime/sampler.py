@@ -102,11 +102,13 @@ class Sampler:
             entries = summary[first : first + len(own)]
             tops = entries[:, 1 : 1 + most]
             if top_count < most:  # what a plug-in sees must not depend on the batch
-                entries = np.delete(
-                    entries, np.r_[1 + top_count : 1 + most, 1 + most + top_count : 1 + 2 * most], 1
-                )
+                raw = entries[:, 1 + most : 1 + most + top_count]
+                entries = np.concatenate([entries[:, : 1 + top_count], raw, entries[:, 1 + 2 * most :]], 1)
             look_up: Any = partial(self._look_up, logits, table, first)
-            host = HostFilters(request, draft, own, look_up, self._vocabulary, tops) if head else None
+            unadjusted_from, host = self._unadjusted_from(request), None
+            if head:
+                plain = partial(self._logits_from, unadjusted_from, own, logits, table, first)
+                host = HostFilters(request, draft, own, look_up, plain, self._vocabulary, head[0], tops)
             states = hidden and hidden.part(first, len(own))
             rows.append(
                 Rows(
@@ -116,7 +118,7 @@ class Sampler:
                     own,
                     host.look_up if host else look_up,
                     states,
-                    self._unadjusted_from(request),
+                    unadjusted_from,
                     host.rewritten if host else None,
                 )
             )
@@ -194,7 +196,10 @@ class Sampler:
         lines = np.frombuffer(b"".join(starmap(_LINE.pack, table.lines)), np.float64).reshape(
             len(table.lines), -1
         )
-        settings, tokens = self._ops.tensor(lines.copy()), self._ops.tensor(np.array(table.tokens, np.int32))
+        settings, tokens = (
+            self._ops.tensor(lines.copy()),
+            self._ops.tensor(np.asarray(table.tokens, np.int32)),
+        )
         biases = self._ops.tensor(np.array(table.biases, np.float64)) if table.biases[1:] else self._no_biases
         operands = Sampling(logits, settings, tokens, biases, self._masks(table), top_count, asked_width)
         summary: NDArray[Any] = self._ops.sample(operands).numpy()
@@ -203,8 +208,10 @@ class Sampler:
     def _look_up(self, logits: Tensor, table: _Table, first: int, row: int, query: Query) -> NDArray[Any]:
         """One row's summary again, with what the query asks for."""
         own: Any = table.lines[first + row]
-        asked = np.arange(self._vocabulary) if query.tokens is None else np.array(query.tokens, np.int32)
-        asked = asked[(asked >= 0) & (asked < self._vocabulary)]
+        if query.tokens is None:
+            asked = np.arange(self._vocabulary, dtype=np.int32)
+        else:
+            asked = np.array([token for token in query.tokens if 0 <= token < self._vocabulary], np.int32)
         line = RowSettings(*own)._replace(
             asked_start=len(table.tokens), asked_count=len(asked), wants_entropy=query.wants_entropy
         )
@@ -214,13 +221,22 @@ class Sampler:
             line = line._replace(key_low=query.key[0], key_high=query.key[1])
         masks = table.masks[line.mask - 1 : line.mask] if line.mask else []
         line = line._replace(mask=len(masks))
-        tokens: Any = np.concatenate([table.tokens, asked])
-        alone = self._ops.take_rows(logits, [first + row])
+        tokens: Any = np.concatenate([np.array(table.tokens, np.int32), asked])
+        alone = self._alone(logits, table, first + row)
         top_count = min(query.top_count, self._vocabulary)
         entries: NDArray[Any] = self._summarise(
             alone, _Table([line], tokens, table.biases, masks), top_count
         )[0]
         return entries
+
+    def _logits_from(
+        self, least: float, positions: Sequence[int], logits: Tensor, table: _Table, first: int, row: int
+    ) -> NDArray[np.float32] | None:
+        """One row's, if its position is at least that."""
+        return self._alone(logits, table, first + row).numpy()[0] if positions[row] >= least else None
+
+    def _alone(self, logits: Tensor, table: _Table, row: int) -> Tensor:
+        return self._ops.take_rows(logits, [row]) if len(table.lines) > 1 else logits
 
 
 def _with_filters(line: Any, filters: OpFilters) -> RowSettings:

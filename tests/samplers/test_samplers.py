@@ -97,3 +97,32 @@ def test_dry_breaks_a_loop_however_long_the_history(tmp_path):
     assert predictor.predict(["b"], dry_multiplier=1) == ["aaaaab"]
     assert predictor.predict(["a" * 400], dry_multiplier=1, dry_penalty_last_n=-1)[0].startswith("b")
     assert predictor.predict(["b"], dry_multiplier=1, dry_sequence_breakers="a") == ["aaaaaa"]
+
+
+@pytest.mark.parametrize("spread", [0.5, 4, 12])
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"top_n_sigma": 2},
+        {"typical_p": 0.99},
+        {"dynatemp_range": 0.7},
+        {"xtc_probability": 1, "xtc_threshold": 0.01},
+        {"mirostat": 1, "mirostat_tau": 8},
+        {"mirostat": 2, "mirostat_tau": 8},
+    ],
+    ids=" ".join,
+)
+def test_a_wide_row_is_the_same_from_its_logits_as_from_the_op_and_its_draw_wins_the_race(own, spread):
+    ops, size = load_ops(1), 3000
+    logits = np.random.default_rng(0).normal(0, spread, (4, size)).astype(np.float32)
+    sampler = Sampler(ops, size, (), spell=lambda _: b"")
+
+    def rows(**more):
+        request = Request([1], 1, GenerationSettings(**BASE | own | more), seed=7)
+        return sampler.rows(ops.tensor(logits), [(request, Draft([1, 2, 3]))], [2])[0]
+
+    for row, biased in zip(rows(), rows(logit_bias={0: 0}), strict=True):  # only the op knows of a bias
+        assert row.probabilities() == pytest.approx(biased.probabilities(), rel=1e-4, abs=1e-25)
+        assert (row.drawn, row.top_tokens) == (biased.drawn, biased.top_tokens)
+        assert row.raw_logprob(row.drawn) == pytest.approx(biased.raw_logprob(row.drawn), abs=1e-12)
+        assert row.drawn == row.draw(np.arange(size), row.probabilities())
