@@ -6,7 +6,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent / "_ext"))
 
 project = html_title = "predictor"
-extensions = ["myst_parser", "chinese_pages", "worked_example"]
+extensions = ["myst_parser", "chinese_pages", "search_words", "worked_example"]
 exclude_patterns = ["_build"]
 html_theme = "furo"
 html_static_path = ["_static"]

@@ -1,18 +1,20 @@
 """Runs the examples in the README and the manual, and recomputes what their figures show."""
 
+import importlib
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 import yaml
 
-import predictor
 from predictor import Draft, ModelArgument, PredictorArgument, Request, Step
 from predictor.arguments import request_settings
 from predictor.checkpoints import hub
@@ -23,7 +25,7 @@ from predictor.options.built_in import built_in_entry
 from predictor.options.declaration import options_of
 from predictor.options.paddlenlp_flags import LACKING, NO_EFFECT
 from tests.heads import hidden_states, write_constant_head
-from tests.promises.surface import options_of_command
+from tests.promises.surface import options_of_command, python_lines
 from tests.scripted import Once, load, write_markov_model
 from tests.tiny_model import write_tiny_model
 
@@ -81,14 +83,86 @@ def run_line(line):
         subprocess.run(["bash", "-ec", line], check=True)
 
 
-def test_every_exported_name_is_in_the_api_page():
-    page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
-    assert set(re.findall(r"\.\. auto\w+:: (\w+)", page)) == set(predictor.__all__)
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "docs/_scripts")
+    return importlib.import_module
+
+
+def test_the_generated_reference_is_current(script):
+    regenerated, texts = script("reference").regenerated, {p: p.read_text(encoding="utf-8") for p in PAGES}
+    stale = [page.name for page, text in texts.items() if regenerated(text) != text]
+    assert not stale, "run python docs/_scripts/reference.py"
+    flags = texts[ROOT / "docs/flags.md"]
+    assert regenerated(flags.replace("| `--top_k` |", "| `--top_q` |", 1)) == flags
+
+
+def test_the_api_page_has_each_promised_name_and_no_other():
+    entries = re.split(r"(?m)^### ", (ROOT / "docs/api.md").read_text(encoding="utf-8"))[1:]
+    found = {"PredictorArgument.greedy"}  # which it inherits
+    for entry in entries:
+        name = entry.split()[0]
+        found |= {name, *re.findall(r"(?m)^#### (\S+)", entry)}
+        found |= {f"{name}.{member}" for member in re.findall(r"(?m)^- `(\w+)", entry)}
+    promised = {re.match(r"[\w.]+", line)[0] for line in python_lines()}
+    assert found == {name for name in promised if ".__" not in name}
+
+
+def test_the_flags_page_has_each_flag_of_each_command():
+    page = (ROOT / "docs/flags.md").read_text(encoding="utf-8")
+    taken = {name for run in COMMANDS.values() for name in options_of_command(run)}
+    assert set(re.findall(r"(?m)^\| `--(\w+)` \|", page)) == taken
+
+
+class Unexplained:
+    """A class."""
+
+    size: int
+
+
+class Leaky:
+    """A class."""
+
+    place: Path
+    """A member."""
+
+
+@pytest.mark.parametrize(
+    ("cls", "complaint"),
+    [(Unexplained, "Unexplained.size is public"), (Leaky, "names Path, which is private")],
+)
+def test_the_api_page_refuses_a_member_that_a_reader_could_not_use(script, cls, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        script("api_entries").class_entry(cls)
+
+
+def test_the_picture_shows_each_pass_of_a_run(script, tmp_path):
+    picture = script("picture")
+    model = write_markov_model(tmp_path, {a: {b: 1} for a, b in pairwise("<abc&e<")})
+    steps = picture.traced_steps("abcx <", model_name_or_path=model, chat_template="none", max_length=5)
+    svg = ElementTree.fromstring(picture.drawn("abcx <", steps))
+    boxes = [(box.get("class"), box[1].text) for box in svg.iterfind("{*}g")]
+    assert boxes[:5] == [("own", "a"), ("right", "b"), ("right", "c"), ("wrong", "x"), ("own", "&")]
+    assert svg.find("{*}title").text.startswith("5 tokens in 3 passes")
+
+
+def test_the_readme_is_short_and_its_figures_are_the_benchmarks():
+    readme, benchmarks = (
+        page.read_text(encoding="utf-8") for page in (PAGES[0], ROOT / "docs/benchmarks.md")
+    )
+    assert len(readme.splitlines()) < 100
+    table = readme[readme.index("## Speed") : readme.index("## Limits")]
+    figures = re.findall(r" \| \**(\d[\d.]*)", table)
+    assert len(figures) >= 9
+    assert set(figures) <= set(re.findall(r"\d+(?:\.\d+)?", benchmarks))
 
 
 def test_the_readme_links_to_every_page():
-    links = re.findall(r"\]\((docs/[^)#]+)", PAGES[0].read_text(encoding="utf-8"))
-    assert {ROOT / link for link in links} == set(PAGES[1:]) - {ROOT / "docs/index.md"}
+    links = re.findall(r"\]\((docs/[^)#]+\.md)", PAGES[0].read_text(encoding="utf-8"))
+    assert {ROOT / link for link in links} == set(PAGES[1:]) - {
+        ROOT / "docs/index.md",
+        ROOT / "docs/changelog.md",
+    }
 
 
 def outline(page):

@@ -10,6 +10,7 @@ from predictor.cli.chat import ChatArgument
 from predictor.cli.trace import TraceArgument
 from predictor.cluster.arguments import RayDataArgument, RayServeArgument
 from predictor.options.declaration import Option, options_of
+from predictor.options.foreign_names import OUR_NAMES, SHORT_FLAGS
 from predictor.options.text_files import TextFiles
 from predictor.server.arguments import ServerArgument
 from predictor.training.arguments import TargetArgument, TrainingArgument
@@ -60,3 +61,11 @@ def flags(command: str) -> str:
         return shared_flags()
     borrowed = borrowed_flags(options_of(TargetArgument)) if command == "train-head" else ""
     return table(OWN[command]) + borrowed
+
+
+def foreign_names() -> str:
+    theirs: dict[str, list[str]] = {}
+    for name, ours in (OUR_NAMES | SHORT_FLAGS).items():
+        theirs.setdefault(ours, []).append(f"`{name}`")
+    rows = [f"| {', '.join(names)} | `--{ours}` |\n" for ours, names in theirs.items()]
+    return "| Theirs | Ours |\n|---|---|\n" + "".join(rows)

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from api_entries import api
-from flag_tables import flags
+from flag_tables import flags, foreign_names
 
 ROOT = Path(__file__).parents[2]
 PART = re.compile(r"^(<!-- generated: (.+?) -->\n).*?^(?=<!-- end -->$)", re.MULTILINE | re.DOTALL)
@@ -18,7 +18,7 @@ def config(name: str) -> str:
     return f"```yaml\n{(ROOT / 'configs' / name).read_text(encoding='utf-8')}```\n"
 
 
-WRITERS = {"api": api, "config": config, "flags": flags}
+WRITERS = {"api": api, "config": config, "flags": flags, "foreign-names": foreign_names}
 
 
 def regenerated(text: str) -> str:
