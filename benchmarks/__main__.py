@@ -48,7 +48,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     add, names = parser.add_argument, list(MEASUREMENTS)
     add("--measure", nargs="+", choices=names, default=names, help="what to measure")
-    add("--models", nargs="+", default=["360M"], help="135M, 360M, 1.7B, granite, or a folder or hub name")
+    add(
+        "--models",
+        nargs="+",
+        default=["360M"],
+        help="135M, 360M, 1.7B, granite, a shape, a folder or a hub name",
+    )
     formats = [*FORMATS, *SHARED_FILE_FORMATS]
     add("--formats", nargs="+", choices=formats, default=FORMATS, help="a Q kind is one GGUF file for all")
     add("--peers", nargs="*", choices=PEERS, default=PEERS, help="none, if the flag stands alone")

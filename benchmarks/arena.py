@@ -10,6 +10,7 @@ from typing import Any
 
 from benchmarks.engines.gguf_files import SHARED_FILE_FORMATS, gguf_path
 from benchmarks.report import Report
+from benchmarks.shaped_files.shapes import MODELS as SHAPES
 from benchmarks.targets import OWN_FORMAT
 from benchmarks.worker import NotRunError, Worker
 from benchmarks.workloads import prose, useless_model
@@ -68,8 +69,9 @@ class Arena(contextlib.ExitStack):
         self.options, self.format, self.report = options, format, report
         self.target_format = OWN_FORMAT.get(format, format)
         self.model = Path(model).name
-        self.checkpoint = open_checkpoint(MODELS.get(model, model), record)
         self.gguf_folder = (options.gguf_folder or options.cache_folder).absolute()
+        shaped = str(gguf_path(self.gguf_folder, model, format)) if model in SHAPES else model
+        self.checkpoint = open_checkpoint(MODELS.get(model, shaped), record)
         self.tuned: dict[str, dict[str, Any]] = {}  # each peer's fastest settings for decoding
         self._workers: dict[str, Worker | NotRunError] = {}
 

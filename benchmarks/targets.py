@@ -55,7 +55,9 @@ def over_fastest_peer(key: tuple[str, str, str, str], kernels: str) -> Target | 
 
 
 def prefill_over_llama_cpp(model: str, format: str) -> Target:
-    return Target(1.5 if model == "granite" else {"bf16": 1.4, "Q1_0": 1.0}.get(format, 2.0))
+    return Target(
+        1.5 if model in ("granite", "Qwen3.5-0.8B") else {"bf16": 1.4, "Q1_0": 1.0}.get(format, 2.0)
+    )
 
 
 def plain_over_llama_cpp(model: str, format: str) -> Target:
