@@ -22,21 +22,26 @@ struct PermutedDots {
   static constexpr int kMostRows = 8;
 
   template <int kRows>
-  static PREDICTOR_INLINE void Run(const uint8_t* codes, const SignTables* tables, Ints (&dots)[kRows][1]) {
+  static PREDICTOR_INLINE void Run(const uint8_t* codes, const SignTables* tables, Ints (&dots)[kRows][2]) {
     const Words lanes = Words(LaneIndices()), quarters = Splat<Words>(0x30201000U);
     const Words by_output = ((lanes & 3) * 4 + (lanes >> 2)) * 0x01010101 + quarters;
     PREDICTOR_UNROLL
-    for (int r = 0; r < kRows; ++r) dots[r][0] = Splat<Ints>(-tables[r].total);
+    for (int r = 0; r < kRows; ++r) dots[r][0] = dots[r][1] = Splat<Ints>(tables[r].least);
 #pragma GCC unroll 1
     for (int group = 0; group < kSignGroups; ++group, codes += kStepBytes) {
-      const Words words = Pick(Load<Words>(codes), by_output);
+      const Words first = Pick(Load<Words>(codes), by_output);
+      const Words second = Pick(Load<Words>(codes + kSignHalfBytes), by_output);
       PREDICTOR_UNROLL
       for (int nibble = 0; nibble < 2; ++nibble) {
-        const Words picks = (words >> 4 * nibble & 0x0f0f0f0f) | quarters;
+        const Words picks[] = {(first >> 4 * nibble & 0x0f0f0f0f) | quarters,
+                               (second >> 4 * nibble & 0x0f0f0f0f) | quarters};
         PREDICTOR_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          const Words picked = Pick(Load<Words>(tables[r].entries[group][nibble]), picks);
-          dots[r][0] = Dot(dots[r][0], picked, Splat<Words>(0x02020202U));
+          Words table = Load<Words>(tables[r].entries[group][nibble]);
+          asm("" : "+v"(table));  // or each use would load it again
+          PREDICTOR_UNROLL
+          for (int half = 0; half < 2; ++half)
+            dots[r][half] = Dot(dots[r][half], Pick(table, picks[half]), Splat<Words>(0x02020202U));
         }
       }
     }

@@ -11,7 +11,7 @@ constexpr float kLargestQuad = 253;  // rounding its four may add 2
 struct alignas(64) SignTables {
   uint8_t entries[kSignGroups][2][kSignHalfBytes];  // [group][low or high nibble][byte of the word][16]
   float scale;
-  int32_t total;  // of the magnitudes. The dot product is twice the picked entries, less this
+  int32_t least;  // minus all the magnitudes. The dot product is this and twice the picked entries
 };
 
 template <int kOdd, size_t... kLane>
@@ -63,7 +63,7 @@ inline void FillTables(const float* x, const float* norm, float factor, SignTabl
           TablesOf(EveryOtherQuad<1>(placed[0], placed[1], std::make_index_sequence<kLanes>())));
   }
   out.scale = is_finite ? most / kLargestQuad : std::numeric_limits<float>::quiet_NaN();
-  out.total = static_cast<int32_t>(FoldSum(total));
+  out.least = -static_cast<int32_t>(FoldSum(total));
 }
 
 constexpr int kHalfVectors = kHalfPanel / kLanes;
@@ -72,10 +72,17 @@ constexpr int kHalfVectors = kHalfPanel / kLanes;
 struct ShuffledDots {
   static constexpr int kMostRows = kAccumulators / 3;
 
-  // `codes` is half a panel's, in the span's first group.
+  // `codes` is a panel's, from the span's first group on.
   template <int kRows>
   static PREDICTOR_INLINE void Run(const uint8_t* codes, const SignTables* tables,
-                                   Ints (&dots)[kRows][kHalfVectors]) {
+                                   Ints (&dots)[kRows][kPanelVectors]) {
+    RunHalf(0, codes, tables, dots);
+    RunHalf(1, codes + kSignHalfBytes, tables, dots);
+  }
+
+  template <int kRows>
+  static PREDICTOR_INLINE void RunHalf(int half, const uint8_t* codes, const SignTables* tables,
+                                       Ints (&dots)[kRows][kPanelVectors]) {
     // Bytes are added two by two, and the odd ones also apart, which gives both in 16 bits.
     Halves both[kRows] = {}, odd[kRows] = {};
 #pragma GCC unroll 1
@@ -103,7 +110,7 @@ struct ShuffledDots {
         Words sums = byte & 1 ? odds : evens;
         if constexpr (kLanes > 4) sums += SwapLanes<4>(byte & 1 ? evens : odds);
         if constexpr (kLanes > 8) sums += SwapLanes<8>(sums);
-        dots[r][v] = 2 * Ints(sums >> Words(byte & 2) * 8 & 0xffff) - tables[r].total;
+        dots[r][half * kHalfVectors + v] = 2 * Ints(sums >> Words(byte & 2) * 8 & 0xffff) + tables[r].least;
       }
     }
   }
@@ -183,21 +190,16 @@ class SignProduct {
       for (int panel = 0; panel < panels; ++panel) {
         const uint8_t* fields = band + panel * spans * (kScaleBytes + kCodeBytes);
         const uint8_t* codes = fields + spans * kScaleBytes + span * kCodeBytes;
-        ahead.Lines(kScaleBytes / 64);
-#pragma GCC unroll 1
-        for (int half = 0; half < 2; ++half) {
-          ahead.Lines(kCodeBytes / 2 / 64);
-          Ints dots[kRows][kHalfVectors];
-          Dots::Run(codes + half * kSignHalfBytes, tables, dots);
+        ahead.Lines((kScaleBytes + kCodeBytes) / 64);
+        Ints dots[kRows][kPanelVectors];
+        Dots::Run(codes, tables, dots);
+        PREDICTOR_UNROLL
+        for (int v = 0; v < kPanelVectors; ++v) {
+          const Floats scales = LoadHalves(fields + span * kScaleBytes + 2 * v * kLanes);
           PREDICTOR_UNROLL
-          for (int v = 0; v < kHalfVectors; ++v) {
-            const int output = half * kHalfPanel + v * kLanes;
-            const Floats scales = LoadHalves(fields + span * kScaleBytes + 2 * output);
-            PREDICTOR_UNROLL
-            for (int r = 0; r < kRows; ++r) {
-              float* sum = sums[panel][r] + output;
-              Store(sum, MulAdd(ToFloats(dots[r][v]), scales * tables[r].scale, Load<Floats>(sum)));
-            }
+          for (int r = 0; r < kRows; ++r) {
+            float* sum = sums[panel][r] + v * kLanes;
+            Store(sum, MulAdd(ToFloats(dots[r][v]), scales * tables[r].scale, Load<Floats>(sum)));
           }
         }
       }
