@@ -19,7 +19,7 @@ PROMPT = "Tell a short story about a cat."
 ANSWER_TOKENS = 32
 # A check takes the command line of a real run, but must leave that run's files as they are.
 LEFT_OUT = (
-    *("data_file", "output_file", "output_details", "resume", "benchmark"),
+    *("data_file", "prompt_template", "encoding", "output_file", "output_details", "resume", "benchmark"),
     *("trace", "verbose", "color", "draft_memory", "stop", "stop_token_ids"),
 )
 

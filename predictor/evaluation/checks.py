@@ -14,6 +14,7 @@ from predictor.evaluation.row_check import CHAIN, ROUNDING, TREE, check_rows
 from predictor.evaluation.sequence_check import NEUTRAL, check_sequences
 from predictor.evaluation.sides import plain_arguments
 from predictor.evaluation.verifier_check import blamed, check_verifier
+from predictor.options.layering import SAMPLING_SETTINGS
 from predictor.predictor import Predictor
 from predictor.state.draft import ROOT, Draft
 from predictor.state.request import Request
@@ -22,7 +23,7 @@ from predictor.verifiers.exact import Exact
 
 SCRIPTED_DEPTH = 4
 # Without filters a row keeps several likely tokens, however sharp the user's own settings are.
-UNFILTERED: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+UNFILTERED: dict[str, Any] = SAMPLING_SETTINGS | {"temperature": 1.0}
 
 
 class _Scripted(Drafter):
@@ -79,7 +80,8 @@ class Checks:
         tokens = self._prompt_tokens + answers["greedy"].token_ids[: _most_open(answers["greedy"])]
         for mode, settings in {
             "greedy": greedy,
-            "sampling": seeded,
+            # Counts are held against one row, which XTC's coin would change from seed to seed.
+            "sampling": seeded | {"xtc_probability": math.ceil(arguments.xtc_probability)},
             "unfiltered": seeded | UNFILTERED,
         }.items():
             own = request_settings(arguments, settings)

@@ -28,7 +28,7 @@ IMPOSSIBLE = -1e4  # a logit
 # Settings under which a row is the die itself.
 NEUTRAL: dict[str, Any] = {
     **{"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0},
-    **{"logit_bias": {}, "min_length": 0},
+    **{"dry_multiplier": 0.0, "logit_bias": {}, "min_length": 0},
 }
 
 
