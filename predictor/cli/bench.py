@@ -12,21 +12,19 @@ from typing import TYPE_CHECKING, Any
 from predictor.arguments import ModelArgument, PredictorArgument, reference_files
 from predictor.cli.best_config import config_output, config_text
 from predictor.cli.console import progress_bar, say, show, unwind_on_sigterm
-from predictor.cli.flags import Given, parse_flags
+from predictor.cli.flags import Given, command_options, parse_flags
 from predictor.cli.output_file import OutputFile
 from predictor.data.examples import Example
 from predictor.data.reading import read_prompts
 from predictor.errors import PredictorError
 from predictor.evaluation.sides import Side, plan_sides
-from predictor.evaluation.sweeps import Config, expand, parse_sweeps
+from predictor.evaluation.sweeps import SHARED, Config, expand, parse_sweeps
 from predictor.evaluation.tables import render
 from predictor.files.writing import numbered
 from predictor.installation import extra_command
 from predictor.options.built_in import built_in_entry
-from predictor.options.config_file import read_config
-from predictor.options.declaration import CheckedOptions, Group, options_of
+from predictor.options.declaration import CheckedOptions, Group
 from predictor.options.kinds import Location, Number, Strings, Text
-from predictor.options.layering import layered
 
 if TYPE_CHECKING:
     from predictor.evaluation.accuracy import Metric
@@ -74,9 +72,13 @@ def run(words: Sequence[str]) -> int:
     if data_file is None:
         raise PredictorError("bench needs prompts; give --data_file")
     with_quality = bool(own.compare or own.sweep or own.metric is not None or own.best_config)
-    sides = plan_sides(_configs(given, own), noise_floor=bool(own.compare or own.sweep or own.metric))
+    compared = _compared_configs(given, own)
+    sides = plan_sides(
+        _configs(given, own, compared), noise_floor=bool(own.compare or own.sweep or own.metric)
+    )
     metric = None if own.metric is None else _load_metric(own.metric)
-    read = [*own.compare, *given.config_paths, *(path for side in sides for path in _files_read(side))]
+    read = list(dict.fromkeys(path for one in (given, *compared.values()) for path in one.config_paths))
+    read += [path for side in sides for path in _files_read(side)]
     read += [metric.path] if metric and metric.path else []
     inputs = {"data_file": data_file, **numbered("input", read)}
     output = OutputFile(own.output_file, inputs, resume=False)
@@ -112,14 +114,14 @@ def _one_flag_a_value(words: Sequence[str]) -> list[str]:
     return rewritten
 
 
-def _configs(given: Given, own: BenchArgument) -> list[Config]:
+def _configs(given: Given, own: BenchArgument, compared: Mapping[str, Given]) -> list[Config]:
     sweeps = parse_sweeps(own.sweep, given.flags)
     sweeps_method = any(sweep.name == "speculate_method" for sweep in sweeps)
     if own.methods and (sweeps_method or "speculate_method" in given.flags) and not own.compare:
         other = "--sweep speculate_method" if sweeps_method else "--speculate_method"
         raise PredictorError(f"both --methods and {other} are given; leave one out")
     if own.compare:
-        configs = [Config(path, values) for path, values in _compared_configs(given, own).items()]
+        configs = [Config(path, one.values) for path, one in compared.items()]
     elif sweeps_method:
         configs = [Config("", given.values)]
     else:
@@ -148,18 +150,16 @@ def _without_unused_draft_model(configs: list[Config]) -> list[Config]:
     ]
 
 
-def _compared_configs(given: Given, own: BenchArgument) -> dict[str, dict[str, Any]]:
-    if own.methods:
+def _compared_configs(given: Given, own: BenchArgument) -> dict[str, Given]:
+    if own.methods and own.compare:
         raise PredictorError("both --methods and --compare are given; set speculate_method in each config")
-    options = options_of(PredictorArgument, ModelArgument)
-    configs = {
-        path: layered(layered(given.config, read_config(path, options)), given.flags) for path in own.compare
-    }
-    for path, values in configs.items():
-        for name in ("data_file", "output_file"):
-            if values.get(name) != given.values.get(name):
+    options = command_options(PredictorArgument, ModelArgument)
+    configs = {path: given.with_config(path, options) for path in own.compare}
+    for path, one in configs.items():
+        for name in SHARED:
+            if one.values.get(name) != given.values.get(name):
                 raise PredictorError(f"{path} sets {name}, which all configs share; give it as --{name}")
-    if len({values.get("seed", 0) for values in configs.values()}) > 1:
+    if len({one.values.get("seed", 0) for one in configs.values()}) > 1:
         raise PredictorError("the configs have different seeds; give one for all with --seed")
     return configs
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import logging
 import re
 from collections import deque
@@ -45,6 +44,12 @@ class Given:
     def values(self) -> dict[str, Any]:
         return with_speculative_config(layered(self.config, self.flags))
 
+    def with_config(self, path: str, options: Mapping[str, Option]) -> Given:
+        """As if it were one more --config."""
+        values = read_config(path, options)
+        read = _read_text_files(values, options)
+        return Given(self.flags, layered(self.config, values), (*self.config_paths, path, *read))
+
     def build(self, cls: type[Arguments], **defaults: object) -> Arguments:
         """The arguments from flags, then the config, then `defaults`, then the class's own defaults."""
         options = options_of(cls)
@@ -58,12 +63,12 @@ def parse_flags(words: Sequence[str], command: str, about: str, *classes: type[C
         show(_help(command, about, options))
         raise SystemExit(0)
     typed = _typed_values(words, command, options)
-    paths = tuple(str(options["config"].checked("--config", path)) for path in typed.pop("config", ()))
+    paths = [str(options["config"].checked("--config", path)) for path in typed.pop("config", ())]
     flags = {name: _one_value(name, options[name], values) for name, values in typed.items()}
-    configs = [read_config(path, options) for path in paths]
-    read = [path for values in (flags, *configs) for path in _read_text_files(values, options)]
-    config: dict[str, Any] = functools.reduce(layered, configs, {})
-    return Given(flags, config, (*paths, *read))
+    given = Given(flags, {}, tuple(_read_text_files(flags, options)))
+    for path in paths:
+        given = given.with_config(path, options)
+    return given
 
 
 def command_options(*classes: type[CheckedOptions]) -> dict[str, Option]:

@@ -13,6 +13,7 @@ from predictor.options.escapes import as_meant
 from predictor.options.layering import layered
 
 MOST_CONFIGS = 128
+SHARED = ("data_file", "encoding", "prompt_template", "output_file")  # by all sides
 STRATEGY, OPTIONS = "speculate_verify_strategy", "speculate_verify_options"
 
 _FLAGS = options_of(PredictorArgument)
@@ -42,7 +43,7 @@ def parse_sweeps(typed: Sequence[str], flags: Mapping[str, Any]) -> list[Sweep]:
         name = name.strip().lstrip("-").replace("-", "_")
         if not (name.isidentifier() and equals and listed):
             raise PredictorError(f"--sweep {text!r:.80} is not NAME=V1,V2; write it as in strength=0,1,2")
-        if name == "config" or name in options_of(ModelArgument):
+        if name in ("config", *SHARED, *options_of(ModelArgument)):
             mend = "use --compare" if name == "config" else "run bench once for each value"
             raise PredictorError(f"{name} can't be swept; {mend}")
         if name in sweeps:
