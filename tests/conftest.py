@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -20,8 +21,6 @@ def pytest_configure():
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes():
-    # pytest-cov traces each worker itself. This would start a second tracer, which `no_cover` can't pause.
-    os.environ.pop("COVERAGE_PROCESS_CONFIG", None)
     for pool in ("OMP", "OPENBLAS"):  # each core has a worker, so more threads would only spin
         os.environ.setdefault(f"{pool}_NUM_THREADS", "1")
 
@@ -55,6 +54,19 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if SLOW_MARKS & {mark.name for mark in item.iter_markers()}:
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A worker has several tracers of coverage. pytest-cov pauses its own, which only wakes the next."""
+    if not pyfuncitem.get_closest_marker("no_cover"):
+        return (yield)
+    tracer = sys.gettrace()
+    sys.settrace(None)
+    try:
+        return (yield)
+    finally:
+        sys.settrace(tracer)
 
 
 @pytest.hookimpl(wrapper=True)

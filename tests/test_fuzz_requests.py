@@ -135,7 +135,7 @@ def test_sweeps():
 
 def test_a_hub_name_and_its_tag():
     def use(text):
-        name, *files = text.split("|")
+        name, *files = text[:400].split("|")  # an error quotes a name whole
         if hub_name := parse_hub_name(name):
             tags.choose("a/b", tags.models_among(files), hub_name.tag)
 
