@@ -28,6 +28,7 @@ class CallFormat(NamedTuple):
 PARAMETER, PARAMETER_NAME_END, PARAMETER_END = "<parameter=", ">\n", "\n</parameter>\n"
 _NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_LFM2_OPEN, _LFM2_CLOSE = "<|tool_call_start|>", "<|tool_call_end|>"
 
 HERMES = CallFormat((_OPEN,), f"\n{_NAME}", _ARGUMENTS, f"}}\n{_CLOSE}\n{_OPEN}\n{_NAME}", f"}}\n{_CLOSE}")
 QWEN_XML = CallFormat(
@@ -42,6 +43,8 @@ LLAMA = CallFormat(("<|python_tag|>",), _NAME, '", "parameters": ', None, "}", n
 GRANITE = CallFormat(("<|tool_call|>", _OPEN), f"[{_NAME}", _ARGUMENTS, f"}}, {_NAME}", "}]")
 MISTRAL = GRANITE._replace(openers=("[TOOL_CALLS]",), needs_short_ids=True)
 MISTRAL_ARGS = CallFormat(("[TOOL_CALLS]",), "", "[ARGS]", "[TOOL_CALLS]", "", needs_short_ids=True)
+# Its models prefer Python's calls inside these markers, and are trained on JSON too.
+LFM2 = GRANITE._replace(openers=(_LFM2_OPEN,), after=f"}}]{_LFM2_CLOSE}")
 # SmolLM2's. Any model whose template has no tools is asked for it in the system prompt.
 DESCRIBED = GRANITE._replace(openers=(_OPEN,), after=f"}}]{_CLOSE}", no_call=f"[]{_CLOSE}")
 
@@ -52,10 +55,22 @@ _SIGNS = (
     (("[TOOL_CALLS]",), MISTRAL),
     (("<|tool_call|>", "<|start_of_role|>"), GRANITE),
     ((_OPEN, "arguments"), HERMES),
+    (("List of tools: ", "<|im_start|>"), LFM2),
+    ((_LFM2_OPEN,), LFM2),
     (("<|start_header_id|>", '"parameters"'), LLAMA),
 )
 _THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
-_MARKERS = (_OPEN, _CLOSE, "<|python_tag|>", "<|tool_call|>", "[TOOL_CALLS]", "[ARGS]", *sum(_THINKING, ()))
+_MARKERS = (
+    _OPEN,
+    _CLOSE,
+    "<|python_tag|>",
+    "<|tool_call|>",
+    "[TOOL_CALLS]",
+    "[ARGS]",
+    *sum(_THINKING, ()),
+    _LFM2_OPEN,
+    _LFM2_CLOSE,
+)
 RESPONSE, RESPONSE_END = "<response>", "</response>"
 
 # A marker that is one token stands in text as a lone surrogate, which no other tokens can spell.

@@ -50,6 +50,11 @@ FAMILIES = {
         [],
         ["<|tool_call|>"],
     ),
+    "lfm2": (
+        "{# List of tools: <|im_start|> #}" + _template(),
+        [],
+        ["<|tool_call_start|>", "<|tool_call_end|>"],
+    ),
     "ernie": ("{# <response> #}" + _template(_HERMES, "<think>\n"), _QWEN_TOKENS, []),
 }
 

@@ -50,6 +50,7 @@ ANSWERS = [  # as each family writes them, with their thoughts, text and calls
     ("granite", f"<|tool_call|>[{FIRST}, {SECOND}]", "", "", CALLS),
     ("granite", f"<tool_call>[{FIRST}]", "", "", CALLS[:1]),
     ("granite", "<think>Hm <tool_call>.</think><response>Yes.</response>", "Hm <tool_call>.", "Yes.", []),
+    ("lfm2", f"<|tool_call_start|>[{FIRST}, {SECOND}]<|tool_call_end|>", "", "", CALLS),
     ("ernie", "Hm.\n</think>\n<response>\nYes.\n</response>\n", "Hm.", "Yes.", []),
     ("ernie", f"Hm.\n</think>\n\n{EACH_TAGGED}", "Hm.", "", CALLS),
 ]
