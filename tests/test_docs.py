@@ -200,7 +200,7 @@ OPTIONS = options_of(PredictorArgument, ModelArgument)
 
 def test_each_flag_that_a_migrating_user_is_given_exists():
     ours, llama = MIGRATING.split("## From llama.cpp")
-    ours += re.sub(r"(?m)^\|.*?\|", "", llama)  # the first column is llama.cpp's
+    ours += re.sub(r"(?m)^\|.*?\||```text[^`]*", "", llama)  # llama.cpp's own column and commands
     flags = set(re.findall(r"(?<![\w-])--([a-z][\w-]*)", ours))
     assert len(flags) > 30
     assert flags <= options_of_command(COMMANDS["serve"]).keys()

@@ -75,14 +75,16 @@ def _answer_prompt(given: Given) -> int:
         color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
         arguments = given.build(PredictorArgument, color=color, **example_defaults(given.values))
 
+    loading_began = time.perf_counter()
     predictor = load_predictor(arguments, files)
+    load_seconds = time.perf_counter() - loading_began
     if arguments.prompt is None:
         prompt = piped or EXAMPLE_PROMPT
     else:  # only now, so that the wait for a silent input is spent on loading
         prompt = "\n\n".join(filter(None, [arguments.prompt, piped_text(started, read)]))
     if shows_example:
         show_question(arguments.color)
-    summary = Summary()
+    summary = Summary(load_seconds=load_seconds)
     if arguments.benchmark:
         generations = predictor.generate([prompt] * arguments.batch_size)
     else:

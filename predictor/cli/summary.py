@@ -39,6 +39,9 @@ class Summary:
     drafted: int = 0
     accepted: int = 0
     seconds: float = 0.0
+    load_seconds: float | None = None  # where one prompt is answered, whose times are then given apart
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
     started: float = field(default_factory=time.perf_counter)
 
     def add(self, generation: Generation) -> None:
@@ -51,6 +54,8 @@ class Summary:
         self.at_limit += generation.finish_reason == "length"
         self.prompt_tokens += generation.stats.prompt_tokens
         self.tokens += len(generation.token_ids)
+        self.prefill_seconds += generation.stats.prefill_s
+        self.decode_seconds += generation.stats.decode_s
         self.steps += generation.stats.steps
         self.drafted += generation.stats.drafted
         self.accepted += generation.stats.accepted
@@ -71,6 +76,17 @@ class Summary:
             f"{_count(self.prompts_cut, 'prompt')} cut, "
             f"{_count(self.at_limit, 'answer')} hit the length limit"
             + (f", {self.failed} failed" if self.failed else "")
+            + self._times()
+        )
+
+    def _times(self) -> str:
+        """As llama.cpp counts them: the first token is the prompt's. A batch's times would overlap."""
+        if self.load_seconds is None or self.answers != 1:
+            return ""
+        return (
+            f"; load {1000 * self.load_seconds:.0f} ms, "
+            f"prompt {_phase(self.prompt_tokens, self.prefill_seconds)}, "
+            f"generation {_phase(max(self.tokens - 1, 0), self.decode_seconds)}"
         )
 
     def benchmark_line(self, batch_size: int) -> str:
@@ -82,6 +98,10 @@ class Summary:
             f"IPS: {_ratio(self.tokens, self.seconds):.3f} tokens/s, "
             f"QPS: {_ratio(self.answers, self.seconds):.3f} requests/s"
         )
+
+
+def _phase(tokens: int, seconds: float) -> str:
+    return f"{1000 * seconds:.0f} ms / {_count(tokens, 'token')} ({_ratio(tokens, seconds):.2f} tokens/s)"
 
 
 def _count(number: int, noun: str) -> str:

@@ -75,7 +75,7 @@ def gguf_config(settings: GgufSettings) -> dict[str, Any]:
     key = "attention.head_count_kv"
     counts = settings.require(key)
     counts = counts if isinstance(counts, list) else [counts]
-    if len({*counts} - {0}) > 1:
+    if any(type(count) is not int for count in counts) or len({*counts} - {0}) > 1:
         raise settings.unsupported(key, counts)
     settings.put(key, max(counts, default=0) or 1)
     types = ["full_attention" if count else "conv" for count in counts]

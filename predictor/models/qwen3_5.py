@@ -11,7 +11,7 @@ from predictor.graph.weights import NormWeight, Weights
 from predictor.models import llama, qwen3_5_gguf
 from predictor.ops.program import Value
 
-_MOST_HEADS, _MOST_HEAD_DIM = 1024, 256  # of the delta rule
+_MOST_HEADS, _MOST_HEAD_DIM = 1024, 512  # of the delta rule
 DEFAULTS = {
     "vocab_size": 248320,
     "num_key_value_heads": 4,
@@ -34,6 +34,7 @@ def norm(config: Config, module: Weights) -> NormWeight:
 
 def attend(g: Graph, config: Config, layer: Weights, x: Value) -> Value:
     """Up to `o_proj`. `q_proj` gives, head by head, a query and then the gate of that head's result."""
+    config.expect("attn_output_gate", True)
     own, bias = layer["self_attn"], config.switch("attention_bias")
     queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
     matrix = own.stacked(q_proj=2 * queries, k_proj=keys, v_proj=keys)
@@ -55,6 +56,7 @@ def delta_net(g: Graph, config: Config, layer: Weights, x: Value) -> Value:
     key_dim, dim = (config.size(f"linear_{own}_head_dim", most=_MOST_HEAD_DIM) for own in ("key", "value"))
     if heads % key_heads:
         raise invalid("linear_num_value_heads", heads, f"a multiple of linear_num_key_heads ({key_heads})")
+    config.expect("output_gate_type", "silu", "swish")
     own, taps = layer["linear_attn"], config.size("linear_conv_kernel_dim", least=2, most=MOST_TAPS)
     values, channels = heads * dim, 2 * key_heads * key_dim + heads * dim
     matrix = own.stacked(in_proj_qkv=channels, in_proj_z=values, in_proj_b=heads, in_proj_a=heads)

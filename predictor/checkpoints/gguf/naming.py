@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from predictor.checkpoints.base import EMBEDDING, OUTPUT
@@ -99,7 +100,7 @@ class GgufNaming:
 
 def less_one(values: NDArray[Any]) -> NDArray[Any]:
     """Where a norm scales by 1 + w, the converter adds the 1."""
-    return values - 1
+    return np.asarray(values - 1)
 
 
 def _as_mtp(name: str, config: Mapping[str, Any]) -> str:
