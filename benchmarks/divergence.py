@@ -13,10 +13,13 @@ def _log_softmax(logits: NDArray[Any]) -> NDArray[Any]:
     return result
 
 
+def divergence(expected: NDArray[Any], found: NDArray[Any]) -> float:
+    """KL(expected, found) in nats, of two rows of logits."""
+    log_p, log_q = _log_softmax(expected), _log_softmax(found)
+    return float((np.exp(log_p) * (log_p - log_q)).sum())
+
+
 def mean_divergence(reference_file: str, rows: Iterable[NDArray[Any]]) -> float:
-    """The mean of KL(reference, row) in nats, over one row of logits a position."""
-    values = []
-    for expected, found in zip(np.load(reference_file, mmap_mode="r"), rows, strict=True):
-        log_p, log_q = _log_softmax(expected), _log_softmax(found)
-        values.append((np.exp(log_p) * (log_p - log_q)).sum())
-    return float(np.mean(values))
+    """Over one row of logits a position."""
+    pairs = zip(np.load(reference_file, mmap_mode="r"), rows, strict=True)
+    return float(np.mean([divergence(*pair) for pair in pairs]))

@@ -5,8 +5,9 @@ import math
 import numpy as np
 import pytest
 
+from benchmarks.same_logits import PROMPT, compare
 from benchmarks.shaped_files.blocks import random_rows, stored_shape
-from benchmarks.shaped_files.files import write_model
+from benchmarks.shaped_files.files import write_adapter, write_model
 from benchmarks.shaped_files.shapes import MODELS, kinds, tensors
 from predictor.checkpoints.gguf.file import GgufFile
 from predictor.ops.blocks import decode
@@ -49,3 +50,15 @@ def test_the_mix_of_kinds_is_that_of_llama_quantize(tmp_path, name, mtp_layers):
     run_llama_cpp("quantize", "--allow-requantize", source, tmp_path / "theirs.gguf", "Q4_K_M", 1)
     theirs = GgufFile(tmp_path / "theirs.gguf")
     assert kinds(shape) == {own: theirs.kind(own) for own in theirs.names}
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(("name", "mtp_layers"), [("Bonsai-27B", 0), ("Qwen3.5-0.8B", 1), ("Qwen3-1.7B", 0)])
+def test_both_engines_load_them_and_differ_by_far_less_than_the_adapter_does(tmp_path, name, mtp_layers):
+    shape = small(name, layers=4, mtp_layers=mtp_layers)
+    model, adapter = (
+        write_model(tmp_path / "model.gguf", shape),
+        write_adapter(tmp_path / "lora.gguf", shape, 4),
+    )
+    _, gaps = compare(model, adapter, PROMPT, threads=1)
+    assert gaps["ours"].divergence < 0.02 < gaps["llama.cpp without the adapter"].divergence / 5
