@@ -82,7 +82,7 @@ def drawn(prompt: str, steps: list[dict[str, Any]]) -> str:
         parts.append(box(x, y, 24, kind, text(x + 30, y, meaning, "label")))
         x += 150
     count = sum(step["accepted"] + (step["closing_token"] is not None) for step in steps)
-    gain = f"{count} tokens in {len(steps)} passes of the model, in place of {count}. The text is the same."
+    gain = f"{count} tokens in {len(steps)} passes, where plain decoding takes {count}. The text is the same."
     parts.append(text(MARGIN, y + ROW, gain, "gain"))
     width, height = round(max(right, 600) + 12), y + ROW + 18
     return "\n".join(
