@@ -24,3 +24,6 @@ def watch(event, values):
 
 
 sys.addaudithook(watch)
+# The command's own coverage has begun by now. Ray's dozens of processes would start slowly under it, and
+# most are killed before they can save any.
+os.environ.pop("COVERAGE_PROCESS_CONFIG", None)
