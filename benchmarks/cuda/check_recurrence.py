@@ -151,18 +151,40 @@ def check_steps_between_any_places(ops):
     require_any_steps(ops, 3, (1, 1, 1, 150), taps=6, frames=3, count=12)
 
 
+def check_a_prompt_through_recurrent_layers(ops):
+    """One long pass, against short ones."""
+    layer, tokens = (
+        Layer(ops, 5, 1, 128, 2, 20, 4, False, True),
+        random.Random(5).choices(range(VOCABULARY), k=45),
+    )
+
+    def in_chunks(size):
+        group, blocks = StateGroup(ops, layer.shape, 1, 1), [0]
+        group.resize(blocks, 1)
+        feeds = [Feed(tokens[start : start + size], start, blocks) for start in range(0, len(tokens), size)]
+        return np.concatenate([layer.run(group, [feed])[0] for feed in feeds])
+
+    whole = in_chunks(len(tokens))
+    layer.require(whole[-1], tokens)
+    assert not ops.is_batch_invariant or whole.tobytes() == in_chunks(5).tobytes()
+
+
 def check_recurrent_layers(ops):
     for seed in range(4):
         require_recurrence(ops, seed)
     require_recurrence(ops, 4, sizes=(1, 128, 2, 128), passes=3)
 
 
-def check_drafting_without_a_wait(ops):
+def check_the_top_of_a_whole_vocabulary(ops):
+    check_drafting_without_a_wait(ops, [(250_000, 2)])
+
+
+def check_drafting_without_a_wait(ops, sizes=((1, 1), (37, 8), (5000, 3), (300, 64), (2051, 8))):
     """`Top` with ties and a map of tokens, and `Lookup` of its result and of numbers that are no token."""
     generator = np.random.default_rng(0)
     (table,), values = ops.new_matrices([MatrixShape("float32", 70, 24)]), generator.normal(size=(70, 24))
     ops.pack(table, values := values.astype(np.float32))
-    for width, count in ((1, 1), (37, 8), (5000, 3), (300, 64), (2051, 8), (250_000, 1)):
+    for width, count in sizes:
         x = np.round(generator.normal(size=(3, width)) * 8).astype(np.float32) / 2
         x[0, width // 2 + 1 :] = -np.inf if count < 64 else -9
         tokens = generator.integers(-5, 75, width).astype(np.float32)

@@ -12,6 +12,7 @@ namespace {
 constexpr int kWarps = 4, kThreads = kWarps * kLanes;
 constexpr int kWarpColumns = 4, kColumnLanes = kLanes / kWarpColumns, kTileColumns = kWarps * kWarpColumns;
 static_assert(kStateColumns % kTileColumns == 0);
+constexpr int kUsualKeys = 128;
 constexpr int kOwnValues = 4;  // that a lane copies at once
 
 // Padded with zeros, and in the order of SlotOf. A replayed step's query is zeros.
@@ -128,6 +129,11 @@ ON_DEVICE void Fetch(T* to, const T* from, int count) {
     CopySixteen(Shared(to) + at, reinterpret_cast<const uint8_t*>(from) + at);
 }
 
+// As nearly all of a prompt's steps are.
+ON_DEVICE bool IsStraight(const DeltaStep& step) {
+  return step.row >= 0 && step.entry < 0 && step.before == kRegisters && step.after == kRegisters;
+}
+
 // Of the column and a vector. All of the column's lanes get it.
 template <int kOwn>
 ON_DEVICE float Dot(const float (&state)[kOwn], const float (&vector)[kOwn]) {
@@ -139,7 +145,7 @@ ON_DEVICE float Dot(const float (&state)[kOwn], const float (&vector)[kOwn]) {
 
 // Grid: [sequences x value heads x tiles]. A thread reads no state but what it wrote itself.
 template <int kKeys>
-__global__ void __launch_bounds__(kThreads) DeltaRuleKernel(Pass<kKeys> pass) {
+__global__ void __launch_bounds__(kThreads, kKeys == kUsualKeys ? 5 : 1) DeltaRuleKernel(Pass<kKeys> pass) {
   LetNextKernelStart();
   constexpr int kOwn = kKeys / kColumnLanes, kSteps = Stage<kKeys>::kSteps;
   const DeltaJob& job = pass.job;
@@ -179,46 +185,62 @@ __global__ void __launch_bounds__(kThreads) DeltaRuleKernel(Pass<kKeys> pass) {
     CommitCopies();
   };
 
+  const bool writes = part == 0 && column < layer.value_dim;
+  const int in_values = head * layer.value_dim + column;
+  auto take = [&](const Stage<kKeys>& stage, int at, const DeltaStep step, bool has_row) {
+    const TileInputs& inputs = stage.inputs[at];
+    const float alpha = inputs.alpha;
+    float key[kOwn], query[kOwn], correction = inputs.values[in_tile];
+#pragma unroll
+    for (int i = 0; i < kOwn; i += 4) {
+      LoadFour<true>(key + i, stage.vectors[at].key + i * kColumnLanes + 4 * part, 4);
+      LoadFour<true>(query + i, stage.vectors[at].query + i * kColumnLanes + 4 * part, 4);
+    }
+    if (step.before != kRegisters) load(step.before);
+    // From the state before the token, so that the two sums don't wait for each other, and a leaf needs no
+    // update: the correction is d = beta (v - alpha S^T k), and the output alpha S^T q + (k . q) d.
+    if (has_row) {
+      const float by_key = Dot(state, key), by_query = Dot(state, query);
+      correction = fmaf(-alpha, by_key, correction) * inputs.beta;
+      const float output = fmaf(correction, inputs.key_dot_query, alpha * by_query);
+      if (writes) job.out[static_cast<size_t>(step.row) * layer.Values() + in_values] = output;
+      if (writes && step.entry >= 0)
+        job.recurrence.log[step.entry * job.recurrence.entry_size + layer.Keys() + in_values] = correction;
+    }
+    if (step.after == kNowhere) return;
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) state[i] = fmaf(key[i], correction, alpha * state[i]);
+    if (step.after == kRegisters) return;
+    float* to = find(step.after);
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i)
+      if (i < own_keys) to[i * kLanes] = state[i];
+  };
+
   load(job.plan.steps[first].before);
   AwaitEarlierKernels();  // the inputs are prepared
   fetch(stages[0], first);
-  const bool writes = part == 0 && column < layer.value_dim;
-  const int in_values = head * layer.value_dim + column;
   for (int start = first, turn = 0; start < end; start += kSteps, turn ^= 1) {
-    AwaitCopies<0>();
-    __syncthreads();  // this stage has landed, and the other has been read
-    if (start + kSteps < end) fetch(stages[turn ^ 1], start + kSteps);
     const Stage<kKeys>& stage = stages[turn];
+    const int count = min(kSteps, end - start);
+    AwaitCopies<0>();
+    // A thread looks at the step that it fetched. After the barrier this stage has landed, and the other has
+    // been read.
+    const int straight =
+        __syncthreads_count(static_cast<int>(threadIdx.x) < count && IsStraight(stage.steps[threadIdx.x]));
+    if (start + kSteps < end) fetch(stages[turn ^ 1], start + kSteps);
+    if (kKeys == kUsualKeys && straight == kSteps) {
+      // With no branch between steps, one's loads and output are worked on while the next waits for its sum.
+#pragma unroll
+      for (int at = 0; at < kSteps; ++at)
+        take(stage, at, {stage.steps[at].row, -1, kRegisters, kRegisters}, true);
+      continue;
+    }
 #pragma unroll 1
-    for (int at = 0; at < min(kSteps, end - start); ++at) {
-      const DeltaStep step = stage.steps[at];
-      const TileInputs& inputs = stage.inputs[at];
-      const float alpha = inputs.alpha;
-      float key[kOwn], query[kOwn], correction = inputs.values[in_tile];
-#pragma unroll
-      for (int i = 0; i < kOwn; i += 4) {
-        LoadFour<true>(key + i, stage.vectors[at].key + i * kColumnLanes + 4 * part, 4);
-        LoadFour<true>(query + i, stage.vectors[at].query + i * kColumnLanes + 4 * part, 4);
-      }
-      if (step.before != kRegisters && start + at != first) load(step.before);
-      // From the state before the token, so that the two sums don't wait for each other, and a leaf needs no
-      // update: the correction is d = beta (v - alpha S^T k), and the output alpha S^T q + (k . q) d.
-      if (step.row >= 0) {
-        const float by_key = Dot(state, key), by_query = Dot(state, query);
-        correction = fmaf(-alpha, by_key, correction) * inputs.beta;
-        const float output = fmaf(correction, inputs.key_dot_query, alpha * by_query);
-        if (writes) job.out[static_cast<size_t>(step.row) * layer.Values() + in_values] = output;
-        if (writes && step.entry >= 0)
-          job.recurrence.log[step.entry * job.recurrence.entry_size + layer.Keys() + in_values] = correction;
-      }
-      if (step.after == kNowhere) continue;
-#pragma unroll
-      for (int i = 0; i < kOwn; ++i) state[i] = fmaf(key[i], correction, alpha * state[i]);
-      if (step.after == kRegisters) continue;
-      float* to = find(step.after);
-#pragma unroll
-      for (int i = 0; i < kOwn; ++i)
-        if (i < own_keys) to[i * kLanes] = state[i];
+    for (int at = 0; at < count; ++at) {
+      DeltaStep step = stage.steps[at];
+      if (start + at == first) step.before = kRegisters;
+      take(stage, at, step, step.row >= 0);
     }
   }
 }
@@ -252,7 +274,7 @@ void RunWith(const DeltaJob& job, Device& device) {
 }  // namespace
 
 void RunDeltaRule(const DeltaJob& job, Device& device) {
-  job.layer.key_dim <= 128 ? RunWith<128>(job, device) : RunWith<512>(job, device);
+  job.layer.key_dim <= kUsualKeys ? RunWith<kUsualKeys>(job, device) : RunWith<kLargestHead>(job, device);
 }
 
 }  // namespace predictor::cuda
