@@ -1,7 +1,7 @@
 """A tiny model on the GPU and on the CPU, before the GPU is trusted with a real one.
 
 It goes through each weight format, each tile of rows, each head size of the attention kernels with both ways
-of merging, a tree's path, an adapter, experts and the sampler.
+of merging, a tree's path, an adapter, experts, a recurrent layer, a head's choice of tokens and the sampler.
 """
 
 from collections.abc import Sequence
@@ -16,14 +16,17 @@ from predictor.ops.cuda import summary_of
 from predictor.ops.formats import LAYOUTS
 from predictor.ops.interface import Ops
 from predictor.ops.operands import (
+    NOWHERE,
     CacheShape,
     LowRank,
     Matrix,
     MatrixShape,
     Plan,
+    Recurrence,
     Sampling,
     Tensor,
     blank_masks,
+    level,
 )
 from predictor.ops.row_settings import RowSettings
 
@@ -57,6 +60,15 @@ CASES = (
 BLOCK_CASES = ("Q2_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS")
 
 
+# The passes of one text through a recurrent layer. A step is its token, or -1 to replay one, and then its
+# entry and the places before and after it.
+PROMPT = [(0, -1, NOWHERE, 0), *((token, -1, 0, 0) for token in range(1, 20))]
+DRAFTED = (
+    [*PROMPT[:9], (9, 0, 0, level(0)), (20, -1, level(0), level(1)), (10, 1, level(0), NOWHERE)],
+    [(-1, 0, 0, 0), (-1, 1, 0, 0), *PROMPT[11:]],
+)
+
+
 def check_against(gpu: Ops, cpu: Ops) -> None:
     try:
         _compare(gpu, cpu)
@@ -81,10 +93,17 @@ def _compare(gpu: Ops, cpu: Ops) -> None:
             _mixture(ops, format, noise, rows) for ops, rows in ((gpu, 35), (gpu, 2), (cpu, 35))
         )
         _require_agreement(gpu, f"{format} experts", whole, few, expected, 0.1)
+    whole, replayed, expected = (
+        _recurrent_rows(ops, noise, passes)
+        for ops, passes in ((gpu, [PROMPT]), (gpu, DRAFTED), (cpu, [PROMPT]))
+    )
+    _require_agreement(gpu, "recurrent layers' rows", whole, replayed, expected, 1e-3)
     for vocabulary in (5000, 5001):
         logits = 2 * noise[: 3 * vocabulary].reshape(3, -1)
         if not np.allclose(_summary(gpu, logits), _summary(cpu, logits), rtol=0, atol=1e-3):
             raise _failure(gpu, "it samples other tokens than the CPU")
+        if not np.allclose(_top(gpu, logits), _top(cpu, logits), rtol=0, atol=1e-3):
+            raise _failure(gpu, "it drafts other tokens than the CPU")
 
 
 def _require_agreement(
@@ -113,6 +132,34 @@ def _mixture(ops: Ops, format: str, noise: NDArray[np.float32], rows: int) -> ND
     inputs = [ops.tensor(noise[: rows * own].reshape(rows, own)) for own in (width, 2)]
     program = code.Program.of(code.Input(width, 0), code.Input(2, 1), mixture)
     return np.asarray(ops.run(program, code.Call(inputs=inputs))[0].numpy())
+
+
+def _recurrent_rows(
+    ops: Ops, noise: NDArray[np.float32], passes: Sequence[Sequence[tuple[int, int, int, int]]]
+) -> NDArray[np.float32]:
+    """Of the prompt's tokens. Two value heads share a key head, and have Qwen3.5's size."""
+    width, taps = 512, 4
+    inputs = [noise[: 21 * own].reshape(21, own) for own in (width, 4)]
+    weight, decay = ops.tensor(noise[-taps * width :]), ops.tensor(np.array([-0.1, -1], np.float32))
+    convolution = code.Convolution(width, code.Value(0, width), weight, taps, True, code.State(0, 0))
+    state = code.State(*convolution.state_shape)
+    delta = code.DeltaRule(256, code.Value(2, width), code.Value(1, 4), decay, decay, 1, 128, False, state)
+    program = code.Program.of(code.Input(width, 0), code.Input(4, 1), convolution, delta)
+    frames = ops.new_states(1, state.frame + delta.state_shape.frame)
+    log, out = ops.new_states(2, state.entry + delta.state_shape.entry), np.empty((21, 256), np.float32)
+    for steps in passes:
+        tokens = [step[0] for step in steps if step[0] >= 0]
+        rows = [(0, tokens.index(token) if token >= 0 else -1, *rest) for token, *rest in steps]
+        recurrence = Recurrence(frames, log, ops.tensor(np.array(rows, np.int32)))
+        call = code.Call(inputs=[ops.tensor(own[tokens]) for own in inputs], recurrence=recurrence)
+        out[tokens] = ops.run(program, call)[0].numpy()
+    return out[: len(PROMPT)]
+
+
+def _top(ops: Ops, logits: NDArray[np.float32]) -> Any:
+    width = logits.shape[1]
+    program = code.Program.of(code.Input(width, 0), code.Top(8, code.Value(0, width)))
+    return ops.run(program, code.Call(inputs=[ops.tensor(logits)]))[0].numpy()
 
 
 def _failure(gpu: Ops, symptom: str) -> PredictorError:

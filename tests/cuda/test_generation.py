@@ -1,5 +1,7 @@
 """A tiny model generates with device gpu, through the emulated kernels."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -13,7 +15,7 @@ from predictor.ops.operands import MatrixShape
 from predictor.predictor import predictor_on
 from predictor.runtime.runner import ModelRunner
 from predictor.state.draft import Draft
-from tests.tiny_model import write_tiny_model
+from tests.tiny_model import RECURRENT, write_recurrent_model, write_tiny_model
 
 pytestmark = pytest.mark.cuda
 PROMPTS = ["abab", "x"]
@@ -77,6 +79,20 @@ def test_speculation_gives_the_plain_tokens(load, storage, verifier, settings):
     predictor = load(**storage, speculate_method=knowing(plain), speculate_verify_strategy=verifier)
     results = predictor.generate(PROMPTS, **settings)
     assert [result.token_ids for result in results] == [result.token_ids for result in plain]
+    assert all(result.stats.accepted >= 2 for result in results)
+
+
+@pytest.mark.parametrize("family", RECURRENT)
+def test_recurrent_layers_keep_every_bit_through_trees_and_chunks(load, controls, tmp_path, family):
+    model = {"model_name_or_path": str(write_recurrent_model(tmp_path, family))}
+    plain = load(**model).generate(PROMPTS, **SAMPLED)
+    assert [result.token_ids for result in plain] == tokens(load(**model, device="cpu"), SAMPLED)
+    controls.is_reversed = True
+    drafting = {"speculate_method": knowing(plain), "speculate_verify_strategy": "exact"}
+    results = load(**model, **drafting, prefill_chunk_size=7).generate(PROMPTS, **SAMPLED)
+    assert [(own.token_ids, own.logprobs) for own in results] == [
+        (own.token_ids, own.logprobs) for own in plain
+    ]
     assert all(result.stats.accepted >= 2 for result in results)
 
 
@@ -156,10 +172,15 @@ class Repeating(Drafter):
         return request.tokens[-3:]
 
 
-@pytest.mark.parametrize(("verifier", "top_count"), [("exact", 1), ("top1", 1), ("topp_window", 5)])
+@pytest.mark.parametrize(
+    ("verifier", "top_count", "family"),
+    [("exact", 1, None), ("top1", 1, None), ("topp_window", 5, None), ("exact", 1, "qwen3_5")],
+)
 def test_a_step_waits_once_allocates_nothing_and_fetches_little(
-    load, controls, monkeypatch, verifier, top_count
+    load, controls, monkeypatch, tmp_path, verifier, top_count, family
 ):
+    if family:
+        load = partial(load, model_name_or_path=str(write_recurrent_model(tmp_path, family)))
     plain = tokens(load(), GREEDY)
     predictor = load(
         speculate_method=Repeating(), speculate_verify_strategy=verifier, speculate_verify_window=9

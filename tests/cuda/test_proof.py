@@ -110,6 +110,8 @@ TILES, SHAPES, WRONG = "every_tile_of_rows", "attention_of_every_shape", "Assert
             WRONG,
         ),
         ("experts.cu", "AwaitEarlierKernels();  // the experts have", "//", "experts", WRONG),
+        ("delta_rule.cu", "AwaitEarlierKernels();  // the inputs", "//", "steps_between_any_places", WRONG),
+        ("top.cu", "AwaitEarlierKernels();  // the slices", "//", "drafting_without_a_wait", WRONG),
         ("attention.cu", "AwaitEarlierKernels();  // keys", "//", SHAPES, WRONG),
         (
             "attention.cu",

@@ -10,6 +10,7 @@ from benchmarks.cuda.check_products import KERNELS
 from predictor.cli.main import main
 from predictor.errors import PredictorError
 from predictor.ops import framework, loading, start_check
+from predictor.ops import program as code
 from predictor.ops.cuda import CudaOps
 from predictor.ops.framework import paddle
 from predictor.training.network import FROZEN, Network
@@ -81,6 +82,23 @@ def test_a_gpu_that_computes_wrongly_is_not_used(gpu_paddle, monkeypatch, caplog
         loading.load_ops(device="gpu")
     assert loading.load_ops().device == "cpu"
     assert caplog.text.count("running on the CPU, because emulated failed the check") == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "symptom"), [(code.DeltaRule, "recurrent layers' rows are"), (code.Top, "drafts other tokens")]
+)
+def test_recurrent_layers_and_the_top_are_checked_too(ops, monkeypatch, kind, symptom):
+    monkeypatch.setattr(start_check, "CASES", start_check.CASES[:1])
+    monkeypatch.setattr(start_check, "BLOCK_CASES", ())
+    right = ops.run
+
+    def wrong(program, call):
+        out = right(program, call)
+        return [ops.tensor(scaled(out[0].numpy()))] if isinstance(program.instructions[-1], kind) else out
+
+    monkeypatch.setattr(ops, "run", wrong)
+    with pytest.raises(PredictorError, match=symptom):
+        start_check.check_against(ops, loading.load_ops(device="cpu"))
 
 
 def test_the_check_covers_every_format():

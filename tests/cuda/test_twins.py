@@ -7,8 +7,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from benchmarks.cuda.check_products import as_multiplied, fitted, from_blocks, random_blocks, rounded
 from benchmarks.programs import run_attention, run_layers, run_linear
+from predictor.ops import program as code
 from predictor.ops.formats import FROM_FLOATS
 from predictor.ops.framework import share
+from predictor.ops.loading import load_ops
 from predictor.ops.operands import CacheShape, MatrixShape, Sampling
 from predictor.ops.plain import PlainOps
 from predictor.ops.plain_program import Interpreter
@@ -132,6 +134,28 @@ def test_sample(both):
     ours, twin = both(lambda ops: ops.sample(Sampling(*map(ops.tensor, inputs), 4, 3)).numpy())
     assert_array_equal(ours[..., 0], twin[..., 0])
     assert_allclose(ours, twin, atol=1e-5)
+
+
+def test_top_and_lookup_do_not_wait(ops, controls):
+    """Against the CPU kernels, which pass over a NaN in the same way."""
+    x, table = normal(0, 2, 4100), normal(1, 50, 40)
+    x[0, 7], x[1, :4097] = np.nan, -np.inf
+
+    def work(ops):
+        top, tokens = code.Value(1, 6), ops.tensor(np.arange(4100, dtype=np.float32) % 50)
+        steps = [code.Input(4100, 0), code.Top(6, code.Value(0, 4100), tokens)]
+        lookup = code.Lookup(40, top, packed(ops, table, "bfloat16"))
+        program, call = (
+            code.Program([*steps, lookup], top, code.Value(2, 40)),
+            code.Call(inputs=[ops.tensor(x)]),
+        )
+        ops.run(program, call)  # scratch memory is allocated once
+        controls.synchronisations = 0
+        results = ops.run(program, call)
+        assert controls.synchronisations == 0
+        return np.hstack([own.numpy() for own in results])
+
+    assert_allclose(work(ops), work(load_ops(device="cpu")), atol=1e-5, equal_nan=False)
 
 
 def test_read_memory(both):
