@@ -21,6 +21,7 @@ from predictor.server.fields import Fields
 from predictor.server.gate import Gate
 from predictor.server.replies import error_response, json_response
 from predictor.server.service import Service
+from predictor.server.settings import read_settings
 from predictor.server.texts import Texts
 from predictor.server.translation import Translate
 
@@ -200,8 +201,8 @@ class Routes:
 
     def _defaults(self) -> Json:
         service = self._service
-        settings = Fields(b"{}").settings(
-            service.model.arguments, llama_api.Completion.defaults, service.texts
+        settings = read_settings(
+            Fields(b"{}"), service.model.arguments, llama_api.Completion.defaults, service.texts
         )
         return llama_api.parameters(settings)
 

@@ -8,6 +8,7 @@ from predictor.server.errors import bad_field
 from predictor.server.field_names import LACKING_IN_MESSAGES, ROLES
 from predictor.server.fields import Fields, text_parts
 from predictor.server.route_fields import MOST_MESSAGES
+from predictor.server.settings import read_settings
 from predictor.server.texts import Texts, refuse_long_text
 from predictor.text.prompt import Messages, as_messages
 
@@ -27,7 +28,7 @@ def conversation_tokens(fields: Fields, texts: Texts, defaults: Mapping[str, Any
     refuse_long_text("messages", sum(len(str(value)) for message in messages for value in message.values()))
     with fields.naming_settings():
         return texts.conversation_tokens(
-            messages, fields.of_chat().settings(texts.arguments, defaults, texts)
+            messages, read_settings(fields.of_chat(), texts.arguments, defaults, texts)
         )
 
 

@@ -14,6 +14,7 @@ from predictor.server.fields import Fields
 from predictor.server.logprobs import Aligner, News
 from predictor.server.messages import Ending, Ready, Submit, Update
 from predictor.server.route_fields import MOST_CHOICES, Field
+from predictor.server.settings import read_settings
 from predictor.server.texts import Texts
 from predictor.text.prompt import EncodedPrompt
 
@@ -49,7 +50,7 @@ class Exchange(ABC):
     def __init__(self, fields: Fields, model: Ready, texts: Texts, scope: str | None) -> None:
         self.texts = texts
         self.model_name = model.name
-        self.settings = fields.settings(model.arguments, self.defaults, texts)
+        self.settings = read_settings(fields, model.arguments, self.defaults, texts)
         self.is_streamed = fields.switch(declared.STREAM)
         self.choices_each = fields.integer(declared.N_CMPL if fields.get("n_cmpl") else declared.N, 1)
         self.top_logprob_count: int | None = None  # None if no logprobs are wanted

@@ -80,6 +80,10 @@ class Update(NamedTuple):
     prompt_scores: Sequence[tuple[float, bytes]] = ()  # in its first: of each token but the first, as above
 
 
+def failure(key: int, fault: str) -> Update:
+    return Update(key, -1, "", [], [], [], None, fault)
+
+
 class Slot(NamedTuple):
     key: int
     speculates: bool

@@ -93,9 +93,7 @@ class Reporter:
         entry, ending = self._entries[job], None
         if fault := job.fault:
             sharers = {other.caller for other in ended if other.fault and _root(other.fault) is _root(fault)}
-            return Update(
-                entry.key, -1, "", [], [], [], None, withheld(fault) if len(sharers) > 1 else str(fault)
-            )
+            return messages.failure(entry.key, withheld(fault) if len(sharers) > 1 else str(fault))
         start, entry.reported = entry.reported, len(job.logprobs)
         text = "".join(job.pieces)
         tops = list(map(messages.packed_top, job.top_logprobs))

@@ -14,7 +14,7 @@ from predictor.server.field_names import (
     START_UP_ONLY,
     WRAPPED_SEEDS,
 )
-from predictor.server.fields import BIASES, LONGEST_BIASED_TEXT, MOST_FIELDS
+from predictor.server.fields import MOST_FIELDS
 from predictor.server.json_schema import (
     NULL,
     STRING,
@@ -27,6 +27,7 @@ from predictor.server.json_schema import (
     schema_of,
 )
 from predictor.server.route_fields import MESSAGES, Field
+from predictor.server.settings import BIASES, LONGEST_BIASED_TEXT
 
 _NESTED = "speculative"
 _OWN_HELP = {  # where the flag's would be wrong for a request

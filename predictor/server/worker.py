@@ -108,7 +108,7 @@ class Worker:
             self._engine.add(job)
 
     def _fail(self, keys: Sequence[int], fault: str) -> None:
-        self._failures += [Update(key, -1, "", [], [], [], None, fault) for key in keys]
+        self._failures += [messages.failure(key, fault) for key in keys]
         self.cancel(keys)
 
     def cancel(self, keys: Sequence[int]) -> None:
