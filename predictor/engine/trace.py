@@ -1,4 +1,4 @@
-"""A record of each step, as JSON Lines for programs and as text for people."""
+"""A record of each step, which goes to a file as JSON Lines or to the terminal in words."""
 
 from __future__ import annotations
 
@@ -14,14 +14,15 @@ import time
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from tqdm import tqdm
 
 from predictor.drafters.base import Step
 from predictor.engine.job import Job
 from predictor.engine.timing import Timing
-from predictor.engine.trace_strategy import strategy_in_words, strategy_of
+from predictor.engine.trace_strategy import strategy_of
+from predictor.engine.trace_words import WORST_RANK, Record, for_people, without_middle
 from predictor.errors import PredictorError
 from predictor.runtime.row import TOKEN, Query, Rows
 from predictor.text.tokenizer import Tokenizer
@@ -30,12 +31,9 @@ if TYPE_CHECKING:
     from predictor.engine.strategies import Strategies
 
 VERSION = 1
-WORST_RANK = 100  # a worse one would take the whole row
 # In characters, of which JSON may spell one with 12. With these a line stays within the reader's limit.
 LONGEST_PROMPT = 32768
 LONGEST_REASON = 100
-VERBOSE_PROMPT = 400
-Record = dict[str, Any]
 
 
 def _rounded(values: Sequence[float] | None) -> list[float | None] | None:
@@ -65,11 +63,6 @@ def _judgements(job: Job, step: Step) -> Record:
         "plain_probs": [_significant(rows[row].probability(token)) for row, token in nodes],
         "reasons": [reasons.get(node, "")[:LONGEST_REASON] or None for node in range(len(nodes))],
     }
-
-
-def _without_middle(text: str, longest: int) -> str:
-    half = longest // 2
-    return text if len(text) <= longest else f"{text[:half]}[... left out ...]{text[-half:]}"
 
 
 class Tracer:
@@ -141,7 +134,7 @@ class Tracer:
             own = list(run)
             parts.append(special * len(own) if special else self._tokenizer.decode(own))
         return {
-            "prompt": _without_middle("".join(parts), LONGEST_PROMPT),
+            "prompt": without_middle("".join(parts), LONGEST_PROMPT),
             "prompt_tokens": len(tokens),
             "strategy": self._strategies and strategy_of(job, self._strategies),
         }
@@ -170,48 +163,3 @@ def _open_trace(path: str) -> BinaryIO:
         return location.open("ab", buffering=0)
     except OSError as error:
         raise PredictorError(f"cannot write the trace {path}: {error.strerror}; check the path") from error
-
-
-def percent(chance: float) -> str:
-    return "<0.1%" if 0 < chance < 0.001 else f"{chance:.1%}"
-
-
-def target_in_words(record: Record, node: int) -> str:
-    """Nothing for a trace that lacks the figures."""
-    if not (record.get("target_probs") and record.get("target_ranks")):
-        return ""
-    chance, rank = record["target_probs"][node], record["target_ranks"][node]
-    return f"p {'?' if chance is None else percent(chance)}, rank {rank or f'>{WORST_RANK}'}"
-
-
-def _inert(text: str) -> str:
-    return repr(text)[1:-1]
-
-
-def _opening_for_people(record: Record) -> str:
-    if "prompt" not in record:
-        return ""
-    strategy = f"; {_inert(strategy_in_words(record['strategy']))}" if record["strategy"] else ""
-    return f"{strategy}; prompt: {_without_middle(record['prompt'], VERBOSE_PROMPT)!r}"
-
-
-def for_people(record: Record) -> str:
-    """One line. Accepted nodes are in brackets, and text is quoted, so it can't act on a terminal."""
-    nodes = []
-    for node, text in enumerate(record["draft_text"]):
-        notes = [_inert(record["sources"][node])] if record["sources"] else []
-        if record["margins"] and record["margins"][node] is not None:
-            notes.append(f"margin {record['margins'][node]:.1f}")
-        if record["parents"][node] != node - 1:
-            notes.append(f"after node {record['parents'][node]}")
-        notes.append(target_in_words(record, node))
-        if reason := record["reasons"][node]:
-            notes.append(_inert(reason))
-        shown = f"[{text!r}]" if node in record["path"] else repr(text)
-        nodes.append(f"{shown} ({', '.join(notes)})")
-    return (
-        f"request {record['request']} step {record['step']} at {record['position']}, "
-        f"{record['step_s'] * 1000:.1f} ms: accepted {record['accepted']} of {len(nodes)}, "
-        f"closed with {record['closing_text']!r}{'; draft: ' if nodes else ''}{' '.join(nodes)}"
-        f"{_opening_for_people(record)}"
-    )

@@ -52,12 +52,3 @@ def _plain(value: object) -> object:
         return value if math.isfinite(value) else str(value)
     is_small = value is None or (isinstance(value, int) and value.bit_length() < 64)
     return value if is_small else f"<{type(value).__name__}>"
-
-
-def strategy_in_words(strategy: dict[str, Any]) -> str:
-    if strategy["verifier"] is None:
-        return "no speculation"
-    policy = f", sized by {strategy['policy']}" if strategy["policy"] else ""
-    options = ", ".join(f"{key} {value}" for key, value in strategy["verifier_options"].items())
-    line = f"{strategy['drafter']}{policy}, verified by {strategy['verifier']}"
-    return f"{line} ({options})" if options else line

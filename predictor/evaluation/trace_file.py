@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from predictor.engine.trace import VERSION, Record
+from predictor.engine.trace import VERSION
+from predictor.engine.trace_words import Record
 from predictor.errors import PredictorError
 
 MOST_MIB = 256

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from itertools import chain
 
-from predictor.engine.trace import Record, percent, target_in_words
-from predictor.engine.trace_strategy import strategy_in_words
+from predictor.engine.trace_words import Record, percent, strategy_in_words, target_in_words
 from predictor.evaluation.trace_assets import SCRIPT, STYLE
 from predictor.evaluation.trace_file import Steps
 
