@@ -12,10 +12,9 @@ from predictor.engine.generation import Generation, Score
 from predictor.engine.job import Job, Piece
 from predictor.engine.loop import Engine
 from predictor.engine.pipeline import Pipeline, Resolved
-from predictor.engine.scoring import PromptScores
 from predictor.errors import PredictorError
 from predictor.runtime.model_info import Tokenizer
-from predictor.text.tokenizer import EncodedPrompt, Prompt
+from predictor.text.prompt import Prompt
 
 Settings = Mapping[str, Any]
 MOST_TOP_LOGPROBS = 100
@@ -188,7 +187,7 @@ class Predictor:
         pipeline, scores = self._pipeline, {}
         resolved = pipeline.resolve({**settings, "max_length": 1, "min_length": 0})
         makers = (
-            (index, partial(_scoring_job, pipeline, text, prompt, resolved, top_logprobs, index))
+            (index, partial(pipeline.job_to_score, text, prompt, resolved.settings, top_logprobs, index))
             for index, (text, prompt) in enumerate(zip(listed, before, strict=True))
         )
         with closing(_ended(pipeline, makers)) as ended:
@@ -250,27 +249,6 @@ def _ended(
         for job in started:
             engine.cancel(job)
         engine.save()
-
-
-def _scoring_job(
-    pipeline: Pipeline, text: object, prompt: Prompt | None, resolved: Resolved, top_count: int, index: int
-) -> Job:
-    if not isinstance(text, str) or not text:
-        raise PredictorError("it is empty or not a string; give some text")
-    context = pipeline.limits.context
-    if prompt is None:
-        tokens, first = (
-            pipeline.tokenizer.without_template()
-            .encode_prompt(text, resolved.settings.src_length, context=context)
-            .token_ids,
-            1,
-        )
-    else:
-        before = pipeline.chat.prepare(prompt, resolved.settings, context)[0].token_ids
-        tokens, first = before + pipeline.tokenizer.encode_sequel(text), len(before)
-    job = pipeline.job_from_tokens(EncodedPrompt(tokens, was_cut=False), resolved.settings, (), index)
-    job.scores = PromptScores(tokens, first, top_count)
-    return job
 
 
 def _failure(error: object) -> Generation:

@@ -11,13 +11,15 @@ from predictor.engine.entries import introduce, load_verifier
 from predictor.engine.job import Job
 from predictor.engine.loading import LoadedModel
 from predictor.engine.preambles import Preambles
+from predictor.engine.scoring import PromptScores
+from predictor.errors import PredictorError
 from predictor.grammar.constraint import Constraint
 from predictor.ops.noise import derive
 from predictor.options.declaration import given_names
 from predictor.state.request import Request
+from predictor.text.prompt import EncodedPrompt, Prompt
 from predictor.text.references import reference_texts
 from predictor.text.stream import TextStream
-from predictor.text.tokenizer import EncodedPrompt, Prompt
 from predictor.verifiers.base import Verifier, check_verify_options
 
 
@@ -78,6 +80,23 @@ class Pipeline(LoadedModel):
         context, long_rope = self.limits.context, self.engine.runner.long_rope
         constraint = self.constraint(shape, settings)
         return Job(request, index, stream, self.end_tokens, context, long_rope, prompt, caller, constraint)
+
+    def job_to_score(
+        self, text: object, prompt: Prompt | None, settings: GenerationSettings, top_count: int, index: int
+    ) -> Job:
+        """Its `scores` are of the text, as the answer to the prompt if there is one."""
+        if not isinstance(text, str) or not text:
+            raise PredictorError("it is empty or not a string; give some text")
+        context = self.limits.context
+        if prompt is None:
+            bare = self.tokenizer.without_template()
+            tokens, first = bare.encode_prompt(text, settings.src_length, context=context).token_ids, 1
+        else:
+            before = self.chat.prepare(prompt, settings, context)[0].token_ids
+            tokens, first = before + self.tokenizer.encode_sequel(text), len(before)
+        job = self.job_from_tokens(EncodedPrompt(tokens, was_cut=False), settings, (), index)
+        job.scores = PromptScores(tokens, first, top_count)
+        return job
 
     def constraint(self, shape: Shape | None, settings: GenerationSettings) -> Constraint | None:
         if not (shape and shape.grammar):

@@ -13,7 +13,8 @@ from predictor.engine.timing import Timing
 from predictor.evaluation.distance import Distance
 from predictor.model_loader.base import Model
 from predictor.predictor import Predictor, Settings, pipeline_of, predictor_on
-from predictor.text.tokenizer import Prompt, Tokenizer
+from predictor.text.prompt import Prompt
+from predictor.text.tokenizer import Tokenizer
 
 
 def engine_of(predictor: Predictor) -> Engine:

@@ -10,7 +10,7 @@ from predictor.predictor import Predictor, pipeline_of
 from predictor.runtime.host_rows import advance_mirostat
 from predictor.state.draft import Draft
 from predictor.state.request import Request
-from predictor.text.tokenizer import Prompt
+from predictor.text.prompt import Prompt
 
 
 class Score(NamedTuple):
