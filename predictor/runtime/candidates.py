@@ -122,7 +122,7 @@ def by_mirostat(
         if count > 8 * HEAD:
             return fetch(first, None).best(count).normalised()
         left = fetch(first, count) if count > HEAD else left
-    elif (count := max(np.count_nonzero(left.chances >= 2**-mu), 1)) == HEAD:
+    elif (count := max(int(np.count_nonzero(left.chances >= 2**-mu)), 1)) == HEAD:
         left = fetch(first, None)
         return left.where(np.flatnonzero(left.chances >= min(2**-mu, left.chances.max()))).normalised()
     return left.where(slice(count)).normalised()

@@ -48,26 +48,30 @@ class Fields:
         values = _without_nulls(values)
         self._origins: Mapping[str, str]
         translated, self._origins = translate(values) if translate else (values, {})
-        self.values = _without_nulls(translated)
-        for name, value in self.values.items():
+        self._values = _without_nulls(translated)
+        for name, value in self._values.items():
             if name in LACKING:
                 if value not in LACKING[name]:
                     raise bad_field(name, "is not supported, and would change the answer; leave it out")
             elif name not in _KNOWN and (complaint := _complaint_about_unknown(name[:80])):
                 raise bad_field(name[:80], complaint)
 
+    @property
+    def values(self) -> Mapping[str, Any]:
+        return self._values
+
     def get(self, name: str) -> Any:
-        return self.values.get(name)
+        return self._values.get(name)
 
     def origin(self, name: str) -> str:
         """The field as the client spelt it, before any translation."""
         return self._origins.get(name, name)
 
     def set(self, name: str, value: object) -> None:
-        self.values[name] = value
+        self._values[name] = value
 
     def has(self, field: Field[Any]) -> bool:
-        return field.name in self.values
+        return field.name in self._values
 
     def switch(self, field: Field[Boolean]) -> bool:
         return bool(self._scalar(field, bool, False))
@@ -77,7 +81,7 @@ class Fields:
 
     def _scalar(self, field: Field[Boolean] | Field[Integer], json_type: type, default: int) -> int:
         """A kind would also take the value as text, as in a flag."""
-        value = whole(self.values.get(field.name, default))
+        value = whole(self._values.get(field.name, default))
         if type(value) is json_type:
             with suppress(ValueError):
                 return field.takes.normalise(value)
@@ -100,11 +104,11 @@ class Fields:
     def of_chat(self) -> "Fields":
         """Just those that decide how a conversation becomes a prompt."""
         own = copy.copy(self)
-        own.values = _without_nulls({name: self.get(name) for name in OF_CHATS})
+        own._values = _without_nulls({name: self.get(name) for name in OF_CHATS})
         return own
 
     def salt(self) -> str | None:
-        salt = self.values.get("cache_salt")
+        salt = self._values.get("cache_salt")
         if salt is not None and not (isinstance(salt, str) and 1 <= len(salt) <= LONGEST_SALT):
             raise bad_field("cache_salt", f"must be a string of 1 to {LONGEST_SALT} characters")
         return salt
