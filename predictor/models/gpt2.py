@@ -5,6 +5,7 @@ from typing import Any
 from predictor.checkpoints.gguf.config import GgufSettings, sizes_config
 from predictor.checkpoints.gguf.naming import GgufNaming
 from predictor.graph.config import Config
+from predictor.graph.config_values import invalid
 from predictor.graph.family import Family
 from predictor.graph.graph import POSITIONS, Graph
 from predictor.graph.weights import NormWeight, Weights
@@ -36,6 +37,8 @@ def build(g: Graph, config: Config, w: Weights) -> None:
     config.expect("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
     config.expect("add_cross_attention", False)
     config.expect("num_key_value_heads", config.num_heads)
+    if config.num_heads * config.head_dim != config.hidden_size:
+        raise invalid("head_dim", config.head_dim, "hidden_size over num_attention_heads")
     hidden, epsilon = config.hidden_size, config.norm_eps
     x = g.embed(w["model.embed_tokens"].matrix(config.vocab_size), hidden)
     x = g.add(x, g.embed(w["model.wpe"].matrix(config.context_length, keeps_type=True), hidden, POSITIONS))

@@ -13,6 +13,7 @@ from predictor.checkpoints.gguf.naming import GgufNaming, Layout, Moved, less_on
 # Our key, for the converter's order of value heads: h goes with key head h mod Hk, and not floor(h Hk / Hv).
 TILED = "linear_value_heads_are_tiled"
 
+_MOST_CHANNELS = 2**19  # `layout` lists them, and may run before `build` has checked the sizes
 _DELTA_NET = {
     "attn_qkv": "in_proj_qkv",
     "attn_gate": "in_proj_z",
@@ -46,14 +47,17 @@ def dense_config(settings: GgufSettings) -> dict[str, Any]:
     settings.put("block_count", blocks - mtp_layers)
     settings.take("rope.dimension_sections")  # for text, every section has the same position
     heads, values = settings.size("ssm.time_step_rank"), settings.size("ssm.inner_size")
-    if values % heads:
+    key_heads, key_dim = settings.size("ssm.group_count"), settings.size("ssm.state_size")
+    if values % heads or values > _MOST_CHANNELS:
         raise settings.unsupported("ssm.inner_size", values)
+    if key_heads * key_dim > _MOST_CHANNELS:
+        raise settings.unsupported("ssm.state_size", key_dim)
     config = usual_config(settings, may_be_partial=True) | {
         "partial_rotary_factor": 1.0,  # unless the file says
         "full_attention_interval": settings.size("full_attention_interval", 4),
         "linear_conv_kernel_dim": settings.size("ssm.conv_kernel"),
-        "linear_num_key_heads": settings.size("ssm.group_count"),
-        "linear_key_head_dim": settings.size("ssm.state_size"),
+        "linear_num_key_heads": key_heads,
+        "linear_key_head_dim": key_dim,
         "linear_num_value_heads": heads,
         "linear_value_head_dim": values // heads,
         "mtp_num_hidden_layers": mtp_layers,

@@ -87,6 +87,7 @@ def test_settings_that_leave_the_maths_alone_are_accepted(settings):
         ({"rope_scaling": {"type": "longrope", "short_factor": [1] * 64}}, "long_factor.*64 numbers"),
         (of("mixtral") | {"num_experts_per_tok": 9}, "num_experts_per_tok.*from 1 to 8"),
         (of("qwen2_moe") | {"mlp_only_layers": 1}, "mlp_only_layers"),
+        (of("gpt2") | {"head_dim": 16}, "head_dim.*hidden_size over"),
         (of("smollm3") | {"no_rope_layers": [1]}, "no_rope_layers"),
         (of("phi3") | {"partial_rotary_factor": 0.4}, "partial_rotary_factor"),
         (of("gemma2") | {"hidden_activation": "relu"}, "hidden_activation"),
