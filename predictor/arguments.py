@@ -37,7 +37,6 @@ from predictor.options.kinds import (
 from predictor.options.layering import layered
 from predictor.options.paddlenlp_flags import (
     REFUSED_DEVICES,
-    REFUSED_METHODS,
     REFUSED_QUANT_TYPES,
     REFUSED_STRATEGIES,
     PaddleNLPFlags,
@@ -311,7 +310,6 @@ class _OwnOptions(GenerationSettings):
         "Unless given it is auto, or none where the custom ops are missing. Under none, the other "
         "speculation options have no effect: draft_model_name_or_path is not loaded, and draft_memory is "
         "neither read nor written.",
-        refused=REFUSED_METHODS,
     )
     speculate_max_ngram_size: int | None = SPECULATION.option(
         None,
@@ -323,10 +321,11 @@ class _OwnOptions(GenerationSettings):
         None,
         Location("a folder, a GGUF file or a hub name"),
         "For auto and draft_model: a smaller model with the same tokenizer, or the target itself, quantized. "
-        "For auto and draft_head: the folder of a head from `predictor train-head`.",
+        "For auto, draft_head, eagle and mtp: an EAGLE-3, DFlash, DSpark or MTP head, or one from "
+        "`predictor train-head`. Without it, those four use the model's own MTP layer.",
     )
     draft_model_quant_type: str = SPECULATION.option(
-        "", QUANT_TYPES, "Quantize the draft model while loading it.", refused=REFUSED_QUANT_TYPES
+        "", QUANT_TYPES, "Quantize the draft model or head while loading it.", refused=REFUSED_QUANT_TYPES
     )
     reference: str | tuple[str, ...] | None = SPECULATION.option(
         None,
@@ -346,7 +345,7 @@ class _OwnOptions(GenerationSettings):
         None,
         ChoiceOrPlugin(built_in_names("policies")),
         "Picks how much of each draft is verified. Unless given it is cost for auto, draft_model and "
-        "draft_head, and otherwise fixed.",
+        "heads, and otherwise fixed.",
     )
     speculate_margin: float = SPECULATION.option(
         1.5,

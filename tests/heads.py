@@ -5,6 +5,7 @@ import json
 import numpy as np
 
 from predictor.cli.main import main
+from predictor.drafters.draft_head import DraftHead
 from predictor.drafters.head.file import HeadFile, write_head
 from predictor.evaluation.internals import engine_of
 from predictor.runtime.hidden_states import HiddenStates
@@ -60,3 +61,33 @@ def write_constant_head(folder, model, rows):
 def hidden_states(ops, array):
     """From [rows, depths, hidden_size]."""
     return HiddenStates(ops.tensor(array.reshape(len(array), -1)), array.shape[1], range(len(array)))
+
+
+def head_of(predictor):
+    drafter = engine_of(predictor).speculation.drafter
+    return drafter if isinstance(drafter, DraftHead) else drafter.sources[0]
+
+
+def script_drafts(predictor, draft):
+    """`draft(request)` gives each chain, in place of the drafter."""
+    drafter = engine_of(predictor).speculation.drafter
+    drafter.propose_batch = lambda orders: [draft(order.request) for order in orders]
+
+
+def _outputs_along(head, request, tokens):
+    network = head.network
+    assert network.prepare(request)
+    yield network.begin([request])
+    for count in range(1, len(tokens) + 1):
+        place = (request, tuple(tokens[:count]))
+        assert network.admits(place)
+        yield network.extend([place])
+
+
+def logits_along(head, request, tokens):
+    """While drafting: a published head's logits after the request's text, and then after each token."""
+    return np.concatenate([output.values.numpy() for output in _outputs_along(head, request, tokens)])
+
+
+def confidences_along(head, request, tokens):
+    return np.concatenate([output.confidences.numpy()[0] for output in _outputs_along(head, request, tokens)])

@@ -105,8 +105,6 @@ def test_a_bad_value_is_named_with_what_is_allowed(name, value):
     [
         ("decode_strategy", "beam_search"),
         ("quant_type", "a8w8"),
-        ("speculate_method", "eagle"),
-        ("speculate_method", "mtp"),
         ("device", "xpu"),
     ],
 )

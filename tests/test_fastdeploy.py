@@ -78,7 +78,6 @@ def test_our_own_options_override_it_from_any_source(tmp_path):
 @pytest.mark.parametrize(
     ("config", "complaint"),
     [
-        ({"method": "MTP", "model": "head"}, "method MTP is not supported; use ngram or suffix"),
         ({"model": "head"}, "model is not supported; give a draft model as"),
         ({"quantization": {"a": 1}}, "quantization is not supported"),
         ({"accept_policy": "accept_all"}, "accept_policy accept_all is not supported"),

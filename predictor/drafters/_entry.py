@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from predictor.arguments import GenerationSettings, PredictorArgument
 from predictor.drafters.base import Drafter
+from predictor.drafters.head.published import PublishedHead
 from predictor.runtime.runner import ModelRunner
 from predictor.text.tokenizer import Tokenizer
 
@@ -17,6 +18,7 @@ class Setup:
     arguments: PredictorArgument
     runner: ModelRunner  # the target's
     draft_runner: ModelRunner | None  # the draft model's, on the same cache
+    head: PublishedHead | None = None
     tokenizer: Tokenizer
     end_tokens: Collection[int]
     policy_cuts: bool
@@ -36,6 +38,8 @@ class DrafterEntry(NamedTuple):
     verifier: Callable[[GenerationSettings], str] = lambda _: "exact"
     refuse_misfits: Callable[[PredictorArgument], None] = lambda _: None  # before the target loads
     usual_length: int | None = None  # of its drafts, if the policy does not decide it
-    takes_draft_model: bool = False  # or a head
+    takes_draft_model: bool = False  # or a head, by draft_model_name_or_path
+    takes_head: bool = False  # unless it is given another, a model's own
+    needs_head: bool = False
     keeps_memory: bool = False
     gives_margins: bool = True

@@ -22,6 +22,7 @@ class Chunk(NamedTuple):
     start: int
     end: int
     hidden: HiddenStates | None  # their rows, if the runner taps any
+    is_isolated: bool = False  # as in `Drafter.start`; known only where there are such rows
 
 
 class MergedTree(Protocol):

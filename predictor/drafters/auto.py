@@ -102,11 +102,18 @@ def _create(setup: Setup) -> Auto:
     if memory not in (None, "none"):
         file = MemoryFile(str(memory), setup.tokenizer, setup.runner.model.config.vocab_size)
     sources: list[Source] = []
-    if setup.arguments.draft_model_name_or_path:
-        sources.append(DraftModel(setup, is_alone=False) if setup.draft_runner else load_head(setup))
+    if setup.arguments.draft_model_name_or_path or setup.head:
+        sources.append(
+            DraftModel(setup, is_alone=False) if setup.draft_runner else load_head(setup, is_alone=False)
+        )
     return Auto(setup.usual_limit(63), sources, remembers=memory != "none", file=file)
 
 
 ENTRY = DrafterEntry(
-    _create, policy="cost", refuse_misfits=refuse_quantized_head, takes_draft_model=True, keeps_memory=True
+    _create,
+    policy="cost",
+    refuse_misfits=refuse_quantized_head,
+    takes_draft_model=True,
+    takes_head=True,
+    keeps_memory=True,
 )

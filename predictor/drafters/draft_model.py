@@ -15,6 +15,7 @@ from predictor.runtime.row import Row
 from predictor.state.draft import NO_DRAFT, Draft
 from predictor.state.request import Request
 
+IS_A_HEAD = "draft_model_name_or_path is a head; use speculate_method draft_head or auto"
 MOST_NODES = 256  # that one request may store in a step
 
 
@@ -118,7 +119,7 @@ def _refuse_misfits(arguments: PredictorArgument) -> None:
     if arguments.draft_model_name_or_path is None:
         raise PredictorError("speculate_method draft_model needs a model; give draft_model_name_or_path")
     if is_head(arguments.draft_model_name_or_path):
-        raise PredictorError("draft_model_name_or_path is a head; use speculate_method draft_head or auto")
+        raise PredictorError(IS_A_HEAD)
 
 
 ENTRY = DrafterEntry(DraftModel, policy="cost", refuse_misfits=_refuse_misfits, takes_draft_model=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,6 @@ from predictor.arguments import (
 from predictor.options.declaration import options_of
 
 if TYPE_CHECKING:  # the settings are compared before numpy and the model load
-    from predictor.checkpoints.base import Checkpoint
     from predictor.engine.pipeline import Pipeline
 
 # Those of speculation are left to the strategies, which know where they matter.
@@ -39,7 +39,7 @@ def answer_identity(pipeline: Pipeline) -> dict[str, Any]:
     identity: dict[str, Any] = {
         **settings_identity(arguments),
         "model": pipeline.checkpoint.fingerprint(),
-        "weights": _weights_digest(pipeline.checkpoint),
+        "weights": _files_digest(pipeline.checkpoint.weight_files),
         "vocabulary": pipeline.tokenizer.fingerprint(),
         "end_tokens": sorted(pipeline.end_tokens),
         "pre_tokenizer": arguments.pre_tokenizer,
@@ -55,16 +55,18 @@ def answer_identity(pipeline: Pipeline) -> dict[str, Any]:
     }
     if pipeline.strategies.is_isolated:
         identity["reference"] = hashlib.sha256(json.dumps(pipeline.references).encode()).hexdigest()
-        if arguments.draft_model_name_or_path and arguments.speculate_method != "none":
+        if head := pipeline.strategies.head:
+            identity["draft_model"] = _files_digest(head.files)
+        elif arguments.draft_model_name_or_path and arguments.speculate_method != "none":
             identity["draft_model"] = _draft_model_digest(arguments.draft_model_name_or_path)
     return identity
 
 
-def _weights_digest(checkpoint: Checkpoint) -> str:
+def _files_digest(paths: Sequence[Path]) -> str:
     """`Checkpoint.fingerprint` only samples large files, so it misses a change to some rows."""
     from predictor.checkpoints.fingerprint import content_fingerprint
 
-    return content_fingerprint(checkpoint.weight_files)
+    return content_fingerprint(paths)
 
 
 def _draft_model_digest(name: str) -> str:
@@ -75,4 +77,6 @@ def _draft_model_digest(name: str) -> str:
     if head.is_head(name):
         return content_fingerprint(Path(name, file) for file in (head.CONFIG, head.WEIGHTS))
     checkpoint = open_checkpoint(name)
-    return hashlib.sha256(f"{checkpoint.fingerprint()}{_weights_digest(checkpoint)}".encode()).hexdigest()
+    return hashlib.sha256(
+        f"{checkpoint.fingerprint()}{_files_digest(checkpoint.weight_files)}".encode()
+    ).hexdigest()

@@ -47,7 +47,8 @@ class LoadedModel:
         refuse_shared_files(written_files(arguments), files)
         ops = model.ops if model else ops or load_ops(arguments.num_threads, device=arguments.device)
         self.references = reference_texts([read_text(path, "reference", 16) for path in files.values()])
-        self.checkpoint, self.tokenizer, adapter, self.end_tokens, own = open_model(arguments)
+        self.opened = open_model(arguments)
+        self.checkpoint, self.tokenizer, adapter, self.end_tokens, own = self.opened
         self.arguments = arguments = with_model_defaults(arguments, own)
         taken = own.keys() - given_names(arguments)
         self._from_model = [name for name in own if name in taken and getattr(arguments, name) == own[name]]
@@ -60,20 +61,23 @@ class LoadedModel:
         vocabulary, context = model.config.vocab_size, model.config.context_length
         self.wanted_context = min(arguments.total_max_length or context, context)
         prefill_chunk_size = arguments.prefill_chunk_size or ops.prefill_chunk_size
+        self.strategies.load_drafter(checkpoint, model, self.tokenizer, {} if drafts is None else drafts)
         runner, *_ = runners = runners_on_one_cache(
-            [model, *self.strategies.draft_models(model, self.tokenizer, {} if drafts is None else drafts)],
+            [model, *self.strategies.draft_models],
             self.wanted_context,
             arguments.batch_size,
             arguments.block_size,
             arguments.kv_cache_memory,
             in_int8=bool(arguments.cachekv_int8_type),
             prefill_chunk_size=prefill_chunk_size,
+            head=self.strategies.head,
         )
+        speculation = self.strategies.speculation(runners, self.tokenizer, self.end_tokens, checkpoint.config)
         self.engine = Engine(
             runner,
             Sampler(ops, vocabulary, self.end_tokens, spell=self.tokenizer.spelt_bytes),
-            Scheduler(runner.cache, arguments.batch_size, prefill_chunk_size),
-            self.strategies.speculation(runners, self.tokenizer, self.end_tokens, checkpoint.config),
+            Scheduler(runner.cache, arguments.batch_size, prefill_chunk_size, speculation.needs_whole_cache),
+            speculation,
         )
         self.info = ModelInfo(
             tokenizer=Tokenizer(self.tokenizer),
@@ -83,7 +87,6 @@ class LoadedModel:
             context_length=runner.context,
             end_token_ids=self.end_tokens,
         )
-        speculation = self.engine.speculation
         introduce(self.info, speculation.drafter, speculation.policy, self.strategies.verifier)
         self.strategies.require_decodable(arguments)
         mend = "raise kv_cache_memory, " if runner.context < self.wanted_context else ""

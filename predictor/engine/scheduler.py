@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from predictor.engine import scoring
 from predictor.engine.job import Job
@@ -44,8 +45,17 @@ class ScheduledRequest:
 class Scheduler:
     """Older running jobs come first. The oldest always fits, since every group has room for one context."""
 
-    def __init__(self, cache: KVCache, batch_size: int, prefill_chunk_size: int) -> None:
+    def __init__(
+        self,
+        cache: KVCache,
+        batch_size: int,
+        prefill_chunk_size: int,
+        needs_whole_cache: Callable[[Job], bool] = lambda job: False,
+    ) -> None:
+        """A job that `needs_whole_cache` reuses only what a draft head has stored too."""
         self._cache = cache
+        self._needs_whole_cache = needs_whole_cache
+        self._shift = cache.head.shift if cache.head else 0
         self._batch_size = batch_size
         self._prefill_chunk_size = prefill_chunk_size
         self.waiting: deque[Job] = deque()
@@ -123,7 +133,7 @@ class Scheduler:
         for one in scheduled:
             job, length = one.job, one.job.request.prompt_length
             if job.request.settings.cache_prompt:
-                messages = job.prompt.boundaries  # the first is usually a system prompt's
+                messages = self._boundaries(job)[:-1]  # the first is usually a system prompt's
                 branches = Branches(
                     [*messages[:1], *messages[-1:], job.matched, job.preamble or 0, length], length
                 )
@@ -185,8 +195,8 @@ class Scheduler:
         return [other for other in _siblings(job, self.running) if other.is_long == job.is_long]
 
     def _known_prefix(self, job: Job) -> Prefix:
-        cache, tokens = self._cache, _indexed_text(job)
-        most = len(tokens) - max(job.fresh, 1)  # the rest gives logits
+        cache, tokens = self._cache, self._indexed_text(job)
+        most = len(job.request.tokens) - max(job.fresh, 1)  # the rest gives logits
         if job.scores and job.scores.next_row is not None:
             most = min(most, job.scores.next_row)
         for other in self.running if job.request.settings.cache_prompt else ():
@@ -194,10 +204,13 @@ class Scheduler:
                 length = other.cached - other.cached % cache.block_size
                 self._keep(other, length if other.preamble is None else min(length, other.preamble))
 
-        text = Text(_scope(job), tokens, boundaries=[*job.prompt.boundaries, job.request.prompt_length])
+        text = Text(_scope(job), tokens, boundaries=self._boundaries(job))
+        head = cache.head if cache.head and self._needs_whole_cache(job) else None
 
         def reusable(blocks: Sequence[int], length: int) -> Prefix:
-            return cache.reusable(Prefix(blocks, min(length, most), text))
+            return cache.reusable(
+                Prefix(blocks, min(length, most, head.length(blocks) if head else most), text)
+            )
 
         found = cache.prefixes.find(_scope(job), tokens)
         if not job.request.output_length:
@@ -224,11 +237,12 @@ class Scheduler:
 
     def _stops(self, job: Job, start: int) -> list[int]:
         """Where later prompts are likely to part from this one, so that a recurrent state is kept there."""
-        length, messages = job.request.prompt_length, job.prompt.boundaries
+        length, messages = job.request.prompt_length, self._boundaries(job)[:-1]
         wanted = [length - 1] if _siblings(job, self.waiting) else []
         if job.request.settings.cache_prompt:
             if job.preamble is not None:  # others begin while its block is still being written
-                wanted += (job.preamble - job.preamble % self._cache.block_size, job.matched)
+                shared = job.preamble - self._shift
+                wanted += (shared - shared % self._cache.block_size, job.matched)
             else:
                 wanted += (*messages[:1], *messages[-1:], job.matched)
                 # The next turn may spell the opening of this answer otherwise, as when it drops the thoughts.
@@ -259,20 +273,32 @@ class Scheduler:
         if job.preamble is not None and job.has_ended:
             length = min(length, job.preamble)
         # An answer that has ended is a whole message too.
-        boundaries = [*job.prompt.boundaries, job.request.prompt_length, *([length] if job.result else [])]
-        tokens = _indexed_text(job)[:length]
+        tokens = self._indexed_text(job)[:length]
+        boundaries = [*self._boundaries(job), *([len(tokens)] if job.result else [])]
+        if self._cache.head:
+            self._cache.head.settle(job.request)
         self._cache.prefixes.add(_scope(job), job.blocks, tokens, boundaries)
         return tokens
+
+    def _indexed_text(self, job: Job) -> list[int]:
+        """Its tokens as the prefix index has them: each item is all that its slot adds to those before it.
+
+        That is a pair of tokens if a head's slot depends on the next one too. A long text's are `~token`, so
+        they match no short text's.
+        """
+        tokens = job.request.tokens
+        if self._shift:
+            tokens = [token << 32 | following for token, following in pairwise(tokens)]
+        return [~token for token in tokens] if job.is_long else tokens
+
+    def _boundaries(self, job: Job) -> list[int]:
+        """The ends of its messages and then of its prompt, as counts of those items."""
+        return [end - self._shift for end in (*job.prompt.boundaries, job.request.prompt_length)]
 
 
 def _siblings(job: Job, others: Iterable[Job]) -> list[Job]:
     """The other answers to the very same prompt, as with `n`."""
     return [other for other in others if other.prompt is job.prompt]
-
-
-def _indexed_text(job: Job) -> list[int]:
-    """Its tokens as the prefix index has them. A long text's are `~token`, so they match no short text's."""
-    return [~token for token in job.request.tokens] if job.is_long else job.request.tokens
 
 
 def _scope(job: Job) -> Hashable:

@@ -70,12 +70,27 @@ class Speculation:
         drafter = self._drafter_for(job.request.settings)
         return 1 if drafter is None else max(drafter.top_count, self._verifier(job).top_count)
 
+    def needs_whole_cache(self, job: Job) -> bool:
+        """Whether it is isolated, so that a head may not have rested during any of its text."""
+        with suppress(PredictorError):  # `observe` meets it again, and ends the job
+            return self._drafter_for(job.request.settings) is self.drafter and self._is_isolated(job)
+        return False
+
+    def _is_isolated(self, job: Job) -> bool:
+        return not _call(self._verifier(job), "matches_plain", job.request.settings)
+
     def read(self, scheduled: Sequence[ScheduledRequest], hidden: Sequence[HiddenStates]) -> None:
         """After a pass, whose feeds had these hidden states if any: the drafter reads along."""
         if not isinstance(source := self.drafter, Source):
             return
         chunks = {
-            job: Chunk(job.request, job.cached, job.cached + one.count, hidden[index] if hidden else None)
+            job: Chunk(
+                job.request,
+                job.cached,
+                job.cached + one.count,
+                hidden[index] if hidden else None,
+                bool(hidden) and self.needs_whole_cache(job),
+            )
             for index, one in enumerate(scheduled)
             if not one.is_decoding and self._drafter_for((job := one.job).request.settings) is source
         }
@@ -200,7 +215,7 @@ class Speculation:
         if (drafter := self._drafter_for(request.settings)) is None:
             return
         if job not in self._started:
-            is_isolated = not _call(self._verifier(job), "matches_plain", request.settings)
+            is_isolated = self._is_isolated(job)
             _call(drafter, "start", request, is_isolated)
             self._started[job] = _Started(drafter, is_isolated)
             job.lookahead = drafter.lookahead(request) if is_isolated and isinstance(drafter, Source) else 0

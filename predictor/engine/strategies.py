@@ -9,9 +9,12 @@ from predictor.arguments import (
     GenerationSettings,
     PredictorArgument,
 )
+from predictor.checkpoints.base import Checkpoint
 from predictor.drafters._entry import UNCUT_LENGTH, Setup
+from predictor.drafters.draft_model import IS_A_HEAD
 from predictor.drafters.head.file import is_head
-from predictor.drafters.model.loading import load_draft_model
+from predictor.drafters.head.published import PublishedHead
+from predictor.engine.drafter_loading import NOTHING_TO_QUANTIZE, load_drafter
 from predictor.engine.entries import (
     decoding_entry,
     drafter_entry,
@@ -28,7 +31,8 @@ from predictor.runtime.runner import ModelRunner
 from predictor.text.tokenizer import Tokenizer
 from predictor.verifiers.base import Verifier, VerifierEntry
 
-DraftModels = dict[tuple[str, str], Model]  # of one target, by path and quant_type
+# Of one target, by path, quant_type and whether a head was needed.
+DraftModels = dict[tuple[str | None, str, bool], Model | PublishedHead | None]
 
 
 class Strategies:
@@ -47,19 +51,28 @@ class Strategies:
         self.verifier_entry = verifier_entry(self.verifier_choice, arguments.speculate_verify_options)
         self.refusals: dict[str, str] = {}
         """After `speculation`: why the model can't take a decode_strategy, for those that it can't."""
+        self.draft_models: list[Model] = []
+        self.head: PublishedHead | None = None
         self._refuse_misfits()
         self._policy = self.policy_entry.create(arguments)
         self.verifier = self.verifier_entry.create(arguments)
 
-    def draft_models(self, target: Model, tokenizer: Tokenizer, loaded: DraftModels) -> list[Model]:
-        """Those that need a part of the cache. One that `loaded` lacks is loaded, and added to it."""
-        name = self.arguments.draft_model_name_or_path
-        if not name or is_head(name) or self.method in ("none", "draft_head"):
-            return []
-        key = (name, self.arguments.draft_model_quant_type)
+    def load_drafter(
+        self, checkpoint: Checkpoint, target: Model, tokenizer: Tokenizer, loaded: DraftModels
+    ) -> None:
+        """Any draft model or head that needs a part of the cache. One that `loaded` lacks is added to it."""
+        name, entry = self.arguments.draft_model_name_or_path, self._drafter_entry
+        if self.method == "none" or (is_head(name) if name else not entry.takes_head):
+            return
+        key = (name, self.arguments.draft_model_quant_type, entry.needs_head)
         if key not in loaded:
-            loaded[key] = load_draft_model(self.arguments, target, tokenizer)
-        return [loaded[key]]
+            loaded[key] = load_drafter(self.arguments, entry.needs_head, checkpoint, target, tokenizer)
+        if not isinstance(drafter := loaded[key], PublishedHead):
+            self.draft_models = [drafter] if drafter else []
+        elif entry.takes_head:
+            self.head = drafter
+        else:
+            raise PredictorError(IS_A_HEAD)
 
     def speculation(
         self,
@@ -73,6 +86,7 @@ class Strategies:
             arguments=self.arguments,
             runner=runners[0],
             draft_runner=next(iter(runners[1:]), None),
+            head=self.head,
             tokenizer=tokenizer,
             end_tokens=end_tokens,
             policy_cuts=self.policy_entry.cuts,
@@ -131,8 +145,8 @@ class Strategies:
         arguments, entry, method = self.arguments, self._drafter_entry, name_of(self.method)
         entry.refuse_misfits(arguments)
         has_model = arguments.draft_model_name_or_path is not None
-        if arguments.draft_model_quant_type and not has_model:
-            raise PredictorError("draft_model_quant_type needs a draft model; give draft_model_name_or_path")
+        if arguments.draft_model_quant_type and not (has_model or entry.takes_head):
+            raise PredictorError(NOTHING_TO_QUANTIZE)
         if has_model and not entry.takes_draft_model:
             raise PredictorError(
                 f"{method} takes no draft_model_name_or_path; use speculate_method auto or draft_model"

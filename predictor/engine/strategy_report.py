@@ -24,7 +24,11 @@ def describe(chosen: Strategies) -> str:
         return "no speculation"
     line = name_of(chosen.method)
     if arguments.draft_model_name_or_path:
-        line += f" with {arguments.draft_model_name_or_path}"
+        line += f" with {arguments.draft_model_name_or_path}" + (
+            f" ({chosen.head.kind})" if chosen.head else ""
+        )
+    elif chosen.head:
+        line += " with the model's MTP layer"
     if chosen.policy_entry.cuts:
         line += f", sized by {name_of(chosen.policy_choice)},"
     given, caveat = chosen.settled(arguments).speculate_max_draft_token_num, chosen.verifier_entry.caveat

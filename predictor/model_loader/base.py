@@ -53,3 +53,14 @@ class Model(Protocol):
         """The logits, [scored rows, vocab_size], and the hidden states after each of these numbers of layers,
         [rows, depths * hidden_size]. Either means nothing if it would be empty.
         """
+
+
+class Head(Protocol):
+    """A draft head with a cache."""
+
+    @property
+    def shift(self) -> int:
+        """As `HeadGroup.shift`."""
+
+    def cache_shapes(self, block_size: int) -> list[CacheShape]:
+        """Just one."""

@@ -13,7 +13,7 @@ from predictor.model_loader.families import record
 from predictor.model_loader.weights import load_weights
 from predictor.ops.interface import Ops
 from predictor.ops.operands import Cache, CacheShape, Matrix, Tensor
-from predictor.ops.program import Call, Embed, Instruction, Join, Linear, Program, Value
+from predictor.ops.program import Call, Embed, Instruction, Join, Linear, Norm, Program, Value
 from predictor.state.batch import FlatBatch
 
 
@@ -29,10 +29,11 @@ class Decoder:
         adapter: AdapterChoice | None = None,
     ) -> None:
         self.ops, self.is_batch_invariant = ops, ops.is_batch_invariant
-        _, self.config, self._graph = recorded = record(checkpoint.config)
+        self.family, self.config, self._graph = recorded = record(checkpoint.config)
         lora = open_fitting_adapter(adapter, checkpoint, recorded) if adapter else None
         self.adapter_fingerprint = lora.fingerprint() if lora else None
         self._loaded = loaded = load_weights(checkpoint, recorded, ops, quant_type or dtype, lora)
+        self.parts = loaded.parts
         self.dtype = dtype or loaded.description
         self.storage = loaded.description + (" with a LoRA adapter" if lora else "")
         self.state_shape = self._graph.state_shape if self._graph.state_shape.frame else None
@@ -61,15 +62,20 @@ class Decoder:
 
     def stored_vectors(self, names: Iterable[str]) -> list[NDArray[np.float32]]:
         """Those of them that the checkpoint has."""
-        parts = self._loaded.parts
-        return [parts[name].read().astype(np.float32).ravel() for name in names if name in parts]
+        return [self.parts[name].read().astype(np.float32).ravel() for name in names if name in self.parts]
 
     def cache_shapes(self, block_size: int) -> list[CacheShape]:
         return self._graph.cache_shapes(block_size, self._loaded.working_type)
 
+    def _state_after(self, layers: int) -> Value:
+        """Before any, that is what the first norm reads."""
+        if layers:
+            return self._loaded.taps[layers - 1]
+        return next(own.x for own in self.instructions if isinstance(own, Linear | Norm) and own.norm)
+
     def forward(self, batch: FlatBatch, caches: Sequence[Cache], depths: tuple[int, ...]) -> Sequence[Tensor]:
         if depths not in self._programs:
-            program, parts = self._loaded.program, [self._loaded.taps[depth - 1] for depth in depths]
+            program, parts = self._loaded.program, [self._state_after(depth) for depth in depths]
             join = Join(sum(part.width for part in parts), parts)
             tapped = Value(len(program.instructions), join.width)
             self._programs[depths] = Program([*program.instructions, join], program.result, tapped)

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from predictor.checkpoints.base import Checkpoint
@@ -12,6 +12,7 @@ from predictor.checkpoints.quantized.names import INPUT_ORDER, SORTED_WEIGHT
 from predictor.checkpoints.quantized.settings import KEY
 from predictor.errors import PredictorError
 from predictor.graph.graph import Graph
+from predictor.graph.weights import Joined
 from predictor.model_loader import storage
 from predictor.model_loader.adapters import load_low_ranks, low_rank_shapes
 from predictor.model_loader.binding import bind
@@ -20,6 +21,7 @@ from predictor.model_loader.matrices import Part, StoredMatrix, check_memory, lo
 from predictor.model_loader.tensors import find_tensors
 from predictor.ops.formats import BLOCK_FORMATS
 from predictor.ops.interface import Ops
+from predictor.ops.operands import Matrix
 from predictor.ops.program import Program, Value
 
 logger = logging.getLogger("predictor")
@@ -41,17 +43,35 @@ def load_weights(
     parts |= {name: Part(*place) for name, place in (adapter.replacements if adapter else {}).items()}
     if checkpoint.config.get(KEY):
         _refuse_spare_biases(checkpoint, parts)
+    tables = [own.name for own in (graph.products[-1], *graph.tables)]
+    return load_graph(checkpoint.name, graph, parts, ops, asked, tables, adapter)
+
+
+def load_graph(
+    name: str,
+    graph: Graph,
+    parts: dict[str, Part],
+    ops: Ops,
+    asked: str | None,
+    tables: Collection[str],
+    adapter: Adapter | None = None,
+    shared: Mapping[str, Matrix] = {},
+) -> Loaded:
+    """`tables` names the embeddings and output layers. `shared` matrices are another model's, by name."""
     kinds = {name: part.kind for name, part in parts.items()}
-    in_layers = (own for own in graph.products[:-1] if not own.keeps_type)
+    in_layers = [own for own in graph.products if own.name not in tables]
     if asked and storage.is_already(
-        asked, (kinds[f"{module}.weight"] for own in in_layers for module in own.modules)
+        asked,
+        (kinds[f"{module}.weight"] for own in in_layers if not own.keeps_type for module in own.modules),
     ):
         asked = None
-    orders = {} if asked else _sort_inputs(graph, parts)
+    orders = {} if asked else _sort_inputs(in_layers, parts)
     graph = graph.split(
-        lambda _, module: storage.choose_format([parts[f"{module}.weight"].kind], asked), orders
+        lambda _, module: module in shared or storage.choose_format([parts[f"{module}.weight"].kind], asked),
+        orders,
     )
-    by_name = _choose_sources(graph, parts, asked)
+    unshared = [own for own in (*graph.products, *graph.tables) if own.name not in shared]
+    by_name = _choose_sources(unshared, tables, parts, asked)
     # A tied table is held once.
     distinct = {tuple(source.parts.values()): source for source in by_name.values()}
     sources = list(distinct.values())
@@ -62,12 +82,12 @@ def load_weights(
         else "float16"
     )
     beside = low_rank_shapes(adapter, graph, working_type) if adapter else []
-    check_memory(checkpoint.name, [*(source.shape for source in sources), *beside], ops)
+    check_memory(name, [*(source.shape for source in sources), *beside], ops)
     low_ranks = load_low_ranks(adapter, graph, working_type, ops) if adapter else {}
     if not asked:
-        _report_conversions(checkpoint.name, sources, ops)
+        _report_conversions(name, sources, ops)
     held = dict(zip(distinct, load_matrices(sources, ops), strict=True))
-    matrices = {name: held[tuple(source.parts.values())] for name, source in by_name.items()}
+    matrices = {**shared, **{own: held[tuple(source.parts.values())] for own, source in by_name.items()}}
     program, taps = bind(graph, ops, matrices, lambda name: parts[name].read(), low_ranks)
     return Loaded(program, taps, asked or _describe(sources), working_type, parts)
 
@@ -83,13 +103,13 @@ def _refuse_spare_biases(checkpoint: Checkpoint, parts: dict[str, Part]) -> None
             )
 
 
-def _sort_inputs(graph: Graph, parts: dict[str, Part]) -> dict[str, tuple[int, ...]]:
+def _sort_inputs(in_layers: Sequence[Joined], parts: dict[str, Part]) -> dict[str, tuple[int, ...]]:
     """Replaces parts with scattered groups by their sorted forms, and returns each such module's order.
 
     Experts share their input, and a draft head feeds the output layer itself, so those stay as they are.
     """
     orders = {}
-    for module in (name for own in graph.products[:-1] if own.experts == 1 for name in own.modules):
+    for module in (name for own in in_layers if own.experts == 1 for name in own.modules):
         tensors = parts[f"{module}.weight"].tensors
         by_group = Part(tensors, f"{module}.{SORTED_WEIGHT}")
         if by_group.name in tensors and by_group.kind in BLOCK_FORMATS:
@@ -98,15 +118,15 @@ def _sort_inputs(graph: Graph, parts: dict[str, Part]) -> dict[str, tuple[int, .
     return orders
 
 
-def _choose_sources(graph: Graph, parts: dict[str, Part], asked: str | None) -> dict[str, StoredMatrix]:
+def _choose_sources(
+    matrices: Sequence[Joined], tables: Collection[str], parts: dict[str, Part], asked: str | None
+) -> dict[str, StoredMatrix]:
     """In the order of use, but for the embedding, which is last since a pass reads little of it."""
-    sources, products = {}, graph.products
-    for place, joined in enumerate([*products, *graph.tables]):
+    sources = {}
+    for joined in matrices:
         own = {module: parts[f"{module}.weight"] for module in joined.modules}
         wanted = None if joined.keeps_type and asked != "float32" else asked
-        format = storage.choose_format(
-            {part.kind for part in own.values()}, wanted, place >= len(products) - 1
-        )
+        format = storage.choose_format({part.kind for part in own.values()}, wanted, joined.name in tables)
         sources[joined.name] = StoredMatrix(joined, own, format)
     return sources
 

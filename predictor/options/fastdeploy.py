@@ -7,20 +7,19 @@ from typing import Any
 
 from predictor.errors import PredictorError
 from predictor.options.declaration import Option, did_you_mean
-from predictor.options.kinds import Choice, Integer, Kind, Number, Unsupported
-from predictor.options.paddlenlp_flags import REFUSED_METHODS
+from predictor.options.kinds import Choice, Integer, Kind, Location, Number, Unsupported
 from predictor.options.verifier_aliases import VERIFIER_ALIASES, is_alias, meaning_of
 
 METHODS = {
     "ngram": "inference_with_reference",
     "ngram_match": "inference_with_reference",
     "suffix": "auto",
+    "mtp": "mtp",
+    "eagle": "eagle",
     "naive": "none",
     "none": "none",
 }
-_NO_HEAD = dict.fromkeys(
-    REFUSED_METHODS, "use ngram or suffix, the latter with draft_model_name_or_path if you have a draft model"
-)
+QUANT_TYPES = {"wint8": "weight_only_int8", "wint4": "weight_only_int4"}
 _NO_DEBUGGING = dict.fromkeys(("accept_all", "reject_all"), "leave it out, or write a Verifier that does so")
 
 
@@ -30,7 +29,7 @@ def _key(default: object, kind: Kind, refused: Mapping[str, str] | None = None) 
 
 # With FastDeploy's defaults. A key that `_our_options` does not read has no effect.
 KEYS = {
-    "method": _key("none", Choice(tuple(METHODS)), _NO_HEAD),
+    "method": _key("none", Choice(tuple(METHODS))),
     "num_speculative_tokens": _key(1, Integer(1, 256)),
     "max_ngram_size": _key(5, Integer(1, 64)),
     "min_ngram_size": _key(2, Integer(1, 64)),
@@ -43,8 +42,8 @@ KEYS = {
     "suffix_decoding_min_token_prob": _key(0.1, Number(0, 1)),
     "num_model_steps": _key(1, Integer(1, 256)),
     "mtp_strategy": _key("default", Choice(("default", "with_ngram"))),
-    "model": _key(None, Unsupported(None, "give a draft model as draft_model_name_or_path")),
-    "quantization": _key(None, Unsupported(None, "quantize a draft model with draft_model_quant_type")),
+    "model": _key(None, Location("a head's folder, GGUF file or hub name")),
+    "quantization": _key(None, Choice(tuple(QUANT_TYPES))),
     "accept_policy": _key("normal", Choice(("normal",)), _NO_DEBUGGING),
     "benchmark_mode": _key(False, Unsupported(False, "leave it out, and measure with `predictor bench`")),
 }
@@ -81,6 +80,14 @@ def _our_options(keys: Mapping[str, Any]) -> dict[str, Any]:
         "speculate_max_candidate_len": keys["max_candidate_len"],
         "speculate_verify_window": keys["verify_window"],
     }
+    if keys["model"]:
+        ours["draft_model_name_or_path"] = keys["model"]
+    if keys["quantization"]:
+        ours["draft_model_quant_type"] = QUANT_TYPES[keys["quantization"]]
+    if keys["method"] in ("mtp", "eagle"):
+        ours["speculate_max_draft_token_num"] = max(keys["num_speculative_tokens"], keys["num_model_steps"])
+        if keys["mtp_strategy"] == "with_ngram":
+            ours["speculate_method"] = "auto"
     if keys["method"] == "suffix":
         ours["speculate_min_confidence"] = keys["suffix_decoding_min_token_prob"]
         if keys["suffix_decoding_max_cached_requests"] == 0:

@@ -15,9 +15,6 @@ LACKING = Group("PaddleNLP flags that are refused", "none")
 
 # Values of options that we do have, each with what to do instead.
 REFUSED_DEVICES = dict.fromkeys(("npu", "xpu", "gcu", "mlu", "dcu"), "use cpu or gpu, or leave it out")
-REFUSED_METHODS = dict.fromkeys(
-    ("eagle", "mtp"), "use auto, with draft_model_name_or_path if you have a draft model"
-)
 REFUSED_QUANT_TYPES = dict.fromkeys(
     ("a8w8", "a8w8c8", "a8w8c4", "a8w8_fp8", "a8w8_fp8_c8"),
     "it needs a calibrated checkpoint, so use weight_only_int8 or weight_only_int4",
@@ -37,6 +34,9 @@ class PaddleNLPFlags(CheckedOptions):
     mla_use_matrix_absorption: bool = NO_EFFECT.option(
         False, Boolean(), "Picks a kernel for DeepSeek models."
     )
+    return_full_hidden_states: bool = NO_EFFECT.option(
+        False, Boolean(), "Feeds a draft head, as is done here."
+    )
     output_via_mq: bool = NO_EFFECT.option(True, Boolean(), "Sends tokens through a message queue.")
     mode: str = NO_EFFECT.option("dynamic", Choice(("dynamic", "static")), "Picks the kind of graph.")
     dynamic_insert: bool = NO_EFFECT.option(
@@ -52,7 +52,6 @@ class PaddleNLPFlags(CheckedOptions):
     prefix_path: str | None = LACKING.unsupported(None, "Prefix-tuning weights.", "leave it out")
     export_precache: bool = LACKING.unsupported(False, "Use a prefix-tuning cache.", "leave it out")
     use_fake_parameter: bool = LACKING.unsupported(False, "Run on random weights.", "leave it out")
-    return_full_hidden_states: bool = LACKING.unsupported(False, "Feed an MTP head.", "leave it out")
     weightonly_group_size: str = LACKING.unsupported(
         "-1", "The weights that share a scale.", "leave it out, as groups always have 32 weights"
     )

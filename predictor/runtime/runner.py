@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from predictor.arguments import LONGEST_DRAFT
 from predictor.errors import PredictorError
-from predictor.model_loader.base import Model
+from predictor.model_loader.base import Head, Model
 from predictor.model_loader.decoder import Decoder
 from predictor.ops.operands import CacheShape, Tensor
 from predictor.runtime.cache_budget import divide_memory, divide_states
 from predictor.runtime.hidden_states import HiddenStates
 from predictor.state.batch import Feed, flatten
-from predictor.state.cache_groups import CacheGroup, OpaqueGroup, TrailingGroup
+from predictor.state.cache_groups import CacheGroup, HeadGroup, OpaqueGroup, TrailingGroup
 from predictor.state.kv_cache import KVCache
 from predictor.state.long_rope import LongRope
 from predictor.state.state_group import StateGroup
@@ -86,12 +86,14 @@ def runners_on_one_cache(
     memory: int | None,
     in_int8: bool = False,
     prefill_chunk_size: int = 0,
+    head: Head | None = None,
 ) -> list[ModelRunner]:
-    """For the target and then any model that drafts for it.
+    """For the target and then any model that drafts for it. A head's group is the cache's `head`.
 
     The cache may grow to `sequences` full contexts, within `memory` bytes or half of what is free.
     """
     ops, shapes = models[0].ops, [model.cache_shapes(block_size) for model in models]
+    shapes += [head.cache_shapes(block_size)] if head else []
     if in_int8:
         if not isinstance(models[0], Decoder):
             raise PredictorError(
@@ -119,8 +121,11 @@ def runners_on_one_cache(
         return (CacheGroup if models[0].takes_trees else OpaqueGroup)(ops, shape, blocks)
 
     groups = [[target_group(shape) for shape in shapes[0]]]
-    groups += [[TrailingGroup(ops, shape, blocks) for shape in own] for own in shapes[1:]]
-    cache = KVCache([group for own in groups for group in own], blocks, [own for own in states if own])
+    groups += [[TrailingGroup(ops, shape, blocks) for shape in own] for own in shapes[1 : len(models)]]
+    of_head = [HeadGroup(ops, shape, blocks, head.shift) for shape in shapes[-1]] if head else []
+    cache = KVCache(
+        [group for own in (*groups, of_head) for group in own], blocks, [own for own in states if own]
+    )
     ropes = [_long_rope(models[0])]
     for model in models[1:]:
         ropes.append(_long_rope(model).beside(ropes[0], min(context, model.config.context_length)))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from predictor.ops.interface import Ops
 from predictor.ops.operands import Plan, Recurrence
@@ -36,15 +37,22 @@ class FlatBatch(NamedTuple):
         return self.rows[1::6]
 
 
+def plan_of(
+    rows: NDArray[np.int32], tables: Sequence[Sequence[int]], extras: Sequence[int], ops: Ops
+) -> Plan:
+    padded = np.zeros((len(tables), max(map(len, tables))), np.int32)
+    for sequence, blocks in enumerate(tables):
+        padded[sequence, : len(blocks)] = blocks
+    return Plan(ops.tensor(rows.reshape(-1, 6)), ops.tensor(padded), ops.tensor(np.array(extras, np.int32)))
+
+
 def flatten(feeds: Sequence[Feed], ops: Ops) -> FlatBatch:
     tokens: list[int] = []
     rows: list[int] = []  # six numbers each, as in Plan
     extras = [0]  # an op takes no empty tensor
     scored: list[int] = []
     feed_rows = []
-    tables = np.zeros((len(feeds), max(len(feed.blocks) for feed in feeds)), np.int32)
     for sequence, feed in enumerate(feeds):
-        tables[sequence, : len(feed.blocks)] = feed.blocks
         first, end, draft, stored = len(tokens), feed.start + len(feed.tokens), feed.draft, feed.stored_nodes
         tokens += feed.tokens
         for slot in range(feed.start, end):
@@ -60,5 +68,5 @@ def flatten(feeds: Sequence[Feed], ops: Ops) -> FlatBatch:
     for feed, own in zip(feeds, feed_rows, strict=True):
         if feed.is_long:
             marked[own.start : own.stop, 1] ^= ~0
-    plan = Plan(ops.tensor(marked), ops.tensor(tables), ops.tensor(np.array(extras, np.int32)))
+    plan = plan_of(marked, [feed.blocks for feed in feeds], extras, ops)
     return FlatBatch(tokens, plan, scored, feed_rows, rows)

@@ -6,13 +6,14 @@ number. A pooled group stores only some.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from predictor.ops.interface import Ops
 from predictor.ops.operands import Cache, CacheShape
 from predictor.state.batch import Feed
 from predictor.state.prefix_index import Prefix
+from predictor.state.request import Request
 
 Move = tuple[int, int]  # from and to a slot of the whole cache
 
@@ -143,3 +144,30 @@ class TrailingGroup(CacheGroup):
         for index in range(start // self.block_size, -(-end // self.block_size)):
             count = min(end - index * self.block_size, self.block_size)
             self._filled[blocks[index]] = max(self._filled[blocks[index]], count)
+
+
+class HeadGroup(TrailingGroup):
+    """A draft head's. It can't fill a block later, since the target's hidden states are then gone."""
+
+    def __init__(self, ops: Ops, shape: CacheShape, blocks: int, shift: int) -> None:
+        super().__init__(ops, shape, blocks)
+        self.shift = shift
+        """How many tokens after its own a slot depends on: 0 or 1."""
+        self.settle: Callable[[Request], None] = lambda request: None
+        """Has the head store what it still holds of a running request, whose blocks are offered to others."""
+
+    def holds(self, block: int) -> bool:
+        return self._filled[block] == self.block_size
+
+    def first_writable(self, blocks: Sequence[int], start: int) -> int:
+        """From `start` on, without leaving a gap in a block."""
+        index, offset = divmod(start, self.block_size)
+        has_gap = offset and (index >= len(blocks) or self._filled[blocks[index]] < offset)
+        return (index + 1) * self.block_size if has_gap else start
+
+    def first_unwritten(self, blocks: Sequence[int], start: int, end: int) -> int:
+        """Of the writable positions from `start` on. It is `end` or more if all before that are written."""
+        at, size = self.first_writable(blocks, start), self.block_size
+        while at < end and (filled := self._filled[blocks[at // size]]) > at % size:
+            at += filled - at % size
+        return at

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Sequence
 
-from predictor.state.cache_groups import Branches, CacheGroup, PooledGroup
+from predictor.state.cache_groups import Branches, CacheGroup, HeadGroup, PooledGroup
 from predictor.state.prefix_index import Prefix, PrefixIndex
 from predictor.state.request import Request
 from predictor.state.state_group import StateGroup
@@ -22,6 +22,7 @@ class KVCache:
         self.states = states
         self._target_states = [group for group in states if not group.trails]
         self.pooled = [group for group in groups if isinstance(group, PooledGroup)]
+        self.head = next((group for group in groups if isinstance(group, HeadGroup)), None)
         self.block_size = groups[0].block_size
         self.total_blocks = blocks or groups[0].total_blocks
         self.block_bytes = sum(group.block_bytes for group in groups)
@@ -33,7 +34,7 @@ class KVCache:
         """Frees every block, whoever holds it."""
         # A block takes memory from its first use, so released ones are reused before any new one.
         self._released = list(range(self.touched_blocks))
-        self.prefixes = PrefixIndex(self.block_size, self._gaps if self.pooled else None)
+        self.prefixes = PrefixIndex(self.block_size, self._gaps if self.pooled or self.head else None)
         """The blocks that are offered to other sequences. They must not be written again."""
         self.tables: dict[Request, list[int]] = {}
         """The block table of each running request, for a drafter that has a group here."""
@@ -153,7 +154,7 @@ class KVCache:
         return length
 
     def _gaps(self, block: int) -> int:
-        return sum(not group.holds(block) for group in self.pooled)
+        return sum(not group.holds(block) for group in (*self.pooled, self.head) if group)
 
     def _take(self) -> int:
         if self._released:

@@ -2,12 +2,13 @@
 
 
 class Record:
-    """How the head's best guesses at the next token have fared. It starts as if a few had been fair."""
+    """How the head's first choices have fared. It starts as if a few had hit as often as it foretold."""
 
     DECAY = 0.995
 
-    def __init__(self) -> None:
-        self._tries, self._hits, self._foretold = 20.0, 6.0, 6.0
+    def __init__(self, tries: float, hit_rate: float) -> None:
+        self._tries = tries
+        self._hits = self._foretold = tries * hit_rate
 
     @property
     def hit_rate(self) -> float:
@@ -17,6 +18,10 @@ class Record:
     def trust(self) -> float:
         """What the head's own probabilities must be multiplied by."""
         return self._hits / self._foretold
+
+    def gain(self, length: int, least_chance: float) -> float:
+        """The tokens expected of a chain, less what verifying it costs."""
+        return sum(max(self.hit_rate**depth - least_chance, 0.0) for depth in range(1, length + 1))
 
     def add(self, probability: float, is_hit: bool) -> None:
         self._tries = self._tries * self.DECAY + 1

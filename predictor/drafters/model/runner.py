@@ -53,7 +53,7 @@ class DraftRunner:
     def read(self, chunks: Sequence[Chunk]) -> None:
         """As many tokens as the target has read. They are earlier ones if a rest has left it behind."""
         spans = []
-        for request, start, end, _ in () if self._is_resting else chunks:
+        for request, start, end, *_ in () if self._is_resting else chunks:
             cached = self._cached(request)
             end = min(end, cached + end - start, self._first_fed(request))
             if cached < end and self._can_read(request, cached):
