@@ -45,6 +45,14 @@ def from_flags(*words):
             },
         ),
         (
+            {"method": "MTP", "model": "head", "quantization": "wint8", "num_model_steps": 2},
+            {
+                **{"speculate_method": "mtp", "speculate_max_draft_token_num": 2},
+                **{"draft_model_name_or_path": "head", "draft_model_quant_type": "weight_only_int8"},
+            },
+        ),
+        ({"method": "mtp", "mtp_strategy": "with_ngram"}, {"speculate_method": "auto"}),
+        (
             {"verify_window": 4, "max_candidate_len": 9},
             {"speculate_method": "none", "speculate_verify_window": 4, "speculate_max_candidate_len": 9},
         ),
@@ -78,8 +86,7 @@ def test_our_own_options_override_it_from_any_source(tmp_path):
 @pytest.mark.parametrize(
     ("config", "complaint"),
     [
-        ({"model": "head"}, "model is not supported; give a draft model as"),
-        ({"quantization": {"a": 1}}, "quantization is not supported"),
+        ({"quantization": {"a": 1}}, "quantization must be wint8 or wint4"),
         ({"accept_policy": "accept_all"}, "accept_policy accept_all is not supported"),
         ({"benchmark_mode": True}, "benchmark_mode is not supported"),
         ({"verify_strategy": "top_p"}, "did you mean topp"),

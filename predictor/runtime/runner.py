@@ -122,9 +122,11 @@ def runners_on_one_cache(
 
     groups = [[target_group(shape) for shape in shapes[0]]]
     groups += [[TrailingGroup(ops, shape, blocks) for shape in own] for own in shapes[1 : len(models)]]
-    of_head = [HeadGroup(ops, shape, blocks, head.shift) for shape in shapes[-1]] if head else []
+    of_head: list[CacheGroup] = (
+        [HeadGroup(ops, shape, blocks, head.shift) for shape in shapes[-1]] if head else []
+    )
     cache = KVCache(
-        [group for own in (*groups, of_head) for group in own], blocks, [own for own in states if own]
+        [group for own in groups for group in own] + of_head, blocks, [own for own in states if own]
     )
     ropes = [_long_rope(models[0])]
     for model in models[1:]:

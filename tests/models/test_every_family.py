@@ -27,7 +27,7 @@ ENGINE = {"chat_template": "none", "num_threads": 1, "block_size": 16, "max_leng
 ATTENTION = r".*\.((self_attn|linear_attn|conv)\.\w*_proj\w*|attn\.c_\w+)"
 
 # Each with what it is given as draft_model_name_or_path.
-GUESSERS = {"auto": [None, "model", "head"], "draft_head": ["head"]}
+GUESSERS = {"auto": [None, "model", "head"], "draft_head": ["head"], "eagle": [], "mtp": []}
 DRAFTERS = [
     (name, guesser)
     for name in built_in_names("drafters")

@@ -119,7 +119,8 @@ def _eagle3_gguf(name: str) -> Path | None:
             name = str(fetch_gguf(Snapshot(hub_name.repository), hub_name, lambda file: None))
     if not files.is_gguf(name):
         return None
-    from predictor.checkpoints.gguf.eagle3 import ARCHITECTURE, GgufFile  # they need the gguf package
+    from predictor.checkpoints.gguf.eagle3 import ARCHITECTURE  # these need the gguf package
+    from predictor.checkpoints.gguf.file import GgufFile
 
     path = Path(os.path.expanduser(name)).absolute()
     architecture = GgufFile(path).metadata.get("general.architecture")
