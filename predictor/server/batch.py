@@ -33,7 +33,7 @@ class Reply(NamedTuple):
 class Batch:
     def __init__(self, pipeline: Pipeline) -> None:
         self._worker = Worker(pipeline)
-        self._texts = Texts(self._worker.ready)
+        self._texts = Texts(self._worker.ready, pipeline.opened, pipeline.compiler)
         self.arguments = self._texts.with_defaults(pipeline.arguments, OPENAI_DEFAULTS)
         """What its requests start from."""
 

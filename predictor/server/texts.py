@@ -9,7 +9,8 @@ from predictor.arguments import GenerationSettings, PredictorArgument, with_mode
 from predictor.chat.path import Chat
 from predictor.chat.shape import Shape
 from predictor.errors import BadSetting, PredictorError
-from predictor.model_loader.opening import open_model
+from predictor.grammar.compiler import Compiler
+from predictor.model_loader.opening import OpenedModel, open_model
 from predictor.server.errors import TOO_LONG, ApiError, bad_field
 from predictor.server.messages import Ready
 from predictor.text.decoding import IncrementalDecoder
@@ -23,8 +24,11 @@ RawPrompt = Sequence[str | int]  # pieces of text and token ids
 
 
 class Texts:
-    def __init__(self, model: Ready) -> None:
-        opened = open_model(model.arguments)
+    def __init__(
+        self, model: Ready, opened: OpenedModel | None = None, compiler: Compiler | None = None
+    ) -> None:
+        """`opened` and `compiler` are the engine's own, if it is in this process."""
+        opened = opened or open_model(model.arguments)
         self._chat, self._bare = Chat(opened.tokenizer), opened.tokenizer.without_template()
         self._lacks_template = not opened.tokenizer.has_template and model.arguments.chat_template != "none"
         self._limits = ModelLimits(model.context, model.vocabulary)
@@ -34,7 +38,7 @@ class Texts:
         self._spellings = self._bare.vocabulary()
         self._longest_token = max(map(len, self._spellings))
         self.markers = set(map(self.spelling, self._chat.dialect.stand_ins))
-        self._compiler = self._chat.compiler(model.vocabulary, opened.end_tokens)
+        self._compiler = compiler or self._chat.compiler(model.vocabulary, opened.end_tokens)
 
     def with_defaults(self, arguments: PredictorArgument, defaults: Mapping[str, Any]) -> PredictorArgument:
         """A protocol's `defaults` yield to the user's flags, and to the model's own settings."""
