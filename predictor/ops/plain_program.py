@@ -148,6 +148,7 @@ class Interpreter:
         return paddle.concat(parts, axis=1)
 
     def top(self, own: code.Top, x: Tensor) -> Tensor:
+        x = _tensor(np.fmax(x.numpy(), np.finfo(np.float32).min))
         best = _tensor(np.argsort(-x.numpy(), axis=1, kind="stable")[:, : own.width // 2])
         named = best.astype("float32") if own.tokens is None else own.tokens.take(best)
         return paddle.concat([named, paddle.nn.functional.log_softmax(x).take_along_axis(best, 1)], axis=1)

@@ -222,7 +222,7 @@ class DeltaRule(NamedTuple):
 class Top(NamedTuple):
     """A row's width / 2 largest columns, as floats, and then their log-softmax. A tie goes to the lower.
 
-    A column is given as its item of `tokens`, if there are any.
+    A column is given as its item of `tokens`, if there are any. NaN counts as the lowest number.
     """
 
     width: int

@@ -19,3 +19,4 @@ def test_their_twin_agrees_with_numpy(twin):
 def test_top_and_lookup_agree_with_numpy(ops, twin):
     for each in (ops, twin):
         check_drafting_without_a_wait(each)
+    check_drafting_without_a_wait(ops, [(250_000, 2)])

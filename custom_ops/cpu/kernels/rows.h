@@ -85,10 +85,15 @@ void Top(const TopJob& job, Team& team) {
           if (own < best[rank]) std::swap(own, best[rank]);
       }
     }
-    Floats sum{};
-    for (int i = 0; i < job.width; i += kLanes)
-      sum += Exp(Max(load(i) - best[0].logit, Splat<Floats>(-80.0f)));
-    const float log_sum = std::log(FoldSum(sum));
+    constexpr int kBlock = 1024;  // one float sum over a whole vocabulary would lose its small terms
+    double total = 0;
+    for (int first = 0; first < job.width; first += kBlock) {
+      Floats sum{};
+      for (int i = first; i < std::min(first + kBlock, job.width); i += kLanes)
+        sum += Exp(Max(load(i) - best[0].logit, Splat<Floats>(-80.0f)));
+      total += FoldSum(sum);
+    }
+    const float log_sum = static_cast<float>(std::log(total));
     float* out = job.out + row * 2 * job.count;
     for (int rank = 0; rank < job.count; ++rank) {
       out[rank] = job.tokens ? job.tokens[best[rank].token] : static_cast<float>(best[rank].token);
