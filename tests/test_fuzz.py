@@ -38,8 +38,11 @@ from tests.fuzzing import (
     fuzz,
 )
 from tests.gguf_model import write_file, write_gguf
+from tests.models.adapters import CONFIG, WEIGHTS, save_adapter
 from tests.models.saved import save_with_transformers
-from tests.models.test_families import FIRSTS, MODELS
+from tests.models.test_families import FIRSTS, IN_GGUF, MODELS
+from tests.published_heads.cases import CASES
+from tests.published_heads.folders import stored_files
 from tests.quantized.files import AWQ, FP8, GPTQ, compressed, write_pair
 from tests.text.older_tokenizers import write_merges, write_ranks, write_sentencepiece
 from tests.tiny_model import write_tiny_model
@@ -126,6 +129,22 @@ def test_a_draft_head(name, damage):
     fuzz(Path(f"head/draft_head.{name}"), damage, lambda: answer("model", flags), 25)
 
 
+@pytest.mark.parametrize("name", ["eagle3", "z_lab_sliding", "dspark"])
+def test_a_published_head(name):
+    target = stored_files(CASES[name].target).write_with_tokenizer(Path("target"))
+    head = stored_files(name).write(Path("published"))
+    flags = f"--speculate_method draft_head --draft_model_name_or_path {head} --speculate_draft_policy fixed"
+    fuzz(head / "config.json", damage_json, lambda: answer(target, flags), 15)
+    fuzz(head / "model.safetensors", damage_safetensors, lambda: answer(target, flags), 5)
+
+
+@pytest.mark.parametrize("target", ["qwen3_5", "ernie"])
+def test_a_model_with_its_own_head(target):
+    folder = stored_files(target).write_with_tokenizer(Path("target"))
+    flags = "--speculate_method mtp --speculate_draft_policy fixed"
+    fuzz(folder / "config.json", damage_json, lambda: answer(folder, flags), 15)
+
+
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
@@ -174,10 +193,20 @@ def test_a_quantized_model(config, scheme):
 
 
 @pytest.mark.parametrize("name", FIRSTS)
-def test_each_family_s_config(name):
+def test_each_family_s_settings(name):
+    def damage_metadata(data, rng):
+        """One byte of a value whose key begins with the architecture's name."""
+        key = rng.choice([key for key in metadata if key.startswith(f"{metadata['general.architecture']}.")])
+        at = data.index(key.encode()) + len(key) + 4 + rng.randrange(4)
+        return data[:at] + bytes([rng.choice([0, 1, 3, 127, 255])]) + data[at + 1 :]
+
     kind, settings = MODELS[name]
-    path = save_with_transformers(Path("family"), kind, **copy.deepcopy(settings)) / "config.json"
-    fuzz(path, damage_json, lambda: open_checkpoint("family", record), 30)
+    folder = save_with_transformers(Path("family"), kind, **copy.deepcopy(settings))
+    if name in IN_GGUF:
+        path = write_gguf(Path("family.gguf"), folder)
+        metadata = read_header(path).metadata
+        fuzz(path, damage_metadata, lambda: open_checkpoint(str(path), record), 15)
+    fuzz(folder / "config.json", damage_json, lambda: open_checkpoint("family", record), 30)
 
 
 def test_paddlenlp_s_weights_and_their_index():
@@ -309,6 +338,14 @@ def test_an_adapter(kind):
     for path in sorted(folder.iterdir()):
         flags = f"--lora_path {path if kind == 'gguf' else folder}"
         fuzz(path, damages[path.suffix], partial(answer, "model", flags), 15)
+
+
+def test_an_adapter_on_experts():
+    stacks = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    base = save_with_transformers(Path("base"), "mixtral", num_hidden_layers=1)
+    folder = save_adapter(Path("adapter"), base, **stacks)
+    for name, damage in [(CONFIG, damage_json), (WEIGHTS, damage_safetensors)]:
+        fuzz(folder / name, damage, lambda: answer(base, f"--lora_path {folder}"), 20)
 
 
 def test_the_fuzzer_sees_memory_that_stays_under_an_earlier_peak(tmp_path, monkeypatch):
