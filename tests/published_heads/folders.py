@@ -8,7 +8,6 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
@@ -54,8 +53,9 @@ def _seeded(name, shape):
     """Values that bfloat16 holds exactly. RandomState's stream is frozen, and a Generator's is not."""
     random = np.random.RandomState(zlib.crc32(name.encode()))
     if len(shape) == 1 or "correction" in name:
-        values = random.uniform(0.5, 1.5, shape)
+        adds_one = name.startswith("qwen3_5") and "norm" in name and "linear_attn" not in name
+        values = random.uniform(0.5, 1.5, shape) - adds_one
     else:  # sharp attention and peaked logits, so that every input matters
         gain = 2.0 if any(part in name for part in ("lm_head", "embed", "markov")) else 1.3
         values = random.standard_normal(shape) * gain / shape[-1] ** 0.5
-    return values.astype(ml_dtypes.bfloat16).astype(np.float32)
+    return (values.astype(np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32)

@@ -64,6 +64,9 @@ class Speculator:
 class Eagle3(Speculator):
     def __init__(self, folder, target):
         super().__init__(folder, target)
+        if "embed_tokens.weight" not in load_file(f"{folder}/model.safetensors"):
+            # It takes the target's by itself only if the memory that it left unset holds a NaN.
+            self.model.embed_tokens.load_state_dict(target.get_input_embeddings().state_dict())
         self._outputs = _calls(self.model.lm_head)
 
     def __call__(self, hidden, text, path):
