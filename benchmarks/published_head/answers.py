@@ -1,6 +1,6 @@
 """Writes a model's own answers as token ids: the text that a head is trained or judged on.
 
-    python -m benchmarks.published_head.answers PROMPTS.jsonl ANSWERS.jsonl [--rounds 3] [--src_length 256]
+    python -m benchmarks.published_head.answers PROMPTS.jsonl ANSWERS.jsonl [--rounds 2] [--src_length 224]
 
 The first round is greedy, and the others are sampled.
 """
@@ -12,6 +12,8 @@ from pathlib import Path
 from predictor import PredictorArgument, create_predictor
 from predictor.data.reading import read_data_file
 from predictor.predictor import pipeline_of
+
+LONGEST = 192
 
 
 def main() -> None:
@@ -28,7 +30,7 @@ def main() -> None:
             model_name_or_path=given.model,
             speculate_method="none",
             batch_size=16,
-            max_length=192,
+            max_length=LONGEST,
             src_length=given.src_length,
             num_threads=given.threads,
             seed=0,

@@ -100,7 +100,7 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--vocabulary", type=int, default=4096)
-    parser.add_argument("--epochs", type=int, default=3, help="with 0, it judges the head that is there")
+    parser.add_argument("--epochs", type=int, default=4, help="with 0, it judges the head that is there")
     parser.add_argument("--threads", type=int, default=1)
     given = parser.parse_args()
     torch.set_num_threads(given.threads)
