@@ -21,7 +21,7 @@ from benchmarks.cuda.parts import PART_SECONDS, SLOW_PART_SECONDS, run_part
 from custom_ops.compiling import BuildError, find_nvcc
 
 CHECKS = ("start", "kernels", "families", "bits", "generation")  # on each path that the card has
-MEASUREMENTS = ("speed", "sampling", "peers")  # on its own path
+MEASUREMENTS = ("speed", "heads", "sampling", "peers")  # on its own path
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
 
 

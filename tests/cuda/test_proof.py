@@ -36,7 +36,7 @@ def test_the_whole_proof_passes_without_paddle(build_dir, tmp_path):
     assert figures["n-grams verified by top1"]["tokens_per_step"] > 2
     assert figures["passes in int4"]["milliseconds"]["16 rows after 8"] > 0
     assert figures["answers in bfloat16"]["topp_window"]["tokens_per_s"] > 0
-    assert all(names_in(record, part, "hopper") for part in ("sampling", "peers"))
+    assert all(names_in(record, part, "hopper") for part in ("heads", "sampling", "peers"))
 
 
 @pytest.mark.timeout(900)

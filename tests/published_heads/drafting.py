@@ -15,6 +15,9 @@ from tests.heads import head_of
 from tests.published_heads.cases import ACCEPTED, BONUS, DEPTH, PROMPT, RECORDED, TOP
 from tests.scripted import load
 
+STEPS = len(ACCEPTED)
+ROUNDING = 5e-4  # in log-probability
+
 
 class Recording(NamedTuple):
     """By step, chain and depth."""
@@ -78,20 +81,28 @@ def load_scripted(target, head, nodes=DEPTH, waits_once=False, **options):
     settings = {"speculate_draft_policy": "fixed", "speculate_max_draft_token_num": nodes, "temperature": 0}
     settings |= {"draft_model_name_or_path": head and str(head), "ignore_eos": True, "min_length": 0}
     predictor = load(target, "draft_head" if head else "mtp", script, max_length=128, **settings | options)
-    head_of(predictor).waits_once = waits_once
+    head_of(predictor).waits_once |= waits_once
 
     def watching(chooser, logits, top=Chooser.top):
         script.passes.append(logits)
         return top(chooser, logits)
 
-    def answer():
+    def answer(steps=STEPS):
         engine, job = engine_of(predictor), submit(predictor, PROMPT, {})
         script.seen = []
         with mock.patch.object(Chooser, "top", watching):
-            while len(script.seen) < len(ACCEPTED) and not job.has_ended:
+            while len(script.seen) < steps and not job.has_ended:
                 engine.step()
         assert not job.has_ended, job.fault
         engine.cancel(job)
         return script.seen
 
     return answer
+
+
+def assert_as_recorded(steps, case):
+    recorded = recording(case)
+    for step, seen in enumerate(steps):
+        assert seen.draft.tokens == recorded.chain(step), f"step {step}"
+        distances = [seen.distance(recorded, (step, 0, depth)) for depth in range(DEPTH)]
+        assert max(distances) < ROUNDING, f"step {step}: {distances}"

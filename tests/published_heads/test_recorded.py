@@ -9,11 +9,11 @@ import pytest
 
 from predictor.model_loader.decoder import Decoder
 from tests.published_heads.cases import ACCEPTED, CASES, DEPTH, TOP
-from tests.published_heads.drafting import load_scripted, recording
+from tests.published_heads.drafting import ROUNDING, assert_as_recorded, load_scripted, recording
 from tests.published_heads.folders import stored_files
 from tests.published_heads.layouts import LAYOUTS, MTP_LAYOUTS
 
-ROUNDING, WRONG = 5e-4, 0.05  # in log-probability
+WRONG = 0.05  # in log-probability
 EACH_KIND = ["eagle3", "z_lab_recurrent", "dspark", "mtp_qwen3_5", "mtp_ernie"]
 
 
@@ -31,13 +31,6 @@ def answerer(targets, tmp_path):
         return load_scripted(targets[CASES[name].target], files and files.write(tmp_path / "head"), **options)
 
     return load
-
-
-def assert_as_recorded(steps, name):
-    recorded = recording(name)
-    assert [seen.draft.tokens for seen in steps] == [recorded.chain(step) for step in range(len(steps))]
-    for step, depth in itertools.product(range(len(ACCEPTED)), range(DEPTH)):
-        assert steps[step].distance(recorded, (step, 0, depth)) < ROUNDING
 
 
 @pytest.mark.parametrize("name", CASES)
