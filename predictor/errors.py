@@ -14,3 +14,8 @@ class BadSetting(PredictorError):
     def __init__(self, message: str, setting: str = "") -> None:
         super().__init__(message)
         self.setting = setting
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error, fit to quote inside one of ours."""
+    return " ".join(str(error).split())[:300] or type(error).__name__

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from predictor.errors import PredictorError
+from predictor.errors import PredictorError, one_line
 from predictor.files.reading import decode_text
 
 CONFIG = "config.json"
@@ -34,11 +34,6 @@ TOKENIZER_FILES = (TOKENIZER, "sentencepiece.bpe.model", "tokenizer.model", VOCA
 _MAX_TEXT_BYTES = 256 * 2**20  # the largest tokenizer.json files are about 35 MB
 _LFS_POINTER = b"version https://git-lfs"
 _OTHER_WEIGHT_SUFFIXES = (".bin", ".pth", ".pt", ".onnx", ".h5", ".msgpack")
-
-
-def one_line(error: BaseException) -> str:
-    """Another library's error, fit to quote inside one of ours."""
-    return " ".join(str(error).split())[:300] or type(error).__name__
 
 
 def innermost_cause(error: BaseException) -> str:

@@ -9,8 +9,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from predictor.checkpoints.files import one_line
-from predictor.errors import PredictorError
+from predictor.errors import PredictorError, one_line
 from predictor.installation import extra_command
 
 

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from predictor.checkpoints.base import float_type, unsupported_type
-from predictor.checkpoints.files import check_file, damaged, one_line
+from predictor.checkpoints.files import check_file, damaged
 from predictor.checkpoints.fingerprint import weights_fingerprint
 from predictor.checkpoints.stored_array import StoredArray
-from predictor.errors import PredictorError
+from predictor.errors import PredictorError, one_line
 
 _DTYPES: dict[str, Any] = {
     "F32": np.float32,

@@ -17,7 +17,7 @@ from predictor.cli.pending import InOrder, pending_path, write_pending
 from predictor.cli.resume import Record, record_path, refuse_changed_run, write_record
 from predictor.data.examples import Example
 from predictor.errors import PredictorError
-from predictor.files.writing import Paths, open_like, refuse_shared_files, replace_file, write_all
+from predictor.files.writing import Paths, lock, open_like, refuse_shared_files, replace_file, write_all
 
 
 def companions(path: str) -> tuple[str, str]:
@@ -161,15 +161,7 @@ def check_writable(path: str) -> None:
 def _locked(path: str, like: str | None = None) -> Iterator[io.FileIO]:
     """Opens for appending. Two runs on one file would double or drop lines, so the second is refused."""
     with open_like(path, like) as file:
-        if sys.platform != "win32":
-            import fcntl
-
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise PredictorError(f"another run is writing {path}; stop it, or wait for it") from None
-            except OSError:
-                pass  # some network file systems have no locks
+        lock(file.fileno(), f"another run is writing {path}; stop it, or wait for it")
         yield file
 
 

@@ -8,12 +8,26 @@ import itertools
 import os
 import secrets
 import stat
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from predictor.errors import PredictorError
 
 Paths = Mapping[str, str | None]  # by the name that a message gives each, usually its option's
+
+
+def lock(descriptor: int, complaint: str) -> None:
+    """Until it is closed. The complaint is raised if another process has it."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise PredictorError(complaint) from None
+        except OSError:
+            pass  # some network file systems have no locks
 
 
 def open_like(path: str | Path, like: str | Path | None, mode: int = 0o666, how: str = "a") -> io.FileIO:

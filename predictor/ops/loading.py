@@ -9,7 +9,7 @@ import os
 import struct
 from pathlib import Path
 
-from predictor.errors import PredictorError
+from predictor.errors import PredictorError, one_line
 from predictor.installation import rebuild_command
 from predictor.ops.cuda import CudaOps
 from predictor.ops.interface import Ops
@@ -57,7 +57,7 @@ def _register(library: Path, symbol: str, error_key: str) -> ctypes.CDLL:
         getattr(handle, symbol)
         paddle.base.core.load_op_meta_info_and_register_op(str(library))
     except (OSError, RuntimeError, AttributeError) as error:
-        cause = " ".join(str(error).split()) if library.exists() else f"{library.name} was not built"
+        cause = one_line(error) if library.exists() else f"{library.name} was not built"
         raise LibraryError(f"their library does not load ({cause})") from error
     return handle
 

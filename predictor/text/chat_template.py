@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from jinja2 import nodes
 
 from predictor.checkpoints import files
-from predictor.errors import PredictorError
+from predictor.errors import PredictorError, one_line
 from predictor.text.prompt import Messages
 from predictor.text.template_limits import Budget, OverLimit
 from predictor.text.template_sandbox import Sandbox
@@ -268,8 +268,7 @@ class _Compiled:
             self._template = self._sandbox.build(tree)
         except Exception as error:  # it is compiled as Python
             raise PredictorError(
-                f"the chat template in {origin} is not valid Jinja ({files.one_line(error)}); "
-                f"mend it, {_MEND}"
+                f"the chat template in {origin} is not valid Jinja ({one_line(error)}); mend it, {_MEND}"
             ) from error
 
     def render(self, variables: Mapping[str, Any], budget: Budget) -> str:
@@ -281,7 +280,7 @@ class _Compiled:
             ) from error
         except Exception as error:  # a template's expressions can raise anything
             raise PredictorError(
-                f"the chat template failed on this prompt ({files.one_line(error)}); "
+                f"the chat template failed on this prompt ({one_line(error)}); "
                 "change the messages, or set chat_template"
             ) from error
 

@@ -8,8 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from predictor.checkpoints.files import one_line
-from predictor.errors import PredictorError
+from predictor.errors import PredictorError, one_line
 from predictor.text.chat_template import Template, load_template, try_out
 from predictor.text.control_tokens import Backend, ControlTokens
 from predictor.text.decoding import IncrementalDecoder, TokenBytes

@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from predictor.checkpoints import files
-from predictor.errors import PredictorError
+from predictor.errors import PredictorError, one_line
 from predictor.options.kinds import is_unicode
 from predictor.text.added_tokens import Added, TokenSettings
 from predictor.text.backend_parts import byte_level_splitter, framer, word_pattern
@@ -131,7 +131,7 @@ def _read_whole(path: Path, settings: TokenSettings, name: str) -> tuple[Any, di
             raise
         raise PredictorError(
             f"{path} is damaged, or too new for tokenizers {tokenizers.__version__} "
-            f"({files.one_line(error)}); download it again"
+            f"({one_line(error)}); download it again"
         ) from error
     stored = {entry.content: entry for entry in backend.get_added_tokens_decoder().values()}
     backend.add_tokens([token.for_tokenizers() for token in settings.beyond(stored)])

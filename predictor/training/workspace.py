@@ -1,7 +1,6 @@
 """The files of a training run, from which an interrupted one resumes."""
 
 import contextlib
-import fcntl
 import json
 import os
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from safetensors.numpy import load_file, save
 from predictor.drafters.head.file import CONFIG, TRAINING
 from predictor.errors import PredictorError
 from predictor.files.reading import read_text
-from predictor.files.writing import is_partial, replace_file
+from predictor.files.writing import is_partial, lock, replace_file
 
 VERSION = 1
 RUN, RECORDS, STATE = "run.json", "records.bin", "state.safetensors"
@@ -55,17 +54,14 @@ class Workspace:
         """Locks the folder. Gives how far its run has come, and the trainer's state if training has begun."""
         self._identity = json.loads(json.dumps(identity))
         self.folder.mkdir(parents=True, exist_ok=True)
-        lock = os.open(self.head, os.O_RDONLY)
+        descriptor = os.open(self.head, os.O_RDONLY)
         try:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise PredictorError(f"another run is training in {self.head}; wait for it to end") from None
+            lock(descriptor, f"another run is training in {self.head}; wait for it to end")
             if not (self.folder / RUN).exists():
                 self.save_answers(Progress())
             yield self._read()
         finally:
-            os.close(lock)
+            os.close(descriptor)
 
     def save_answers(self, progress: Progress) -> None:
         run = {"version": VERSION, "identity": self._identity, "progress": asdict(progress)}

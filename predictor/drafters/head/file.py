@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
-from predictor.errors import PredictorError
+from predictor.errors import PredictorError, one_line
 from predictor.files.reading import read_text
 from predictor.files.writing import replace_file
 from predictor.model_loader.decoder import Decoder
@@ -78,7 +78,7 @@ def read_head(path: str, target: Decoder) -> HeadFile:
         AttributeError,
         RecursionError,
     ) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else one_line(error)
         raise PredictorError(
             f"the head {path} is damaged ({cause:.200}); copy it again, or {RETRAIN}"
         ) from None

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from predictor.checkpoints.base import Checkpoint
-from predictor.checkpoints.files import one_line
 from predictor.checkpoints.paddlenlp_package import quiet_paddlenlp
-from predictor.errors import PredictorError
+from predictor.errors import PredictorError, one_line
 from predictor.model_loader.base import AdapterChoice
 from predictor.model_loader.wrapped.cache import PastLayout
 from predictor.model_loader.wrapped.families import context_length, find_wrapped_family

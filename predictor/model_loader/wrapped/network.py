@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from predictor.checkpoints.base import Checkpoint, float_type
-from predictor.checkpoints.files import one_line
 from predictor.checkpoints.paddlenlp import PaddleNLPWeights
 from predictor.checkpoints.paddlenlp_package import import_paddlenlp
 from predictor.checkpoints.stored_array import StoredArray
-from predictor.errors import PredictorError
+from predictor.errors import PredictorError, one_line
 from predictor.model_loader.wrapped.families import WrappedFamily, context_length
 from predictor.ops.framework import paddle, share
 
