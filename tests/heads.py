@@ -63,6 +63,12 @@ def hidden_states(ops, array):
     return HiddenStates(ops.tensor(array.reshape(len(array), -1)), array.shape[1], range(len(array)))
 
 
+def steps_of(predictor):
+    steps = []
+    engine_of(predictor).listeners.append(lambda job, step, timing: steps.append((job.request, step)))
+    return steps
+
+
 def head_of(predictor):
     drafter = engine_of(predictor).speculation.drafter
     return drafter if isinstance(drafter, DraftHead) else drafter.sources[0]

@@ -15,7 +15,6 @@ from predictor.engine.strategies import DraftModels, Strategies
 from predictor.engine.trace import Tracer
 from predictor.files.reading import read_text
 from predictor.files.writing import refuse_shared_files
-from predictor.grammar.compiler import Compiler
 from predictor.grammar.definition import answer_grammar
 from predictor.model_loader.base import Model
 from predictor.model_loader.loading import load_target
@@ -93,7 +92,7 @@ class LoadedModel:
         self.limits = ModelLimits(runner.context, vocabulary, mend)
         self.reference_encoder = ReferenceEncoder(self.tokenizer, vocabulary)
         self.chat = Chat(self.tokenizer)
-        self.compiler = Compiler(self.tokenizer, vocabulary, {*self.end_tokens, *self.chat.dialect.stand_ins})
+        self.compiler = self.chat.compiler(vocabulary, self.end_tokens)
         if grammar:  # so that a bad one fails once, and not in each request
             self.compiler.constraint([grammar])
         if arguments.trace or arguments.verbose:

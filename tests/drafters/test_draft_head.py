@@ -15,7 +15,7 @@ from predictor.evaluation.internals import engine_of
 from predictor.runtime.runner import runners_on_one_cache
 from predictor.state.draft import NO_DRAFT
 from predictor.state.request import Request
-from tests.heads import hidden_states
+from tests.heads import hidden_states, steps_of
 from tests.internals import is_idle
 from tests.scripted import POLICIES, PROMPTS, TreeOracle, answers, load, total
 from tests.tiny_model import write_tiny_model
@@ -26,12 +26,6 @@ GREEDY = {"temperature": 0, "ignore_eos": True, "speculate_draft_policy": "fixed
 
 def with_head(model, head, method="draft_head", strategy=None, **options):
     return load(model, method, strategy, draft_model_name_or_path=str(head), **options)
-
-
-def steps_of(predictor):
-    steps = []
-    engine_of(predictor).listeners.append(lambda job, step, timing: steps.append((job.request, step)))
-    return steps
 
 
 @pytest.mark.parametrize("policy", POLICIES)

@@ -33,18 +33,24 @@ def guess_of(entries: NDArray[Any], confidence: float | None = None, row: Row | 
     """The first choice is the draw. Its chance is the top token's, so it says nothing of which was drawn."""
     top_count = TOP_COUNT if row else len(entries) - 1
     first, *listed = entries[: 1 + top_count].tolist()
-    tops = [(int(entry[TOKEN]), entry[RAW_LOGPROB]) for entry in listed if entry[TOKEN] >= 0]
-    if first[TOKEN] < 0 or not tops or not tops[0][1] <= 1e-3:  # or they are not numbers
+    tops = [entry for entry in listed if entry[TOKEN] >= 0]
+    if first[TOKEN] < 0 or not tops or not tops[0][RAW_LOGPROB] <= 1e-3:  # or they are not numbers
         return Guess([])
-    drawn, sureness = int(first[TOKEN]), math.exp(tops[0][1])
-    others = [(token, math.exp(logprob)) for token, logprob in tops if token != drawn]
-    if confidence is not None or drawn != tops[0][0]:
-        rest = 1 - math.exp(first[RAW_LOGPROB])
-        sureness = sureness if confidence is None or math.isnan(confidence) else confidence
-        scale = (1 - sureness) / max(rest, 1e-6)
-        others = [(token, min(chance * scale, sureness)) for token, chance in others]
-    margin = tops[0][1] - tops[1][1] if tops[1:] else math.inf
-    return Guess([(drawn, sureness), *others], margin, entries, top_count, row)
+
+    def chance(entry: list[float]) -> float:
+        return entry[PROBABILITY] if row else math.exp(entry[RAW_LOGPROB])
+
+    sureness = chance(tops[0]) if confidence is None or math.isnan(confidence) else confidence
+    scale = (
+        (1 - sureness) / (1 - chance(first)) if chance(first) < 1 else 1.0
+    )  # the others share what is left
+    others = [
+        (int(entry[TOKEN]), min(chance(entry) * scale, sureness))
+        for entry in tops
+        if entry[TOKEN] != first[TOKEN] and chance(entry) > 0
+    ]
+    margin = abs(tops[0][RAW_LOGPROB] - tops[1][RAW_LOGPROB]) if tops[1:] else math.inf
+    return Guess([(int(first[TOKEN]), sureness), *others], margin, entries, top_count, row)
 
 
 class Chooser:

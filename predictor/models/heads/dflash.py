@@ -71,7 +71,8 @@ def _guess(g: Graph, parts: Parts, w: Weights) -> list[Value]:
     logits, previous = g.take(g.input(parts.outputs), ROWS), []
     if rank := _rank(config):
         config.expect("markov_head_type", "vanilla")
-        previous = [g.lookup(w[by_token].matrix(parts.inputs), rank, g.take(g.input(1), TOKENS))]
+        table = w[by_token].matrix(min(parts.inputs, config.vocab_size))
+        previous = [g.lookup(table, rank, g.take(g.input(1), TOKENS))]
         logits = g.linear(previous[0], w[to_logits].matrix(parts.outputs), add=logits)
     if not config.switch("enable_confidence_head"):
         return [logits]
