@@ -66,7 +66,7 @@ class DraftHead(BatchSource):
         for count, token in enumerate(step.tokens if own.drafting else ()):
             if own.drafting and (guess := own.drafting.known((request, tuple(step.tokens[:count])))):
                 choice, probability = guess.choices[0] if guess.choices else (ROOT, 0.0)
-                own.record.add(probability, choice == token)
+                own.record.add(probability, choice == token, is_wild=token not in dict(guess.choices))
         own.drafting = None
         self.network.observe(request, emitting_rows(step), own.is_isolated)
 
@@ -77,10 +77,7 @@ class DraftHead(BatchSource):
         drafts = {}
         if chosen := self._choose([(order, 1.0) for order in orders]):
             drafting = self._begin(chosen)
-            growths = [
-                Growth(order, self._limit(order), trust, order.request.settings.speculate_min_confidence)
-                for order, trust in ((order, self._record(order).trust) for order in chosen)
-            ]
+            growths = [*map(self._growth, chosen)]
             self._grow(growths, drafting, is_priced=not self.waits_once)
             self._time(drafting)
             for one in growths:
@@ -175,6 +172,10 @@ class DraftHead(BatchSource):
 
     def _record(self, order: Order) -> Record:
         return self._requests[order.request].record
+
+    def _growth(self, order: Order) -> Growth:
+        least_confidence = order.request.settings.speculate_min_confidence
+        return Growth(order, self._limit(order), self._record(order).trust, least_confidence)
 
     def _limit(self, order: Order) -> int:
         return min(order.limit, order.request.settings.speculate_max_draft_token_num or self._usual_limit)

@@ -111,7 +111,7 @@ class Reader(Source):
         self.chunks = []
 
     def read(self, chunks):
-        self.chunks += [(start, end, hidden.numpy()) for _, start, end, hidden in chunks]
+        self.chunks += [(start, end, hidden.numpy()) for _, start, end, hidden, _ in chunks]
 
     def propose(self, request, limit):
         return []

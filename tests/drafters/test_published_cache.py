@@ -1,5 +1,7 @@
 """A published head's logits depend on the text alone, however that came into the cache."""
 
+import random
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,8 @@ from predictor.evaluation.internals import engine_of
 from predictor.predictor import pipeline_of
 from tests.drafters.published import KINDS, few_tokens, watch_logits
 from tests.heads import head_of, steps_of
-from tests.internals import block_bytes, is_idle, poison_cache, reserved_bytes
+from tests.internals import block_bytes, is_idle, poison_cache, reserved_bytes, state_bytes
+from tests.published_heads.folders import stored_files
 from tests.scripted import PROMPTS, answers, load, total
 
 SHARED = bytes(range(40, 88)).decode()  # three blocks
@@ -171,3 +174,48 @@ def test_an_8_bit_cache_covers_it(heads):
     assert engine_of(predictor).runner.cache.head.storage.shape.dtype == "int8"
     assert answers(results) == answers(plain.generate(PROMPTS[:2], **settings))
     assert total(results, "accepted")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_schedules_keep_plain_decodings_text_and_an_isolated_requests(heads, tmp_path, seed):
+    """On recurrent and sliding targets, in little memory, with a head that rests at random."""
+    rng = random.Random(seed)
+    case = ["mtp_qwen3_5", "z_lab_recurrent", "eagle3_qwen3"][seed % 3]
+    target = heads.target(case)
+    if case == "eagle3_qwen3":
+        files = stored_files("qwen3")
+        files.config.update(use_sliding_window=True, sliding_window=8)
+        files.config["layer_types"][::2] = ["sliding_attention"] * 5
+        target = files.write_with_tokenizer(tmp_path)
+    method, usual = ["draft_head", "auto"][seed % 2], {"ignore_eos": True, "max_length": 20}
+    with_head = usual | {"draft_model_name_or_path": heads.head(case), "speculate_draft_policy": "fixed"}
+    plain, alone = load(target, **usual), load(target, method, cache_prompt=False, batch_size=1, **with_head)
+    memory = 14 * block_bytes(alone) + (6 * state_bytes(alone)[0] if case != "eagle3_qwen3" else 0)
+    chunk = rng.choice([5, 16, 64])
+    busy = load(
+        target,
+        method,
+        cache_prompt=True,
+        batch_size=4,
+        kv_cache_memory=memory,
+        prefill_chunk_size=chunk,
+        **with_head,
+    )
+    poison_cache(busy)
+    engine_of(busy).listeners.append(lambda *_: head_of(busy).network.rest(rng.random() < 0.3, []))
+    for _ in range(2):
+        prompts = [SHARED[: rng.choice([16, 17, 32, 48])] + rng.choice(["", "y", "zz" * 9]) for _ in range(6)]
+        each = [
+            few_tokens(busy, 3)
+            | {"seed": rng.randrange(99), "speculate_max_draft_token_num": rng.choice([0, 3, 40])}
+            | {"speculate_verify_strategy": rng.choice(["exact", "rejection"])}
+            for _ in prompts
+        ]
+        expected = [
+            (plain if own["speculate_verify_strategy"] == "exact" else alone).generate([prompt], **own)[0]
+            for prompt, own in zip(prompts, each, strict=True)
+        ]
+        results = busy.generate(prompts, each)
+        assert answers(results) == answers(expected)
+        assert total(results, "drafted")
+    assert is_idle(busy)

@@ -20,7 +20,7 @@ BUSY = {"batch_size": 3, "prefill_chunk_size": 16, "cache_prompt": True}
 
 
 @pytest.mark.parametrize("method", ["draft_head", "auto"])
-@pytest.mark.parametrize(("case", "policy"), zip(KINDS, POLICIES * 2, strict=True))
+@pytest.mark.parametrize(("case", "policy"), [*zip(KINDS, POLICIES * 2, strict=True)])
 def test_the_answers_are_plain_decodings_to_the_bit(heads, case, policy, method):
     predictor = heads.load(case, method, speculate_draft_policy=policy, **BUSY)
     plain, steps = heads.plain(case), steps_of(predictor)
@@ -256,6 +256,7 @@ def test_a_head_that_never_helps_rests_in_prefill_too(heads, case, method, monke
     clock, spent = timed(predictor, monkeypatch)
     settings = {"repetition_penalty": 2.0, "max_length": 100}
     predictor.generate(PROMPTS[:1], **settings)
+    assert spent.seconds < 0.03 * clock.now  # in its very first answer too
     predictor.generate(PROMPTS[2:3], **settings)
     before = spent.seconds
     predictor.generate([PROMPTS[3] * 10], max_length=1)

@@ -42,7 +42,7 @@ class Passes(ABC):
     row_seconds = 0.0  # of storing one of the target's rows
 
     def new_record(self) -> Record:
-        return Record(tries=3, hit_rate=0.7)
+        return Record(tries=3, hit_rate=0.7, hoped=2.8)
 
     def lookahead(self) -> int:
         """As `Source.lookahead`."""

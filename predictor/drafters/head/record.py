@@ -6,8 +6,11 @@ class Record:
 
     DECAY = 0.995
 
-    def __init__(self, tries: float, hit_rate: float) -> None:
-        self._tries = tries
+    def __init__(self, tries: float, hit_rate: float, hoped: float = 0.0) -> None:
+        """Of those tries, the `hoped` are halved by each wild guess: a useless head soon shows, and a good
+        one can be unlucky.
+        """
+        self._tries, self._hoped, self._hoped_rate = tries, hoped, hit_rate
         self._hits = self._foretold = tries * hit_rate
 
     @property
@@ -23,7 +26,10 @@ class Record:
         """The tokens expected of a chain, less what verifying it costs."""
         return sum(max(self.hit_rate**depth - least_chance, 0.0) for depth in range(1, length + 1))
 
-    def add(self, probability: float, is_hit: bool) -> None:
-        self._tries = self._tries * self.DECAY + 1
-        self._hits = self._hits * self.DECAY + is_hit
-        self._foretold = self._foretold * self.DECAY + max(probability, 1e-3)
+    def add(self, probability: float, is_hit: bool, is_wild: bool) -> None:
+        """A guess `is_wild` if the token was not among its choices at all."""
+        lost = self._hoped / 2 if is_wild else 0.0
+        self._hoped, lost_hits = (self._hoped - lost) * self.DECAY, lost * self._hoped_rate
+        self._tries = (self._tries - lost) * self.DECAY + 1
+        self._hits = (self._hits - lost_hits) * self.DECAY + is_hit
+        self._foretold = (self._foretold - lost_hits) * self.DECAY + max(probability, 1e-3)
