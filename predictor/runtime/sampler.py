@@ -250,8 +250,10 @@ def _keys(seed: int, positions: Sequence[int], skipped: int, stream: int) -> dic
     """
     if not stream:
         return {position: noise_key(seed, position) for position in set(positions[skipped:])}
-    keys = {position: step_key(seed, positions[0], position, -stream) for position in positions[skipped:]}
-    if not skipped:  # a drafter catches up: it meets its last step again, and its last row opens the next
+    # A drafter that catches up meets its last step again from the second row on, and then opens the next.
+    first = positions[0] if skipped else max(positions[0] - 1, 0)
+    keys = {position: step_key(seed, first, position, -stream) for position in positions[skipped:]}
+    if not skipped:
         keys[positions[-1]] = step_key(seed, positions[-1], positions[-1], -stream)
     return keys
 
