@@ -112,8 +112,8 @@ def test_a_plug_in_takes_any_option_and_need_not_state_chances(bench):
 
 
 def test_sides_share_one_draft_model(bench, coin, monkeypatch):
-    loads, load = [], strategies.load_draft_model
-    monkeypatch.setattr(strategies, "load_draft_model", lambda *given: loads.append(1) or load(*given))
+    loads, load = [], strategies.load_drafter
+    monkeypatch.setattr(strategies, "load_drafter", lambda *given: loads.append(1) or load(*given))
     sweeps = ["speculate_method=draft_model,inference_with_reference", "speculate_max_draft_token_num=1,2,3"]
     outcome = bench(
         "--draft_model_name_or_path", coin, "--speculate_draft_policy", "fixed", "--sweep", *sweeps

@@ -60,7 +60,8 @@ def every_matrix(model):
 @pytest.mark.parametrize("name", FIRSTS)
 def test_an_adapter_on_every_matrix_gives_the_logits_of_peft(variant, tmp_path, name):
     base, model = variant(name), load_reference(variant(name))
-    without, matrices = theirs(model), sum(own.ndim > 1 and len(own) > 1 for own in model.parameters())
+    taps = sum(isinstance(own, torch.nn.Conv1d) for own in model.modules())  # which are no matrices
+    without, matrices = theirs(model), sum(own.ndim > 1 and len(own) > 1 for own in model.parameters()) - taps
     adapted = train(model, **every_matrix(model))
     adapted.save_pretrained(tmp_path)
     assert sum("_A" in key for key in load_file(tmp_path / WEIGHTS)) >= matrices
