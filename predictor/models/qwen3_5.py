@@ -59,20 +59,21 @@ def delta_net(g: Graph, config: Config, layer: Weights, x: Value) -> Value:
     config.expect("output_gate_type", "silu", "swish")
     own, taps = layer["linear_attn"], config.size("linear_conv_kernel_dim", least=2, most=MOST_TAPS)
     values, channels = heads * dim, 2 * key_heads * key_dim + heads * dim
-    matrix = own.stacked(in_proj_qkv=channels, in_proj_z=values, in_proj_b=heads, in_proj_a=heads)
-    projected = g.linear(x, matrix, norm=norm(config, layer["input_layernorm"]))
-    qkv = g.columns(projected, range(channels))
+    before = norm(config, layer["input_layernorm"])
+    # Three products, since GGUF files store them in different kinds, and no columns need be copied.
+    z = g.linear(x, own["in_proj_z"].matrix(values), norm=before)
+    beta_alpha = g.linear(x, own.stacked(in_proj_b=heads, in_proj_a=heads), norm=before)
+    qkv = g.linear(x, own["in_proj_qkv"].matrix(channels), norm=before)
     read = g.delta_rule(
         g.convolution(qkv, own["conv1d"].kernel(channels, taps), taps, silu=True),
-        g.columns(projected, range(channels + values, projected.width)),
+        beta_alpha,
         own["A_log"].vector(heads)._replace(is_logarithm=True, times=-1.0),
         own["dt_bias"].vector(heads),
         *(key_heads, key_dim, heads, dim),
         is_tiled=config.switch(qwen3_5_gguf.TILED),
     )
     normed = g.norm(read, own["norm"].rms_norm(config.norm_eps)._replace(repeats=heads), size=dim)
-    gate = g.silu(g.columns(projected, range(channels, channels + values)))
-    return g.linear(g.multiply(normed, gate), own["out_proj"].matrix(x.width), add=x)
+    return g.linear(g.multiply(normed, g.silu(z)), own["out_proj"].matrix(x.width), add=x)
 
 
 def feed_forward(g: Graph, config: Config, layer: Weights, x: Value) -> Value:

@@ -73,6 +73,8 @@ class Product {
         weight_(job.weight),
         layout_(LayoutOf(job.weight.format)),
         parts_(weight_.groups * layout_.parts),
+        panel_bytes_(weight_.PanelBytes()),
+        field_bytes_(weight_.Codes(0, 0) - weight_.data),
         read_scales_(ScaleReader(weight_.format)) {
     static thread_local Scratch inputs, totals;
     prepared_ = inputs.Get<Inputs>(static_cast<size_t>(job.rows) * weight_.groups);
@@ -110,15 +112,16 @@ class Product {
   void Multiply(const ExpertRun& run, int panel) const {
     const Tiles tiles(kFormat, run.rows, kMostRows);
     const int stored = run.expert * weight_.panels + panel;
+    const uint8_t* start = weight_.data + stored * panel_bytes_;
     const bool is_one_sweep = tiles.count == 1 && TileVectors(kFormat, run.rows) == kPanelVectors;
-    const size_t lead = is_one_sweep ? kPrefetchBytes : weight_.PanelBytes();
-    Prefetcher ahead{reinterpret_cast<uintptr_t>(weight_.Panel(stored)) + lead, 64};
-    PanelView view{weight_.Codes(stored, 0), weight_.groups, nullptr, nullptr, nullptr, levels_};
+    const size_t lead = is_one_sweep ? kPrefetchBytes : panel_bytes_;
+    Prefetcher ahead{reinterpret_cast<uintptr_t>(start) + lead, 64};
+    PanelView view{start + field_bytes_, weight_.groups, nullptr, nullptr, nullptr, levels_};
     Reading reading = Reading::kPlain;
     static thread_local Scratch scratch;
     if constexpr (IsInteger(kFormat)) {
       float* scales = scratch.Get<float>(2 * static_cast<size_t>(parts_) * kPanel);
-      read_scales_(weight_.Panel(stored), weight_.groups, layout_.Centre(), scales, ahead);
+      read_scales_(start, weight_.groups, layout_.Centre(), scales, ahead);
       view.scales = scales;
     } else if (weight_.is_compact) {
       view.spill = weight_.Spill(stored, 0);
@@ -156,6 +159,7 @@ class Product {
   const Matrix& weight_;
   const Layout layout_;
   const int parts_;  // of a row
+  const size_t panel_bytes_, field_bytes_;
   const ReadScales read_scales_;
   Inputs* prepared_;
   float* totals_;

@@ -131,7 +131,7 @@ class SignProduct {
                  [&](int task) { Prepare(job_.Run(task % job_.run_count), task / job_.run_count); });
     // The more rows, the further off their tables are, and the more panels should share each reading.
     const int panels = CeilDiv(job_.outputs, OutputWidth(job_));
-    const int wanted = most_rows == 1 ? 1 : most_rows <= 16 ? 4 : kMostPanels;
+    const int wanted = most_rows <= 2 ? 1 : most_rows <= 4 ? 2 : most_rows <= 16 ? 4 : kMostPanels;
     const EvenRuns bands(panels, std::clamp(panels * job_.run_count / (4 * team.size()), 1, wanted));
     team.ForEach(job_.run_count * bands.count, [&](int task) {
       Multiply(job_.Run(task / bands.count), bands.Start(task % bands.count),
@@ -142,6 +142,10 @@ class SignProduct {
  private:
   static constexpr int kMostRows = Dots::kMostRows, kMostPanels = 8;
   using Sums = float[kMostRows][kPanel];
+
+  static constexpr int kScaleBytes = FieldBytes(Format::kInt1),
+                       kCodeBytes = kSignGroups * kStepBytes;  // of a span
+  static size_t PanelBytes(size_t spans) { return spans * (kScaleBytes + kCodeBytes); }
 
   // [tile][span][row of the tile]
   SignTables* TablesOf(size_t first_row) const { return tables_ + first_row * spans_; }
@@ -163,15 +167,18 @@ class SignProduct {
   void Multiply(const ExpertRun& run, int first_panel, int panels) const {
     const EvenRuns tiles(run.rows, kMostRows);
     const Matrix& weight = job_.weight;
-    const uint8_t* band = weight.Panel(run.expert * weight.panels + first_panel);
+    const uint8_t* band = weight.data + (run.expert * weight.panels + first_panel) * PanelBytes(spans_);
     // The next band arrives during all of this one's tiles.
     Prefetcher ahead{reinterpret_cast<uintptr_t>(band) +
-                         (panels > 1 || tiles.count > 1 ? panels * weight.PanelBytes() : kPrefetchBytes),
+                         (panels > 1 || tiles.count > 1 ? panels * PanelBytes(spans_) : kPrefetchBytes),
                      CeilDiv(64, tiles.count)};
     for (int tile = 0; tile < tiles.count; ++tile) {
       const int first = run.first_row + tiles.Start(tile), rows = tiles.Length(tile);
       alignas(64) Sums sums[kMostPanels];
-      for (int panel = 0; panel < panels; ++panel) std::memset(sums[panel], 0, rows * sizeof(sums[0][0]));
+      for (int r = 0; r < rows; ++r) {  // another core may have had them last
+        for (int i = 0; i < panels * OutputWidth(job_); i += 16)
+          __builtin_prefetch(OutputsAt(job_, first + r, first_panel) + i, 1);
+      }
       WithCount<kMostRows>(rows, [&](auto count) {
         MultiplyBand<decltype(count)::value>(band, panels, spans_, TablesOf(first), ahead, sums);
       });
@@ -184,11 +191,15 @@ class SignProduct {
   static __attribute__((noinline)) void MultiplyBand(const uint8_t* band, int panels, size_t spans,
                                                      const SignTables* tables, Prefetcher& prefetcher,
                                                      Sums* sums) {
-    constexpr int kScaleBytes = FieldBytes(Format::kInt1), kCodeBytes = kSignGroups * kStepBytes;
+    for (int panel = 0; panel < panels; ++panel) {
+      PREDICTOR_UNROLL
+      for (int i = 0; i < kRows * kPanelVectors; ++i)
+        Store(sums[panel][i / kPanelVectors] + i % kPanelVectors * kLanes, Floats{});
+    }
     Prefetcher ahead = prefetcher;
     for (size_t span = 0; span < spans; ++span, tables += kRows) {
       for (int panel = 0; panel < panels; ++panel) {
-        const uint8_t* fields = band + panel * spans * (kScaleBytes + kCodeBytes);
+        const uint8_t* fields = band + panel * PanelBytes(spans);
         const uint8_t* codes = fields + spans * kScaleBytes + span * kCodeBytes;
         ahead.Lines((kScaleBytes + kCodeBytes) / 64);
         Ints dots[kRows][kPanelVectors];
