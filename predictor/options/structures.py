@@ -83,28 +83,30 @@ class Tools:
             raise ValueError
         functions: dict[str, dict[str, Any]] = {}
         for index, tool in enumerate(listed):
-            function = _function(f"item {index}", tool)
+            function = _function(index, tool)
             if functions.setdefault(function["name"], function) is not function:
                 raise Flaw(f"has two functions named {function['name']}; rename one")
         return tuple({"type": "function", "function": function} for function in functions.values())
 
 
-def _function(place: str, tool: object) -> dict[str, Any]:
+def _function(index: int, tool: object) -> dict[str, Any]:
+    """Errors name a function, since some routes drop other tools from the list, which shifts its index."""
     if not isinstance(tool, dict) or tool.get("type", "function") != "function":
-        raise Flaw(f'{place} is not a function; give {{"type": "function", "function": {{"name": ...}}}}')
+        raise Flaw(f'item {index} is not a function; give {{"type": "function", "function": {{"name": ...}}}}')
     given = tool.get("function", {key: value for key, value in tool.items() if key != "type"})
     function = {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else {}
-    if not (isinstance(function.get("name"), str) and re.fullmatch(TOOL_NAME, function["name"])):
-        raise Flaw(f"{place} has no usable name; give 1 to 128 letters, digits or _.:-")
+    if not (isinstance(name := function.get("name"), str) and re.fullmatch(TOOL_NAME, name)):
+        fault = "without a name" if name is None else f"named {name!r:.150}"
+        raise Flaw(f"has a function {fault}; name it with 1 to 128 letters, digits or _.:-")
     for key, kind, noun in (
         ("description", str, "a string"),
         ("parameters", dict, "a JSON schema"),
         ("strict", bool, "true or false"),
     ):
         if not isinstance(function.get(key, kind()), kind):
-            raise Flaw(f"{place} has a wrong {key}; give {noun}")
+            raise Flaw(f"({name}) has a wrong {key}; give {noun}")
     if function.get("parameters", {}).get("type", "object") != "object":
-        raise Flaw(f"{place} has parameters that are not of type object; wrap them in one")
+        raise Flaw(f"({name}) has parameters that are not of type object; wrap them in one")
     return function
 
 

@@ -294,10 +294,11 @@ def test_a_last_message_of_the_assistant_is_continued(family):
     ("settings", "complaint"),
     [
         ({"tools": [{"type": "web_search"}]}, "item 0 is not a function"),
-        ({"tools": [{"name": "a b"}]}, "no usable name"),
+        ({"tools": [{"name": "a b"}]}, "has a function named 'a b'; name it with"),
+        ({"tools": [{"description": "a"}]}, "has a function without a name"),
         ({"tools": [{"name": "a"}, {"name": "a"}]}, "two functions named a"),
-        ({"tools": [{"name": "a", "strict": "yes"}]}, "wrong strict"),
-        ({"tools": [{"name": "a", "parameters": {"type": "string"}}]}, "not of type object"),
+        ({"tools": [{"name": "a", "strict": "yes"}]}, r"tools \(a\) has a wrong strict"),
+        ({"tools": [{"name": "a", "parameters": {"type": "string"}}]}, r"\(a\) has parameters that"),
         ({"tool_choice": "required"}, "no tools"),
         ({"tools": TOOLS, "tool_choice": "wether"}, "'wether', which is not among"),
         (
