@@ -43,7 +43,7 @@ LLAMA = CallFormat(("<|python_tag|>",), _NAME, '", "parameters": ', None, "}", n
 GRANITE = CallFormat(("<|tool_call|>", _OPEN), f"[{_NAME}", _ARGUMENTS, f"}}, {_NAME}", "}]")
 MISTRAL = GRANITE._replace(openers=("[TOOL_CALLS]",), needs_short_ids=True)
 MISTRAL_ARGS = CallFormat(("[TOOL_CALLS]",), "", "[ARGS]", "[TOOL_CALLS]", "", needs_short_ids=True)
-# Its models prefer Python's calls inside these markers, and are trained on JSON too.
+# Its models prefer Python's calls inside these markers, and write JSON if asked to.
 LFM2 = GRANITE._replace(openers=(_LFM2_OPEN,), after=f"}}]{_LFM2_CLOSE}")
 # SmolLM2's. Any model whose template has no tools is asked for it in the system prompt.
 DESCRIBED = GRANITE._replace(openers=(_OPEN,), after=f"}}]{_CLOSE}", no_call=f"[]{_CLOSE}")

@@ -146,6 +146,15 @@ def test_a_forced_call_fits_its_schema_on_a_random_model(family, name, choice):
     assert answers(results) == answers(plain)
 
 
+def test_lfm2_is_held_to_json_where_it_would_write_a_call_in_python(family):
+    written = '<|tool_call_start|>[pick(colour="red", n=2)]<|tool_call_end|>'
+    tool = BOUNDED[0]["function"] | {"strict": True}
+    (result,) = family("lfm2").generate([say(written)], tools=[tool], parallel_tool_calls=False)
+    ((called, arguments),) = calls_of(result)
+    assert (called, result.text, result.finish_reason) == ("pick", "", "stop")
+    jsonschema.validate(arguments, tool["parameters"])
+
+
 @pytest.mark.parametrize(("strict", "is_kept"), [(False, True), (True, False)])
 def test_only_a_strict_call_is_held_to_its_schema_when_it_is_free(family, strict, is_kept):
     tools = [{"name": "weather", "strict": strict, "parameters": BOUNDED[0]["function"]["parameters"]}]
