@@ -13,12 +13,7 @@ from predictor.ops import program as code
 from predictor.ops.formats import LAYOUTS, Layout
 from predictor.ops.framework import paddle, share
 from predictor.ops.operands import GATE_RUN, LowRank, Matrix, Tensor
-from predictor.ops.plain_rounding import (
-    round_activations,
-    round_activations_for_signs,
-    round_activations_in_sets,
-    round_for_cache,
-)
+from predictor.ops.plain_rounding import round_activations, round_activations_for_signs, round_for_cache
 
 _FUNCTIONS: dict[int, Callable[..., Tensor]] = {
     code.ADD: operator.add,
@@ -92,17 +87,16 @@ class Interpreter:
 
     def product(self, x: Tensor, own: code.Linear) -> Tensor:
         def multiply(x: Tensor, matrix: Matrix) -> Tensor:
-            layout = LAYOUTS[matrix.format]
-            if layout.is_integer:
-                x = round_activations_for_signs(x) if layout.bits == 1 else self.rounded(x, layout)
-            return paddle.matmul(x, matrix.data, transpose_y=True)
+            return paddle.matmul(self.rounded(x, LAYOUTS[matrix.format]), matrix.data, transpose_y=True)
 
         out = multiply(x, own.matrix)
         return out + multiply(multiply(x, own.adapter.down), own.adapter.up) if own.adapter else out
 
     def rounded(self, x: Tensor, layout: Layout) -> Tensor:
-        """What integer weights of several bits are multiplied by."""
-        return round_activations(x)
+        """What weights of this layout are multiplied by."""
+        if not layout.is_integer:
+            return x
+        return round_activations_for_signs(x) if layout.bits == 1 else round_activations(x)
 
     def experts(self, own: code.Experts, x: Tensor, logits: Tensor, add: Tensor | None = None) -> Tensor:
         count, chances = own.logits.width, paddle.nn.functional.softmax(logits)
@@ -201,11 +195,6 @@ class Interpreter:
             attended = paddle.matmul(paddle.nn.functional.softmax(scores), values)
             outputs.append(attended.transpose([2, 0, 1, 3]).reshape([len(members), -1]))
         return paddle.concat(outputs)
-
-
-class Avx2Interpreter(Interpreter):
-    def rounded(self, x: Tensor, layout: Layout) -> Tensor:
-        return round_activations_in_sets(x, layout)
 
 
 def _values_of(instruction: code.Instruction) -> list[code.Value]:

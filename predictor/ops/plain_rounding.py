@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from predictor.ops.formats import LAYOUTS, Layout
+from predictor.ops.formats import LAYOUTS
 from predictor.ops.framework import paddle, share
 from predictor.ops.operands import GROUP, Tensor, round_up
 
@@ -61,20 +61,6 @@ def round_activations_for_signs(x: Tensor) -> Tensor:
     quads = x.reshape([x.shape[0], -1, LAYOUTS["int1"].block // 4, 4])
     scale = quads.abs().sum(-1, keepdim=True).max(2, keepdim=True) / 253
     return ((quads * _reciprocal(scale)).round() * scale).flatten(1)
-
-
-def round_activations_in_sets(x: Tensor, layout: Layout) -> Tensor:
-    """As the avx2 kernels do, for such weights: custom_ops/cpu/kernels/dots_narrow.h."""
-    bits = 8 if layout.has_table else layout.bits
-    run = 4 if bits == 8 or layout.scale_run == 16 else 8
-    sets = _groups(x).reshape([x.shape[0], -1, run, 2, 2])  # a set lies along axes 2 and 4
-    most, most_total = sets.abs().max([2, 4], keepdim=True), 32767 // 2 ** (bits - 1) - run
-    unit = most.max([1, 3], keepdim=True) * (max(2 * run / most_total, 1 / 127) / 16380)
-    if bits == 8:
-        most = most.maximum(sets.sum(4, keepdim=True).abs().max(2, keepdim=True))
-    steps = (sets.abs().sum([2, 4], keepdim=True) / most_total).maximum(most / 127)
-    scale = (steps * _reciprocal(unit) + 0.51).round() * unit
-    return ((sets * _reciprocal(scale)).round() * scale).reshape([x.shape[0], -1])[:, : x.shape[1]]
 
 
 def round_for_cache(heads: Tensor, dtype: str) -> Tensor:

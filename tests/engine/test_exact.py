@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from predictor.ops.loading import load_ops
 from predictor.ops.plain import PlainOps
-from predictor.ops.plain_program import Avx2Interpreter
+from tests.ops.avx2_twin import Avx2Interpreter
 from tests.internals import block_bytes, is_idle, poison_cache, record_passes
 from tests.scripted import PROMPTS, Oracle, TreeOracle, answers, load
 

@@ -1,7 +1,7 @@
 import pytest
 
 from predictor.ops.loading import instruction_sets, load_ops
-from predictor.ops.plain_program import Avx2Interpreter
+from tests.ops.avx2_twin import Avx2Interpreter
 
 
 def pytest_generate_tests(metafunc):
