@@ -26,6 +26,7 @@ from predictor.model_loader.loading import open_checkpoint
 from predictor.options.declaration import options_of
 from predictor.text.backend_parts import framer, sentencepiece_decoder
 from predictor.text.tokenizer import Tokenizer
+from tests.text.folders import tokenizer_in
 from tests.checkpoints.faults import refused
 from tests.checkpoints.paddlenlp_files import change_config, write_paddlenlp_model
 from tests.fuzzing import (
@@ -249,7 +250,7 @@ def test_a_gguf_file():
 
 
 def use_tokenizer(folder, template=None):
-    tokenizer = Tokenizer.from_folder(Path(folder), template)
+    tokenizer = tokenizer_in(Path(folder), template)
     ids = tokenizer.encode_prompt("héllo 12 <|end|>" if template == "none" else CONVERSATION, 60).token_ids
     return tokenizer.decode(ids), tokenizer.fingerprint(), tokenizer.template_fingerprint()
 
@@ -283,7 +284,7 @@ def test_an_older_tokenizer(kind):
     use = partial(use_tokenizer, folder, "none")
     settings = {"tokenizer_class": f"{kind}Tokenizer", "add_bos_token": True, "add_eos_token": True}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    size, token = len(Tokenizer.from_folder(folder).vocabulary()), {"content": "<|end|>", "lstrip": False}
+    size, token = len(tokenizer_in(folder).vocabulary()), {"content": "<|end|>", "lstrip": False}
     settings |= {
         "added_tokens_decoder": {size: token},
         "eos_token": token,

@@ -59,11 +59,6 @@ class Tokenizer:
         decoder = None if backend.decoder is None else json.loads(backend.decoder.__getstate__())
         self._token_bytes = TokenBytes(decoder, self._spelling, vocabulary.literal_ids)
 
-    @classmethod
-    def from_folder(cls, folder: Path, chat_template: str | None = None) -> "Tokenizer":
-        """`chat_template` is None for the tokenizer's own, "none" for no template, or a file or folder."""
-        return cls(read_tokenizer(Path(folder)), load_template(Path(folder), chat_template))
-
     @property
     def has_template(self) -> bool:
         return self._template is not None

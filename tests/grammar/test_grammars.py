@@ -12,6 +12,7 @@ from predictor.grammar.compiler import Compiler
 from predictor.grammar.definition import answer_grammar
 from predictor.grammar.drafts import fitted
 from predictor.text.tokenizer import Tokenizer
+from tests.text.folders import tokenizer_in
 from tests.scripted import load
 
 END = 256
@@ -19,7 +20,7 @@ END = 256
 
 @pytest.fixture(scope="module")
 def constrain(tiny_model):
-    compiler = Compiler(Tokenizer.from_folder(tiny_model), 260, ())
+    compiler = Compiler(tokenizer_in(tiny_model), 260, ())
     return lambda **settings: compiler.constraint([answer_grammar(GenerationSettings(**settings))], [END])
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from predictor.checkpoints.paddlenlp_package import import_paddlenlp
 from predictor.text.tokenizer import Tokenizer
+from tests.text.folders import tokenizer_in
 from tests.text.older_tokenizers import random_texts, write_merges, write_ranks, write_sentencepiece
 
 FRAGMENTS = {
@@ -29,7 +30,7 @@ def saved(tmp_path, name, change=lambda tokenizer: None, **options):
     tokenizer = tokenizer_class(*map(str, paths), **options)
     change(tokenizer)
     tokenizer.save_pretrained(str(tmp_path / "saved"))
-    return tokenizer_class.from_pretrained(str(tmp_path / "saved")), Tokenizer.from_folder(tmp_path / "saved")
+    return tokenizer_class.from_pretrained(str(tmp_path / "saved")), tokenizer_in(tmp_path / "saved")
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from predictor.checkpoints.paddlenlp import PaddleNLPWeights
 from predictor.checkpoints.safetensors import SafetensorsWeights
 from predictor.model_loader.loading import open_checkpoint
 from predictor.text.tokenizer import Tokenizer
+from tests.text.folders import tokenizer_in
 from tests.gguf_model import write_file
 from tests.tiny_model import write_tiny_model
 
@@ -76,6 +77,6 @@ def test_a_vocabulary_and_a_template(tmp_path, attempt):
     (tmp_path / "tokenizer.json").write_text(json.dumps({"model": model}))
     settings = {"eos_token": "é", "bos_token": "c", "chat_template": "a\r\nb"}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-    tokenizer = Tokenizer.from_folder(tmp_path)
+    tokenizer = tokenizer_in(tmp_path)
     assert tokenizer.fingerprint() == sha256(r'["\u00e9", "", "c"]')
     assert tokenizer.template_fingerprint() == sha256(r'["a\nb", {"bos_token": "c", "eos_token": "\u00e9"}]')

@@ -3,6 +3,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, processors
 
 from predictor.text.tokenizer import Tokenizer
+from tests.text.folders import tokenizer_in
 from tests.tiny_model import write_tiny_model
 
 PIECES = ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a", "ab", "▁▁", "好"]
@@ -42,7 +43,7 @@ def folder(tmp_path):
 
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
-    return Tokenizer.from_folder(write_tiny_model(tmp_path_factory.mktemp("tiny")))
+    return tokenizer_in(write_tiny_model(tmp_path_factory.mktemp("tiny")))
 
 
 @pytest.fixture
@@ -60,4 +61,4 @@ def both(request, tmp_path_factory):
         backend.save(str(path / "tokenizer.json"))
     else:
         write_piece_tokenizer(path, PIECE_DECODERS[request.param])
-    return Tokenizer.from_folder(path), tokenizers.Tokenizer.from_file(str(path / "tokenizer.json"))
+    return tokenizer_in(path), tokenizers.Tokenizer.from_file(str(path / "tokenizer.json"))

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from predictor.text.tokenizer import Tokenizer
+from tests.text.folders import tokenizer_in
 from tests.checkpoints.faults import refused
 from tests.text.test_tokenizer import chat, edit_settings
 
@@ -15,7 +16,7 @@ FRAGMENTS = {
 
 
 def rendered(folder, prompt, chat_template=None):
-    tokenizer = Tokenizer.from_folder(folder, chat_template and str(chat_template))
+    tokenizer = tokenizer_in(folder, chat_template and str(chat_template))
     return tokenizer.decode(tokenizer.encode_prompt(prompt).token_ids)
 
 
@@ -52,7 +53,7 @@ def test_templates_render_as_in_transformers(folder, template):
     messages = chat("<好> & 'x'", "{{ 7 * 7 }}", "last")
     theirs = AutoTokenizer.from_pretrained(folder)
     expected = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    assert Tokenizer.from_folder(folder).encode_prompt(messages).token_ids == expected
+    assert tokenizer_in(folder).encode_prompt(messages).token_ids == expected
 
 
 @pytest.mark.parametrize(

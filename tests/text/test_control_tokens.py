@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import normalizers, pre_tokenizers
 
 from predictor.text.tokenizer import Tokenizer
+from tests.text.folders import tokenizer_in
 from tests.text.older_tokenizers import write_merges, write_sentencepiece
 from tests.text.test_tokenizer import chat, edit_settings
 
@@ -62,7 +63,7 @@ def test_each_whole_message_is_a_boundary_also_after_a_cut(tokenizer):
 def test_no_field_or_filter_lets_a_control_token_through(folder, body, expected):
     edit_settings(folder, chat_template="{% for m in messages %}" + body + "{% endfor %}")
     first = {"role": "user", "content": "<|e ", "name": "<|end|>", "parts": [{"<|end|>": "<|end|>"}]}
-    encoded = Tokenizer.from_folder(folder).encode_prompt([first, *chat("nd|>x")])
+    encoded = tokenizer_in(folder).encode_prompt([first, *chat("nd|>x")])
     assert (encoded.token_ids, encoded.boundaries) == ([*expected.encode()], ())
 
 
@@ -76,7 +77,7 @@ def test_the_control_tokens_are_those_of_transformers(folder, listed):
     messages = chat("a<User>b<b>\n\n<|pad|>")
     theirs = AutoTokenizer.from_pretrained(folder)
     expected = theirs.apply_chat_template(messages, sanitize_control_tokens=True, return_dict=False)
-    assert Tokenizer.from_folder(folder).encode_prompt(messages).token_ids == expected
+    assert tokenizer_in(folder).encode_prompt(messages).token_ids == expected
 
 
 def test_a_spelling_that_is_normalized_to_a_control_token_stays_text(folder):
@@ -85,7 +86,7 @@ def test_a_spelling_that_is_normalized_to_a_control_token_stays_text(folder):
         backend.add_tokens([tokenizers.AddedToken("<x>", special=True, normalized=True)])
 
     assert change_backend(folder, change).encode("＜x＞").ids == [260]
-    assert bytes(Tokenizer.from_folder(folder).encode_prompt("＜x＞").token_ids[6:9]) == b"<x>"
+    assert bytes(tokenizer_in(folder).encode_prompt("＜x＞").token_ids[6:9]) == b"<x>"
 
 
 def test_the_text_is_merged_as_any_other(tmp_path):
@@ -93,9 +94,9 @@ def test_the_text_is_merged_as_any_other(tmp_path):
     template = "<|endoftext|> the {{ messages[0].content }}<|endoftext|>"
     (tmp_path / "tokenizer_config.json").write_text("{}")
     edit_settings(tmp_path, tokenizer_class="GPT2Tokenizer", chat_template=template)
-    ours, text = Tokenizer.from_folder(tmp_path), "river <|endoftext|>. the river"
+    ours, text = tokenizer_in(tmp_path), "river <|endoftext|>. the river"
     edit_settings(tmp_path, split_special_tokens=True)
-    plain = Tokenizer.from_folder(tmp_path).encode(f" the {text}")
+    plain = tokenizer_in(tmp_path).encode(f" the {text}")
     assert ours.encode_prompt(text).token_ids == [*ours.end_token_ids, *plain, *ours.end_token_ids]
 
 
@@ -106,7 +107,7 @@ def test_only_the_very_start_gets_a_space_where_the_tokenizer_says_so(piece_fold
 
     change_backend(piece_folder, change)
     (piece_folder / "chat_template.jinja").write_text("a<s>{{ messages[0].content }}</s>")
-    ids = Tokenizer.from_folder(piece_folder).encode_prompt("a</s>ab").token_ids
+    ids = tokenizer_in(piece_folder).encode_prompt("a</s>ab").token_ids
     assert ids == [262, 257, 260, *b"</s>", 263, 258]
 
 
@@ -116,7 +117,7 @@ def test_sentencepiece_reaches_no_control_token_from_its_own_pieces(tmp_path):
     own = {"tokenizer_class": "LlamaTokenizer", "additional_special_tokens": ["<turn>"]}
     own["chat_template"] = "<s>{{ messages[0].content }}<turn>"
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(own))
-    tokenizer, text = Tokenizer.from_folder(tmp_path), "the </s> river<turn> the"
+    tokenizer, text = tokenizer_in(tmp_path), "the </s> river<turn> the"
     encoded = tokenizer.encode_prompt(text)
     assert tokenizer.decode(encoded.token_ids) == text
     assert encoded.boundaries == (len(encoded.token_ids),)

@@ -8,6 +8,7 @@ from predictor.text import tokenizer as tokenizer_module
 from predictor.text.loading import load_tokenizer
 from predictor.text.prompt import PromptTooLong
 from predictor.text.tokenizer import Tokenizer
+from tests.text.folders import tokenizer_in
 from tests.checkpoints.faults import refused
 from tests.text.test_tokenizer import chat, edit_settings
 
@@ -84,13 +85,13 @@ def test_a_template_that_would_hang_on_one_prompt_refuses_that_prompt(folder, mo
 def test_a_long_template_is_refused(folder):
     edit_settings(folder, chat_template=SHOWN * 6000)
     with refused("has over 131072 characters"):
-        Tokenizer.from_folder(folder)
+        tokenizer_in(folder)
 
 
 def test_the_limits_grow_with_the_conversation(folder):
     gathering = "{% set ns = namespace(v='') %}{% for m in messages %}{% set ns.v = ns.v + m.content %}"
     edit_settings(folder, chat_template=gathering + "{% endfor %}{{ ns.v[-8:] }}")
-    assert Tokenizer.from_folder(folder).encode_prompt(chat(*["abcdefgh" * 1000] * 301)).token_ids == [
+    assert tokenizer_in(folder).encode_prompt(chat(*["abcdefgh" * 1000] * 301)).token_ids == [
         *b"abcdefgh"
     ]
 
@@ -120,7 +121,7 @@ PROMPTS = {
 
 @pytest.mark.parametrize("kind", PROMPTS)
 def test_a_huge_prompt_is_cut_or_refused_without_being_tokenized_whole(folder, tokenized, kind):
-    tokenizer = Tokenizer.from_folder(folder, "none" if kind == "bare" else None)
+    tokenizer = tokenizer_in(folder, "none" if kind == "bare" else None)
     expected = tokenizer.encode_prompt(PROMPTS[kind](HUGE[-1600:]), 64)
     assert tokenizer.encode_prompt(PROMPTS[kind](HUGE), 64, context=512) == expected
     for src_length in (None, 10**9):
@@ -138,5 +139,5 @@ def test_a_huge_system_message_is_refused(tokenizer, tokenized):
 
 def test_a_long_text_of_few_tokens_still_fits(folder):
     edit_settings(folder, added_tokens_decoder={"260": {"content": "=" * 64}})
-    encoded = Tokenizer.from_folder(folder).encode_prompt("=" * 64_000, 1018, context=1019)
+    encoded = tokenizer_in(folder).encode_prompt("=" * 64_000, 1018, context=1019)
     assert (len(encoded.token_ids), encoded.was_cut) == (1018, False)

@@ -7,6 +7,7 @@ from tokenizers import decoders
 
 from predictor.text.stream import TextStream
 from predictor.text.tokenizer import Tokenizer
+from tests.text.folders import tokenizer_in
 from tests.checkpoints.faults import refused
 from tests.text.conftest import write_piece_tokenizer
 
@@ -37,14 +38,14 @@ def test_invalid_bytes_decode_as_in_the_library(both, ids):
 
 
 def test_a_text_that_continues_a_prompt_keeps_its_first_space(piece_folder):
-    tokenizer = Tokenizer.from_folder(piece_folder)
+    tokenizer = tokenizer_in(piece_folder)
     first = tokenizer.encode("a")[0]
     alone, continued = (TextStream(tokenizer, continues=choice).push(first) for choice in (False, True))
     assert continued == " " + alone
 
 
 def test_an_invalid_fallback_byte_leaves_its_neighbours_alone(piece_folder):
-    assert Tokenizer.from_folder(piece_folder).decode([*"😀\n".encode(), 0xF0]) == "😀\n\ufffd"
+    assert tokenizer_in(piece_folder).decode([*"😀\n".encode(), 0xF0]) == "😀\n\ufffd"
 
 
 @quick
@@ -101,4 +102,4 @@ def test_an_empty_stop_string_is_refused(tokenizer):
 
 def test_an_unknown_decoder_is_refused_by_name(tmp_path):
     with refused("WordPiece decoder"):
-        Tokenizer.from_folder(write_piece_tokenizer(tmp_path, [decoders.WordPiece()]))
+        tokenizer_in(write_piece_tokenizer(tmp_path, [decoders.WordPiece()]))

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from predictor.model_loader.loading import open_checkpoint
 from predictor.text.tokenizer import Tokenizer
+from tests.text.folders import tokenizer_in
 from tests.checkpoints.faults import refused
 
 FRAME = 18  # tokens that the tiny model's template puts around one message from the user
@@ -28,7 +29,7 @@ def test_a_real_tokenizer_agrees_with_transformers():
     from transformers import AutoTokenizer
 
     folder = open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct").folder
-    ours, theirs = Tokenizer.from_folder(folder), AutoTokenizer.from_pretrained(folder)
+    ours, theirs = tokenizer_in(folder), AutoTokenizer.from_pretrained(folder)
     text = "def f(x):\r\n\treturn  x , 12345 # 你好 👩‍👩‍👧 {{ 1 + 1 }}"
     for messages in (chat(text), chat("a", "b", text, system="Be<|im_end|> brief.")):
         expected = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
@@ -52,12 +53,12 @@ def test_a_string_is_one_message_from_the_user(tokenizer):
 
 
 def test_special_tokens_are_added_only_without_a_template(piece_folder):
-    bare = Tokenizer.from_folder(piece_folder)
+    bare = tokenizer_in(piece_folder)
     assert bare.encode_prompt("a").token_ids == [257, 262]
     assert bare.encode("a") == [262]
     assert bare.end_token_ids == frozenset()
     (piece_folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
-    assert Tokenizer.from_folder(piece_folder).encode_prompt("a").token_ids == [262]
+    assert tokenizer_in(piece_folder).encode_prompt("a").token_ids == [262]
 
 
 def test_stored_truncation_and_padding_are_ignored(folder):
@@ -65,7 +66,7 @@ def test_stored_truncation_and_padding_are_ignored(folder):
     backend.enable_truncation(2)
     backend.enable_padding(length=50)
     backend.save(str(folder / "tokenizer.json"))
-    assert Tokenizer.from_folder(folder).encode("hello") == [*b"hello"]
+    assert tokenizer_in(folder).encode("hello") == [*b"hello"]
 
 
 def test_special_tokens_and_padding_ids_give_no_text(tokenizer):
@@ -76,10 +77,10 @@ def test_tokens_named_outside_tokenizer_json_count(folder):
     from transformers import AutoTokenizer
 
     (folder / "special_tokens_map.json").write_text('{"eos_token": {"content": "<|endoftext|>"}}')
-    assert Tokenizer.from_folder(folder).end_token_ids == {AutoTokenizer.from_pretrained(folder).eos_token_id}
+    assert tokenizer_in(folder).end_token_ids == {AutoTokenizer.from_pretrained(folder).eos_token_id}
     added = {"261": {"content": "<b>", "special": False}, "260": {"content": "<a>", "special": True}}
     edit_settings(folder, added_tokens_decoder=added, eos_token="<a>")
-    ours, theirs = Tokenizer.from_folder(folder), AutoTokenizer.from_pretrained(folder)
+    ours, theirs = tokenizer_in(folder), AutoTokenizer.from_pretrained(folder)
     assert ours.end_token_ids == {theirs.eos_token_id} == {260}
     assert ours.encode("<a><b>") == theirs.encode("<a><b>") == [260, 261]
     assert ours.decode([260, 261]) == "<b>"
@@ -118,7 +119,7 @@ def test_every_file_and_key_counts_as_in_transformers(folder, contents):
     for name, content in contents.items():
         path = folder / f"{name}.json"
         path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | content))
-    ours, theirs = Tokenizer.from_folder(folder, "none"), AutoTokenizer.from_pretrained(folder)
+    ours, theirs = tokenizer_in(folder, "none"), AutoTokenizer.from_pretrained(folder)
     text = "x <a> <b> <c> z <|end|> y"
     ids = theirs.encode(text)
     assert ours.encode_prompt(text).token_ids == ids
@@ -131,27 +132,27 @@ def test_the_tokenizer_s_class_names_the_tokens_left_out_as_in_transformers(fold
 
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
     expected = AutoTokenizer.from_pretrained(folder).eos_token_id
-    assert Tokenizer.from_folder(folder).end_token_ids == {expected} == {256}
+    assert tokenizer_in(folder).end_token_ids == {expected} == {256}
 
 
 def test_an_added_token_keeps_its_accents(folder):
     (folder / "added_tokens.json").write_text(json.dumps({"Málaga": 260}))
-    tokenizer = Tokenizer.from_folder(folder)
+    tokenizer = tokenizer_in(folder)
     assert (tokenizer.encode("Málaga"), tokenizer.decode([260])) == ([260], "Málaga")
 
 
 def test_a_field_that_is_null_is_absent(folder):
     edit_settings(folder, chat_template="{{ messages[0].name }}{{ messages[0].content }}")
     message = {"role": "user", "content": "a", "name": None}
-    assert Tokenizer.from_folder(folder).encode_prompt([message]).token_ids == [*b"a"]
+    assert tokenizer_in(folder).encode_prompt([message]).token_ids == [*b"a"]
 
 
 def test_fingerprints_tell_vocabulary_and_template_apart(tokenizer, folder, piece_folder):
-    bare = Tokenizer.from_folder(folder, "none")
-    assert tokenizer.fingerprint() == bare.fingerprint() != Tokenizer.from_folder(piece_folder).fingerprint()
-    assert tokenizer.template_fingerprint() == Tokenizer.from_folder(folder).template_fingerprint()
+    bare = tokenizer_in(folder, "none")
+    assert tokenizer.fingerprint() == bare.fingerprint() != tokenizer_in(piece_folder).fingerprint()
+    assert tokenizer.template_fingerprint() == tokenizer_in(folder).template_fingerprint()
     edit_settings(folder, chat_template="{{ messages }}")
-    assert len({t.template_fingerprint() for t in (tokenizer, bare, Tokenizer.from_folder(folder))}) == 3
+    assert len({t.template_fingerprint() for t in (tokenizer, bare, tokenizer_in(folder))}) == 3
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=60)
@@ -177,7 +178,7 @@ def test_a_last_turn_of_several_messages_is_cut_from_its_start(tokenizer):
 
 
 def test_without_a_template_the_start_token_survives_a_cut(piece_folder):
-    tokenizer = Tokenizer.from_folder(piece_folder)
+    tokenizer = tokenizer_in(piece_folder)
     encoded = tokenizer.encode_prompt("a b好", 3)
     assert (encoded.token_ids, encoded.was_cut) == ([257, 261, 265], True)
     with refused("src_length is 0"):
@@ -210,7 +211,7 @@ def test_a_malformed_prompt_is_refused(tokenizer, prompt, pattern):
 
 
 def test_without_a_template_an_empty_prompt_and_a_conversation_are_refused(folder):
-    tokenizer = Tokenizer.from_folder(folder, "none")
+    tokenizer = tokenizer_in(folder, "none")
     with refused("prompt is empty"):
         tokenizer.encode_prompt("")
     with refused("needs a chat template"):
@@ -228,4 +229,4 @@ def test_without_a_template_an_empty_prompt_and_a_conversation_are_refused(folde
 def test_a_damaged_tokenizer_is_refused(folder, name, content, pattern):
     (folder / name).write_text(content)
     with refused(pattern):
-        Tokenizer.from_folder(folder)
+        tokenizer_in(folder)

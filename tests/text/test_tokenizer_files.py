@@ -7,13 +7,14 @@ import sys
 import pytest
 
 from predictor.text.tokenizer import Tokenizer
+from tests.text.folders import tokenizer_in
 from tests.checkpoints.faults import refused
 from tests.text.older_tokenizers import TEXTS, random_texts, write_merges, write_ranks, write_sentencepiece
 
 
 def load(folder, **settings):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    return Tokenizer.from_folder(folder)
+    return tokenizer_in(folder)
 
 
 def pieces(tokenizer, text):
@@ -140,7 +141,7 @@ def test_a_sentencepiece_model_that_cannot_be_used(tmp_path, sentencepiece, monk
             load(tmp_path, tokenizer_class="LlamaTokenizer")
     monkeypatch.setitem(sys.modules, "sentencepiece", None)
     with refused("pip install .*sentencepiece"):
-        Tokenizer.from_folder(tmp_path)
+        tokenizer_in(tmp_path)
 
 
 @pytest.mark.parametrize(
