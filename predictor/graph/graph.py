@@ -265,7 +265,7 @@ class Graph:
         ]
 
     def split(
-        self, format_of: Callable[[Joined, str], Hashable], orders: Mapping[str, tuple[int, ...]] = {}
+        self, format_of: Callable[[str], Hashable], orders: Mapping[str, tuple[int, ...]] = {}
     ) -> "Graph":
         """The same network, with a product for each run of a matrix's modules that have one format and order.
 
@@ -277,7 +277,7 @@ class Graph:
             own = code.with_values(own, lambda value: values[value.place])
             matrix: Any = own.matrix if isinstance(own, code.Linear) else None
             modules = matrix.modules if matrix else ()
-            formats = {module: (format_of(matrix, module), orders.get(module)) for module in modules}
+            formats = {module: (format_of(module), orders.get(module)) for module in modules}
             runs = [list(run) for _, run in groupby(formats, formats.get)]
             is_mixed = isinstance(own, code.Linear) and len(runs) > 1
             values.append(record_apart(add, own, runs) if is_mixed else add(own))  # type: ignore[arg-type]

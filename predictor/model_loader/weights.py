@@ -67,7 +67,7 @@ def load_graph(
         asked = None
     orders = {} if asked else _sort_inputs(in_layers, parts)
     graph = graph.split(
-        lambda _, module: module in shared or storage.choose_format([parts[f"{module}.weight"].kind], asked),
+        lambda module: module in shared or storage.choose_format([parts[f"{module}.weight"].kind], asked),
         orders,
     )
     unshared = [own for own in (*graph.products, *graph.tables) if own.name not in shared]

@@ -74,7 +74,7 @@ def load(floats, monkeypatch):
         source = BlockSource(floats.weights, kind, others or {})
         model = Decoder(replace(floats, weights=source), load_ops(1), **options)
         asked, errors = options.get("dtype") or options.get("quant_type"), {}
-        graph = record(floats.config).graph.split(lambda _, name: asked or source.dtype(f"{name}.weight"))
+        graph = record(floats.config).graph.split(lambda name: asked or source.dtype(f"{name}.weight"))
         held = [*(product.matrix for product in model.products), model.embedding]
         for matrix, joined in zip(held, [*graph.products, *graph.tables], strict=True):
             rows = model.ops.embed(range(matrix.outputs), matrix).numpy()

@@ -33,10 +33,9 @@ class Eagle3File(GgufFile):
 
     def config(self) -> dict[str, Any]:
         settings = GgufSettings(self, ARCHITECTURE)
-        depths = settings.require("target_layers")
         own = usual_config(settings) | {
             "architectures": ["LlamaForCausalLMEagle3"],
-            "eagle_aux_hidden_state_layer_ids": depths.tolist() if isinstance(depths, np.ndarray) else depths,
+            "eagle_aux_hidden_state_layer_ids": settings.require("target_layers"),
         }
         own |= {
             key: settings.take(key)

@@ -74,7 +74,7 @@ class GgufNaming:
         if joined := self.layout(config).joined.get(own):
             first, second, rows = joined
             pieces = {f"{layer}.{first}.{part}": slice(rows), f"{layer}.{second}.{part}": slice(rows, None)}
-        names = {self._tensor_of(piece): rows for piece, rows in pieces.items()}
+        names = {_translate_tensor(piece, self._modules): rows for piece, rows in pieces.items()}
         return {_as_mtp(name, config): rows for name, rows in names.items() if name}
 
     def stored_as(self, name: str) -> str:
@@ -84,9 +84,6 @@ class GgufNaming:
     def is_paired(self, stored: str) -> bool:
         """Of a tensor of the file."""
         return self.pairs_rows and stored.rpartition(".")[0].rpartition(".")[2] in _BEFORE_ROPE
-
-    def _tensor_of(self, stored: str) -> str | None:
-        return _translate_tensor(stored, self._modules)
 
     @cached_property
     def _modules(self) -> dict[str, str]:
