@@ -13,6 +13,7 @@ from predictor.arguments import REQUEST_OPTIONS
 from predictor.cli import bench, chat, main, serve
 from predictor.cli.flags import command_options
 from predictor.options.declaration import CheckedOptions, options_of
+from predictor.options.text_files import SUFFIX
 from predictor.server.app import create_app
 from predictor.server.arguments import ServerArgument
 from predictor.server.field_names import ALIASES
@@ -86,6 +87,8 @@ def surface():
             refused = ", ".join(sorted(REFUSED.get(command, ())))
             lines.append(f"command {command} takes every option" + (f" but {refused}" if refused else ""))
             options = {name: option for name, option in options.items() if option != shared.get(name)}
+            for name in REFUSED.get(command, ()):  # it is refused from a file too
+                options.pop(name + SUFFIX, None)
         lines += option_lines(f"command {command} --", options)
     lines += [f"exit {name} = {code}" for name, code in vars(main).items() if name.startswith("EXIT_")]
     source = "".join(
