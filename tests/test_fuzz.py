@@ -8,6 +8,7 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 import tokenizers
@@ -44,6 +45,7 @@ from tests.models.saved import save_with_transformers
 from tests.models.test_families import FIRSTS, IN_GGUF, MODELS
 from tests.published_heads.cases import CASES
 from tests.published_heads.folders import stored_files
+from tests.published_heads.layouts import GgufEagle3, gguf_qwen
 from tests.quantized.files import AWQ, FP8, GPTQ, compressed, write_pair
 from tests.text.older_tokenizers import write_merges, write_ranks, write_sentencepiece
 from tests.tiny_model import write_tiny_model
@@ -51,6 +53,10 @@ from tests.tiny_model import write_tiny_model
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on damaged weights
 
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+GGUF_VALUES = [
+    *(None, True, 0, 1, -1, 2, 3, 255, 2**24, 2**32 - 1, 0.5, 1e30, float("nan"), "", "a\nb"),
+    *([0], [-1], [1, 2, 2**31 - 1], [0.5], ["a"], [[0]]),
+]
 CONVERSATION = [{"role": role, "content": "héllo 12"} for role in ("system", "user", "assistant", "user")]
 
 
@@ -63,6 +69,26 @@ def in_a_copy_of_the_samples(tmp_path, monkeypatch):
 def answer(model, flags=""):
     words = f"--model_name_or_path {model} --prompt abab --max_length 3 --num_threads 1 --seed 0 {flags}"
     COMMANDS["predict"](["--speculate_method", "none", *words.split()])
+
+
+def fuzz_gguf(path, use, count):
+    """Changes a setting or a tensor, and leaves the file well formed. Most damage to bytes does not."""
+    reader = gguf.GGUFReader(path)
+    metadata = {key: own.contents() for key, own in reader.fields.items() if not key.startswith("GGUF.")}
+    tensors = {own.name: np.array(own.data) for own in reader.tensors}
+    keys = [key for key in metadata if not key.startswith(("general.", "tokenizer."))]
+
+    def damage(_, rng):
+        if rng.random() < 0.5:
+            changed = metadata | {rng.choice(keys): rng.choice(GGUF_VALUES)}, tensors
+        else:
+            own = tensors[name := rng.choice(sorted(tensors))]
+            shapes = [own.T.copy(), own.ravel(), own[None], own[:, None], own[:1], np.concatenate([own, own])]
+            others = [None, -own, own.astype(np.int32), own.astype(np.float16)]
+            changed = metadata, tensors | {name: rng.choice(shapes + others)}
+        return write_file(Path("damaged.gguf"), *changed).read_bytes()
+
+    fuzz(path, damage, use, count)
 
 
 def test_a_data_file():
@@ -137,6 +163,18 @@ def test_a_published_head(name):
     flags = f"--speculate_method draft_head --draft_model_name_or_path {head} --speculate_draft_policy fixed"
     fuzz(head / "config.json", damage_json, lambda: answer(target, flags), 15)
     fuzz(head / "model.safetensors", damage_safetensors, lambda: answer(target, flags), 5)
+
+
+def test_a_published_head_in_gguf():
+    target = stored_files("llama").write_with_tokenizer(Path("target"))
+    head = GgufEagle3(stored_files("eagle3"), stored_files("llama")).write(Path("eagle3"))
+    flags = f"--speculate_method draft_head --draft_model_name_or_path {head} --speculate_draft_policy fixed"
+    fuzz_gguf(head, lambda: answer(target, flags), 25)
+
+
+def test_a_gguf_model_with_its_own_head():
+    path = gguf_qwen(stored_files("qwen3_5"), Path("target"))
+    fuzz_gguf(path, lambda: answer(path, "--speculate_method mtp --speculate_draft_policy fixed"), 15)
 
 
 @pytest.mark.parametrize("target", ["qwen3_5", "ernie"])
