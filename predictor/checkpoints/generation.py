@@ -9,6 +9,7 @@ import numpy as np
 
 from predictor.arguments import MAX_TOKENS, REQUEST_OPTIONS
 from predictor.checkpoints import files
+from predictor.checkpoints.text_model import text_config
 from predictor.errors import PredictorError
 
 # These keys of generation_config.json are fields of GenerationSettings too.
@@ -29,9 +30,11 @@ _FOR_MINUS_ONE = {"top_k": 0, "penalty_window": MAX_TOKENS}  # other engines' wa
 
 
 def end_tokens(folder: Path) -> frozenset[int]:
-    """generation_config.json's, and config.json's only where that has none."""
+    """generation_config.json's, or else config.json's, or else those of the text model within it."""
     for path in (folder / files.GENERATION_CONFIG, folder / files.CONFIG):
-        value = files.read_optional_json(path).get("eos_token_id")
+        settings = files.read_optional_json(path)
+        if (value := settings.get("eos_token_id")) is None:
+            value = text_config(settings).get("eos_token_id")
         ids = [] if value is None else value if isinstance(value, list) else [value]
         if not all(type(token) is int for token in ids):
             raise PredictorError(

@@ -201,6 +201,16 @@ def test_a_multimodal_checkpoint_and_its_adapter_run_as_transformers_runs_them(
     assert_close(logits.ours(whole, tmp_path / "adapter"), logits.theirs(trained))
 
 
+@pytest.mark.parametrize("outer", [{}, {"eos_token_id": 9}])
+def test_a_multimodal_checkpoint_ends_at_its_text_model_s_token(variant, tmp_path, outer):
+    folder = shutil.copytree(variant("Qwen3.5"), tmp_path / "whole")
+    (folder / "generation_config.json").unlink()
+    config = {"model_type": "qwen3_5", "text_config": config_of(folder) | {"eos_token_id": 7}, **outer}
+    (folder / "config.json").write_text(json.dumps(config))
+    theirs = transformers.GenerationConfig.from_model_config(transformers.AutoConfig.from_pretrained(folder))
+    assert open_checkpoint(str(folder)).end_token_ids == {theirs.eos_token_id}
+
+
 @pytest.mark.parametrize("name", HYBRIDS)
 @pytest.mark.parametrize("kind", ["weight_only_int8", "Q8_0"])
 def test_eight_bits_cost_about_what_rounding_the_weights_costs_transformers(variant, tmp_path, name, kind):
