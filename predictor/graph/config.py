@@ -9,7 +9,8 @@ from predictor.errors import PredictorError
 from predictor.graph.config_values import MAX_CONTEXT, invalid, positive, size, switch, unsupported
 from predictor.graph.rope import Rope, RopeStyle, of_layer_type, parse_rope
 
-_MAX_WIDTH = 2**24  # vocabulary, hidden and intermediate sizes
+_MAX_WIDTH = 2**24  # vocabulary and intermediate sizes
+_MAX_HIDDEN_SIZE = 2**16  # a layer may list that many columns, before any tensor's shape is checked
 _MAX_COUNT = 2**12  # layers and heads
 _MAX_HEAD_DIM, _MAX_EXPERTS = 512, 1024  # what the instructions take
 
@@ -81,7 +82,7 @@ class Config:
 
     @cached_property
     def hidden_size(self) -> int:
-        return self.size("hidden_size")
+        return self.size("hidden_size", most=_MAX_HIDDEN_SIZE)
 
     @cached_property
     def intermediate_size(self) -> int:

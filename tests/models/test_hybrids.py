@@ -258,6 +258,7 @@ def test_the_first_lfm2_configs_have_keys_of_their_own(variant, tmp_path):
         ("lfm2", {"layer_types": None, "full_attn_idxs": []}, "no attention layer"),
         ("lfm2", {"layer_types": None, "full_attn_idxs": 2}, "full_attn_idxs"),
         ("lfm2", {"layer_types": ["conv", "sliding_attention", "full_attention"]}, "sliding_attention"),
+        ("lfm2", {"hidden_size": 2**17, "head_dim": 16}, "hidden_size.*1 to 65536"),
         ("lfm2", {"conv_L_cache": 17}, "conv_L_cache.*2 to 16"),
         ("qwen3_5", {"layer_types": None}, "no attention layer"),
         ("qwen3_5", {"layer_types": ["conv", "full_attention", "conv"]}, "'conv'"),
