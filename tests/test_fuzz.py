@@ -26,8 +26,6 @@ from predictor.model_loader.families import record
 from predictor.model_loader.loading import open_checkpoint
 from predictor.options.declaration import options_of
 from predictor.text.backend_parts import framer, sentencepiece_decoder
-from predictor.text.tokenizer import Tokenizer
-from tests.text.folders import tokenizer_in
 from tests.checkpoints.faults import refused
 from tests.checkpoints.paddlenlp_files import change_config, write_paddlenlp_model
 from tests.fuzzing import (
@@ -47,6 +45,7 @@ from tests.published_heads.cases import CASES
 from tests.published_heads.folders import stored_files
 from tests.published_heads.layouts import GgufEagle3, gguf_qwen
 from tests.quantized.files import AWQ, FP8, GPTQ, compressed, write_pair
+from tests.text.folders import tokenizer_in
 from tests.text.older_tokenizers import write_merges, write_ranks, write_sentencepiece
 from tests.tiny_model import write_tiny_model
 

@@ -92,7 +92,9 @@ class Tools:
 def _function(index: int, tool: object) -> dict[str, Any]:
     """Errors name a function, since some routes drop other tools from the list, which shifts its index."""
     if not isinstance(tool, dict) or tool.get("type", "function") != "function":
-        raise Flaw(f'item {index} is not a function; give {{"type": "function", "function": {{"name": ...}}}}')
+        raise Flaw(
+            f'item {index} is not a function; give {{"type": "function", "function": {{"name": ...}}}}'
+        )
     given = tool.get("function", {key: value for key, value in tool.items() if key != "type"})
     function = {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else {}
     if not (isinstance(name := function.get("name"), str) and re.fullmatch(TOOL_NAME, name)):

@@ -5,15 +5,14 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from predictor.errors import PredictorError, one_line
-from predictor.text.chat_template import Template, load_template, try_out
+from predictor.text.chat_template import Template, try_out
 from predictor.text.control_tokens import Backend, ControlTokens
 from predictor.text.decoding import IncrementalDecoder, TokenBytes
 from predictor.text.prompt import EncodedPrompt, Messages, Prompt, as_messages, cut_conversation, too_long
-from predictor.text.tokenizer_files import MAX_VOCABULARY, Vocabulary, is_library_fault, read_tokenizer
+from predictor.text.tokenizer_files import MAX_VOCABULARY, Vocabulary, is_library_fault
 
 __all__ = ["EncodedPrompt", "Prompt", "Tokenizer"]
 

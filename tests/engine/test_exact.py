@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from predictor.ops.loading import load_ops
 from predictor.ops.plain import PlainOps
-from tests.ops.avx2_twin import Avx2Interpreter
 from tests.internals import block_bytes, is_idle, poison_cache, record_passes
+from tests.ops.avx2_twin import Avx2Interpreter
 from tests.scripted import PROMPTS, Oracle, TreeOracle, answers, load
 
 MODES = {"greedy": {"temperature": 0}, "seeded": {"seed": 5, "top_p": 0.95}}

@@ -11,9 +11,8 @@ from predictor import Draft, GenerationSettings, PredictorError
 from predictor.grammar.compiler import Compiler
 from predictor.grammar.definition import answer_grammar
 from predictor.grammar.drafts import fitted
-from predictor.text.tokenizer import Tokenizer
-from tests.text.folders import tokenizer_in
 from tests.scripted import load
+from tests.text.folders import tokenizer_in
 
 END = 256
 

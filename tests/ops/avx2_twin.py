@@ -20,5 +20,3 @@ def round_activations_in_sets(x, layout):
     steps = (sets.abs().sum([2, 4], keepdim=True) / most_total).maximum(most / 127)
     scale = (steps * _reciprocal(unit) + 0.51).round() * unit
     return ((sets * _reciprocal(scale)).round() * scale).reshape([x.shape[0], -1])[:, : x.shape[1]]
-
-

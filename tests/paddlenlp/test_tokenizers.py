@@ -5,7 +5,6 @@ import json
 import pytest
 
 from predictor.checkpoints.paddlenlp_package import import_paddlenlp
-from predictor.text.tokenizer import Tokenizer
 from tests.text.folders import tokenizer_in
 from tests.text.older_tokenizers import random_texts, write_merges, write_ranks, write_sentencepiece
 

@@ -17,9 +17,8 @@ from predictor.checkpoints.gguf.file import GgufFile
 from predictor.checkpoints.paddlenlp import PaddleNLPWeights
 from predictor.checkpoints.safetensors import SafetensorsWeights
 from predictor.model_loader.loading import open_checkpoint
-from predictor.text.tokenizer import Tokenizer
-from tests.text.folders import tokenizer_in
 from tests.gguf_model import write_file
+from tests.text.folders import tokenizer_in
 from tests.tiny_model import write_tiny_model
 
 # Too large to be hashed whole.

@@ -2,7 +2,6 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, processors
 
-from predictor.text.tokenizer import Tokenizer
 from tests.text.folders import tokenizer_in
 from tests.tiny_model import write_tiny_model
 

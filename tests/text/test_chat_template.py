@@ -2,9 +2,8 @@ import json
 
 import pytest
 
-from predictor.text.tokenizer import Tokenizer
-from tests.text.folders import tokenizer_in
 from tests.checkpoints.faults import refused
+from tests.text.folders import tokenizer_in
 from tests.text.test_tokenizer import chat, edit_settings
 
 ANGLED = "<{{ messages[0].content }}>"

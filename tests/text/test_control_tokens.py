@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import normalizers, pre_tokenizers
 
-from predictor.text.tokenizer import Tokenizer
 from tests.text.folders import tokenizer_in
 from tests.text.older_tokenizers import write_merges, write_sentencepiece
 from tests.text.test_tokenizer import chat, edit_settings

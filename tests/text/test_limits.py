@@ -7,9 +7,8 @@ from predictor.text import template_limits
 from predictor.text import tokenizer as tokenizer_module
 from predictor.text.loading import load_tokenizer
 from predictor.text.prompt import PromptTooLong
-from predictor.text.tokenizer import Tokenizer
-from tests.text.folders import tokenizer_in
 from tests.checkpoints.faults import refused
+from tests.text.folders import tokenizer_in
 from tests.text.test_tokenizer import chat, edit_settings
 
 SHOWN = "{{ messages[0].content }}"
@@ -91,9 +90,7 @@ def test_a_long_template_is_refused(folder):
 def test_the_limits_grow_with_the_conversation(folder):
     gathering = "{% set ns = namespace(v='') %}{% for m in messages %}{% set ns.v = ns.v + m.content %}"
     edit_settings(folder, chat_template=gathering + "{% endfor %}{{ ns.v[-8:] }}")
-    assert tokenizer_in(folder).encode_prompt(chat(*["abcdefgh" * 1000] * 301)).token_ids == [
-        *b"abcdefgh"
-    ]
+    assert tokenizer_in(folder).encode_prompt(chat(*["abcdefgh" * 1000] * 301)).token_ids == [*b"abcdefgh"]
 
 
 @pytest.fixture

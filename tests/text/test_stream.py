@@ -6,10 +6,9 @@ from hypothesis import strategies as st
 from tokenizers import decoders
 
 from predictor.text.stream import TextStream
-from predictor.text.tokenizer import Tokenizer
-from tests.text.folders import tokenizer_in
 from tests.checkpoints.faults import refused
 from tests.text.conftest import write_piece_tokenizer
+from tests.text.folders import tokenizer_in
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 

@@ -7,9 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from predictor.model_loader.loading import open_checkpoint
-from predictor.text.tokenizer import Tokenizer
-from tests.text.folders import tokenizer_in
 from tests.checkpoints.faults import refused
+from tests.text.folders import tokenizer_in
 
 FRAME = 18  # tokens that the tiny model's template puts around one message from the user
 

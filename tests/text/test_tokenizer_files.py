@@ -6,9 +6,8 @@ import sys
 
 import pytest
 
-from predictor.text.tokenizer import Tokenizer
-from tests.text.folders import tokenizer_in
 from tests.checkpoints.faults import refused
+from tests.text.folders import tokenizer_in
 from tests.text.older_tokenizers import TEXTS, random_texts, write_merges, write_ranks, write_sentencepiece
 
 
