@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import logging
+import os
 import re
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -28,6 +29,7 @@ _FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 # Whoever gives two of these wants both, so the later can't be taken to override the earlier.
 _ONE_ONLY = ("prompt", "prompt_file", "data_file", "lora_path")
 _TEXT_FILES = options_of(TextFiles)
+_FREE_TEXT = ("prompt", "system_prompt")  # which may really be a file's name
 
 logger = logging.getLogger("predictor")
 
@@ -94,6 +96,11 @@ def _read_text_files(values: dict[str, Any], options: Mapping[str, Option]) -> l
 def _one_value(name: str, option: Option, typed: list[Any]) -> Any:
     """What all uses of one flag come to."""
     flag = f"--{name}"
+    if name + SUFFIX in _TEXT_FILES and os.path.isfile(typed[-1]):
+        complaint = f"{flag} takes the text itself; to read the file {typed[-1]}, give {flag}{SUFFIX}"
+        if name not in _FREE_TEXT:
+            raise PredictorError(complaint)
+        logger.warning(complaint)
     if isinstance(option.kind, Several | Strings):
         return option.checked(flag, [as_meant(name, value) for value in typed])
     values: list[Any] = [option.checked(flag, as_meant(name, value)) for value in typed]
@@ -112,12 +119,14 @@ def _one_value(name: str, option: Option, typed: list[Any]) -> Any:
 def _typed_values(words: Sequence[str], command: str, options: Mapping[str, Option]) -> dict[str, list[Any]]:
     """Not argparse's parser, which takes values such as `---` and `-1e-3` for flags and drops `--`."""
     values: dict[str, list[Any]] = {}
-    waiting = deque(words)
+    waiting, name = deque(words), ""
     while waiting:
         word = waiting.popleft()
+        if not word.startswith("-"):
+            raise PredictorError(f"{word!r:.80} belongs to no flag; {_mend_for_stray_word(name, options)}")
         flag = _FLAG.fullmatch(word)
         if flag is None or (name := flag[1].replace("-", "_")) not in options:
-            raise PredictorError(_complaint(word, command, options))
+            raise PredictorError(_unknown_flag(word, command, options))
         option, value = options[name], flag[2]
         if value is None and waiting and not _FLAG.fullmatch(waiting[0]):
             value = waiting.popleft()
@@ -127,9 +136,16 @@ def _typed_values(words: Sequence[str], command: str, options: Mapping[str, Opti
     return values
 
 
-def _complaint(word: str, command: str, options: Mapping[str, Option]) -> str:
-    if not word.startswith("-"):
-        return f"{word!r:.80} belongs to no flag; put quotes around a value that has spaces"
+def _mend_for_stray_word(last_flag: str, options: Mapping[str, Option]) -> str:
+    if not last_flag:  # as in `vllm serve MODEL`
+        example = ", as in --model_name_or_path MODEL" if "model_name_or_path" in options else ""
+        return f"put its flag before it{example}"
+    if isinstance(options[last_flag].kind, Several | Strings):
+        return f"repeat --{last_flag} for each value, and put quotes around one that has spaces"
+    return "put quotes around a value that has spaces"
+
+
+def _unknown_flag(word: str, command: str, options: Mapping[str, Option]) -> str:
     flag = word.partition("=")[0]
     hint = did_you_mean(SHORT_FLAGS.get(flag, flag.lstrip("-")), options, prefix="--")
     hint = hint or f"; see `{command} --help`"

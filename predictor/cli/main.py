@@ -81,7 +81,9 @@ def _run_command(words: Sequence[str]) -> int:
     if words and not words[0].startswith("-"):
         name, flags = words[0], words[1:]
     if name not in COMMANDS:
-        hint = did_you_mean(name, COMMANDS) or "; give a prompt with --prompt, or see `predictor --help`"
+        hint = did_you_mean(name, COMMANDS) or (
+            "; give a prompt with --prompt and a model with --model_name_or_path, or see `predictor --help`"
+        )
         raise PredictorError(f"unknown command {name!r:.80}{hint}")
     try:
         return COMMANDS[name](flags)

@@ -15,6 +15,7 @@ from predictor.files.spreadsheet_encoding import spreadsheet_encoding
 
 MAX_DATA_MIB = 1024
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+_BINARY_TABLE_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".parquet")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # Of the first bytes, less the zeros of UTF-16 and UTF-32.
 _GAP = b" \t\r\n\xef\xbb\xbf\xfe\xff"
@@ -34,6 +35,8 @@ def read_data_file(
         content = read_bytes(path, "data file", MAX_DATA_MIB)
     reader: JsonRecords | TableRecords
     if _is_table(path, content):
+        if PurePath(path).suffix.lower() in _BINARY_TABLE_SUFFIXES:
+            raise PredictorError(f"{path} is not CSV, TSV or JSON; save it as CSV UTF-8, named .csv")
         text = decode_text(content, path, encoding or spreadsheet_encoding(content, path))
         reader = TableRecords(text, template.fields if template else ())
     else:

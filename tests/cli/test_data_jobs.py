@@ -123,6 +123,11 @@ class TestReading:
         assert [example.prompt for example in read(f"text\r\n{rows}".encode(encoding))] == texts.split("|")
 
 
+def test_a_workbook_is_refused_as_such(folder):
+    with pytest.raises(PredictorError, match=r"in\.XLSX is not CSV, TSV or JSON; save it as CSV"):
+        read(b"PK\x03\x04\x14\0\0\0\x08\0\xa3\x9c", "in.XLSX")
+
+
 def test_a_table_is_answered_as_its_json_is(answer_file):
     Path("in.csv").write_text(TABLE, encoding="utf-8")
     Path("system.txt").write_bytes("Be brief.\r\n".encode("utf-8-sig"))

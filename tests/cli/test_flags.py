@@ -75,7 +75,9 @@ def test_flags_override_the_config_which_overrides_a_commands_defaults(tmp_path)
         ("-z", "unknown flag -z; see `predictor --help`"),
         ("--top_p 2", "--top_p must be a number from 0 to 1, not '2'"),
         ("--top_k --seed 1", "--top_k needs a value"),
-        ("--prompt two words", "'words' belongs to no flag"),
+        ("--prompt two words", "'words' belongs to no flag; put quotes"),
+        ("--choices yes no", "'no' belongs to no flag; repeat --choices for each"),
+        ("serve a/b", "'a/b' belongs to no flag; put its flag before it, as in --model_name_or_path"),
         ("--decode_strategy beam_search", "--decode_strategy beam_search is not supported"),
         ("--prompt a --data_file b", "both a prompt and a data_file"),
         ("--prompt a --resume", "--resume goes on with a data file"),
@@ -90,6 +92,15 @@ def test_a_bad_command_line_gets_one_line(capsys, words, complaint):
     assert out == ""
     assert err.startswith(f"predictor: error: {complaint}")
     assert err.count("\n") == 1
+
+
+def test_a_file_given_in_place_of_its_text_is_pointed_out(folder, caplog):
+    for name in ("json_schema", "grammar", "tools", "prompt_template"):
+        with pytest.raises(PredictorError, match=f"to read the file in.jsonl, give --{name}_file"):
+            parse(f"--{name}", "in.jsonl")
+    assert parse("--system_prompt", "in.jsonl", "--prompt", "Hi").flags["system_prompt"] == "in.jsonl"
+    (warning,) = caplog.messages
+    assert warning.endswith("give --system_prompt_file")
 
 
 def test_no_repeated_flag_is_dropped_in_silence(tmp_path, caplog):
