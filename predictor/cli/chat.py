@@ -65,12 +65,10 @@ def run(words: Sequence[str]) -> int:
         if command == "/clear":
             conversation.messages.clear()
             say("The conversation starts over.")
+        elif command in ("/help", "/?"):
+            say(KEYS)
         elif command.startswith("/") and command[1:].isalpha():
-            say(
-                KEYS
-                if command == "/help"
-                else f"{command:.40} is no command{did_you_mean(command, _COMMANDS)}"
-            )
+            say(f"{command:.40} is no command{did_you_mean(command, _COMMANDS) or '; /help lists them'}")
         else:
             try:
                 conversation.answer(text)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from predictor.cli.output_lines import ANSWER_KEYS, encode_line, is_failure, own_values
-from predictor.data.examples import PROMPT_KEYS, Example, example_of
+from predictor.data.examples import PROMPT_KEYS, Example, by_plain_name, example_of
 from predictor.data.template import PromptTemplate
 from predictor.errors import PredictorError
 from predictor.files.json_values import is_spelt_alike
@@ -64,9 +64,8 @@ class AnswerLines:
         if is_failure(line) or not self._has_own_values(line, example):
             return False
         # With the same values and no others, it asks the same. A key may have left the input, though.
-        return line.keys() & PROMPT_KEYS <= example.record.keys() or self.question_of(line) == self.question(
-            example
-        )
+        others = by_plain_name({key: value for key, value in line.items() if key not in example.record})
+        return PROMPT_KEYS.isdisjoint(others) or self.question_of(line) == self.question(example)
 
     def rewritten(self, line: Line, example: Example) -> bytes | None:
         if self._has_own_values(line, example):

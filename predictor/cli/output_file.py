@@ -111,6 +111,8 @@ class OutputFile:
             backup = move_to_backup(self.path)
             say(f"Moved the existing {self.path} to {backup}")
             self._file = stack.enter_context(_locked(self.path, like=backup))
+        elif self._resume:
+            say(f"Nothing to resume in {self.name}, so the run starts at the first line")
         if record is not None:
             write_record(self.path, record)
         return finished

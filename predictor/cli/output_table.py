@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import csv
 import io
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from predictor.cli.finished import Finished, answer_lines
 from predictor.cli.output_file import OutputFile, check_writable, move_to_backup, output_paths
 from predictor.cli.resume import Record, record_path
 from predictor.data.examples import Example
+from predictor.data.reading import BINARY_TABLE_SUFFIXES
 from predictor.errors import PredictorError
 from predictor.files.json_values import json_pieces
 from predictor.files.writing import Paths, refuse_shared_files, replace_file
@@ -28,8 +30,12 @@ _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)*([eE][+-]?\d+)?%?")
 
+logger = logging.getLogger("predictor")
+
 
 def output_for(path: str, inputs: Paths, resume: bool) -> OutputFile:
+    if Path(path).suffix.lower() in BINARY_TABLE_SUFFIXES:
+        logger.warning("%s will hold JSON Lines; for a table, name it .csv", path)
     # A run that began as JSON Lines under such a name goes on so.
     if Path(path).suffix.lower() not in _DELIMITERS or (resume and os.path.exists(record_path(path))):
         return OutputFile(path, inputs, resume)

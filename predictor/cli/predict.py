@@ -46,7 +46,9 @@ def run(words: Sequence[str]) -> int:
     sources = {"prompt", "data_file"}
     chosen = sources & given.flags.keys() or sources & given.config.keys()  # a flag overrides either key
     if chosen == sources:
-        raise PredictorError("both a prompt and a data_file are given; leave one out")
+        raise PredictorError(
+            "both a prompt and a data_file are given; leave one out, or give the prompt as --prompt_template"
+        )
     return answer_data_file(given) if chosen == {"data_file"} else _answer_prompt(given)
 
 

@@ -48,20 +48,28 @@ class Example:
         own = {"seed": self.seed, "reference": self.references or None}
         return {name: value for name, value in own.items() if value is not None} | dict(self.own_settings)
 
+    def value(self, name: str) -> Any:
+        return by_plain_name(self.record).get(name)
+
+
+def by_plain_name(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Its values by their keys in lower case and without outer spaces. A key that is spelt so wins."""
+    return {str(key).strip().lower(): value for key, value in reversed(list(record.items()))} | dict(record)
+
 
 def example_of(line: int, record: object, template: PromptTemplate | None = None) -> Example:
     if not isinstance(record, dict):
         raise PredictorError(f"not a JSON object; {SHAPE}")
     if is_deeper_than(record, MAX_RECORD_DEPTH):
         raise PredictorError(TOO_DEEP)
-    keys = {str(key).strip().lower(): key for key in reversed(record)} | {key: key for key in record}
-    source = next((name for name in SOURCE_KEYS if name in keys), None)
+    values = by_plain_name(record)
+    source = next((name for name in SOURCE_KEYS if name in values), None)
     if template:
         prompt: str | list[dict[str, Any]] = template.filled(record)
     elif source == "messages":
-        prompt = _messages(_from_cell("messages", record[keys[source]], "["))
+        prompt = _messages(_from_cell("messages", values[source], "["))
     elif source:
-        prompt = _prompt(source, record[keys[source]], record.get("tgt"))
+        prompt = _prompt(source, values[source], values.get("tgt"))
     elif record.keys() >= {"custom_id", "body"}:
         if not isinstance(record["custom_id"], str) or not isinstance(record["body"], dict):
             raise PredictorError(
@@ -75,11 +83,11 @@ def example_of(line: int, record: object, template: PromptTemplate | None = None
         )
     if not all(map(is_unicode, json_pieces(prompt))):
         raise PredictorError("the prompt holds half of a surrogate pair, such as a cut emoji; remove it")
-    settings = _settings(_from_cell("settings", record.get(keys.get("settings")), "{"))
-    if source == "messages" and not template and (tools := _from_cell("tools", record.get("tools"), "[")):
+    settings = _settings(_from_cell("settings", values.get("settings"), "{"))
+    if source == "messages" and not template and (tools := _from_cell("tools", values.get("tools"), "[")):
         settings = _settings({"tools": tools}) | settings
-    references = reference_texts(record.get("reference"))
-    return Example(line, record, prompt, _seed(record.get("seed")), references, settings, template)
+    references = reference_texts(record.get("reference"))  # a "Reference" is more often an order's number
+    return Example(line, record, prompt, _seed(values.get("seed")), references, settings, template)
 
 
 def _from_cell(key: str, value: object, opening: str) -> object:

@@ -15,7 +15,7 @@ from predictor.files.spreadsheet_encoding import spreadsheet_encoding
 
 MAX_DATA_MIB = 1024
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
-_BINARY_TABLE_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".parquet")
+BINARY_TABLE_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".parquet")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # Of the first bytes, less the zeros of UTF-16 and UTF-32.
 _GAP = b" \t\r\n\xef\xbb\xbf\xfe\xff"
@@ -35,7 +35,7 @@ def read_data_file(
         content = read_bytes(path, "data file", MAX_DATA_MIB)
     reader: JsonRecords | TableRecords
     if _is_table(path, content):
-        if PurePath(path).suffix.lower() in _BINARY_TABLE_SUFFIXES:
+        if PurePath(path).suffix.lower() in BINARY_TABLE_SUFFIXES:
             raise PredictorError(f"{path} is not CSV, TSV or JSON; save it as CSV UTF-8, named .csv")
         text = decode_text(content, path, encoding or spreadsheet_encoding(content, path))
         reader = TableRecords(text, template.fields if template else ())
@@ -51,10 +51,7 @@ def read_data_file(
         raise PredictorError(f"{path} holds no prompts; {mend}")
     if any(example.is_request for example in examples):
         _check_batch(path, examples)
-    for example in examples:
-        if (seed := example.record.get("seed")) not in (None, "") and not is_integer(seed):
-            logger.warning("%s, line %d: seed is not an integer, so it seeds nothing", path, example.line)
-            break
+    _warn_of_odd_values(path, examples)
     return examples
 
 
@@ -73,6 +70,17 @@ def _is_table(path: str, content: bytearray) -> bool:
     if suffix in _JSON_SUFFIXES or _JSON_OPENING.match(opening.lstrip(_GAP)):
         return False
     return suffix in TABLE_SUFFIXES or opening.lstrip(_GAP)[:1] not in b"[{#/`"  # or it is bad JSON
+
+
+def _warn_of_odd_values(path: str, examples: Sequence[Example]) -> None:
+    for example in examples:
+        if (seed := example.value("seed")) not in (None, "") and not is_integer(seed):
+            logger.warning("%s, line %d: seed is not an integer, so it seeds nothing", path, example.line)
+            break
+    texts = (one for one in examples if isinstance(one.prompt, str) and not one.is_request)
+    if empty := [one.line for one in texts if not str(one.prompt).strip()]:
+        message = "%s: %d prompt(s) are empty, and are answered as such; the first is line %d"
+        logger.warning(message, path, len(empty), empty[0])
 
 
 def _check_batch(path: str, examples: Sequence[Example]) -> None:

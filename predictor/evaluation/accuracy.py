@@ -27,7 +27,7 @@ logger = logging.getLogger("predictor")
 
 def target_of(example: Example) -> str:
     """Its last `tgt`, or nothing."""
-    target = example.record.get("tgt")
+    target = example.value("tgt")
     last = target[-1] if isinstance(target, list) and target else target
     return str(last).strip() if type(last) in (str, int, float) else ""
 

@@ -105,7 +105,7 @@ class Trial:
             logger.warning("line %d is left out for every side: %s", example.line, error)
             self.failures.append({"line": example.line, "error": error})
             return
-        task, answers = example.record.get("task"), []
+        task, answers = example.value("task"), []
         for side in self._sides:
             result = results[side.name]
             answer: Answer = {

@@ -85,9 +85,7 @@ def test_a_conversation(flags, tmp_path):
 
 
 def test_piped_turns_outlast_the_context(flags, monkeypatch, capfd):
-    monkeypatch.setattr(
-        sys, "stdin", io.StringIO(f"{parrot.say('a' * 20)}\n\n" * 8 + "/help\n/exit\nunread\n")
-    )
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"{parrot.say('a' * 20)}\n\n" * 8 + "/?\n/exit\nunread\n"))
     assert main([*flags, "--total_max_length", "400", "--prompt", parrot.say("first")]) == 0
     out, err = capfd.readouterr()
     assert out.split() == ["first", *["a" * 20] * 8]

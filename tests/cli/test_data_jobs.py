@@ -8,6 +8,7 @@ import pytest
 
 from predictor import PredictorError
 from predictor.data.reading import read_data_file
+from predictor.evaluation.accuracy import target_of
 from predictor.predictor import answers, pipeline_of
 from tests import scripted
 from tests.cli.conftest import read_records, write_records
@@ -126,6 +127,31 @@ class TestReading:
 def test_a_workbook_is_refused_as_such(folder):
     with pytest.raises(PredictorError, match=r"in\.XLSX is not CSV, TSV or JSON; save it as CSV"):
         read(b"PK\x03\x04\x14\0\0\0\x08\0\xa3\x9c", "in.XLSX")
+
+
+def test_known_columns_are_found_in_any_case_and_empty_prompts_are_pointed_out(folder, caplog):
+    first, *_ = read("Prompt,SEED,Tgt ,Reference\nHi,7,Hello,A-17\n,x,,\n ,9,,\n", template=None)
+    assert (first.settings, target_of(first)) == ({"seed": 7}, "Hello")
+    assert caplog.messages == [
+        "in.csv, line 3: seed is not an integer, so it seeds nothing",
+        "in.csv: 2 prompt(s) are empty, and are answered as such; the first is line 3",
+    ]
+
+
+def test_resuming_answers_again_once_a_capitalised_column_of_settings_is_gone(answer_file):
+    write_records([{"src": "a"}, {"src": "b", "Settings": {"choices": ["stale"]}}])
+    assert "Nothing to resume in out.jsonl" in answer_file("--resume").err
+    assert read_records()[1]["output"] == "stale"
+    write_records([{"src": "a"}, {"src": "b"}])
+    assert "1 of 2 lines are finished" in answer_file("--resume").err
+    assert read_records()[1]["output"] != "stale"
+
+
+def test_a_schema_without_a_type_and_an_output_named_as_a_workbook_are_pointed_out(answer_file):
+    err = answer_file("--json_schema", '{"name": "string"}', "--output_file", "out.xlsx").err
+    assert 'warning: json_schema has no "type"' in err
+    assert "warning: out.xlsx will hold JSON Lines" in err
+    assert "warning" not in answer_file("--json_schema", '{"enum": [1]}').err
 
 
 def test_a_table_is_answered_as_its_json_is(answer_file):
