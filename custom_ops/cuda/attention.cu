@@ -325,8 +325,9 @@ void AttendAs(const ItemJob& job, int items, bool is_whole, Device& device) {
   using Own = Stages<kHead, kIsInt8>;
   const dim3 grid(job.cache.kv_heads, items, CeilDiv(job.sharing, kItemPairs) * Own::kSlices);
   // The commonest kernel has no register for a soft cap.
-  const auto split = job.soft_cap ? AttentionKernel<kHead, kIsInt8, false> : AttentionKernel < kHead, kIsInt8,
-             false, kHead != 128 || kIsInt8 > ;
+  constexpr bool kMayCap = kHead != 128 || kIsInt8;
+  const auto split =
+      job.soft_cap ? AttentionKernel<kHead, kIsInt8, false> : AttentionKernel<kHead, kIsInt8, false, kMayCap>;
   device.Chain("attention", is_whole ? AttentionKernel<kHead, kIsInt8, true> : split, grid, kThreads, job,
                Own::kCount * Own::kBytes + 4 * kThreads * ParkedQueries(kHead, is_whole, kIsInt8));
 }

@@ -10,15 +10,12 @@
 //   16 bits   fragment i is word i; in float32, words 2i and 2i + 1
 //   int8      the level, in word i / 2 from bit i % 2 * 8
 //   int1      bit i, set for a negative weight
-//   a table   the code, in word i / 4, as nibble i % 4 / 2 * 4 + i % 2 of the first value and two later of
-//   the
-//             second; looked up, those are int8's bytes
-//   others    the code's low 4 or 2 bits, and then any others, each as a plane. In one of n bits, fragment i
-//   is
-//             in word i * n / 16 from bit i * n % 16
+//   a table   the code, in word i / 4, as nibble i % 4 / 2 * 4 + i % 2 of the first value and two later
+//             of the second; looked up, those are int8's bytes
+//   others    the code's low 4 or 2 bits, and then any others, each as a plane. In one of n bits,
+//             fragment i is in word i * n / 16 from bit i * n % 16
 // Then come the scales and any offsets: [g][part of the step's inputs; one in int1][rows g and g + 8]. They
-// are float16 as stored, or where they follow from several fields, already the bfloat16 that the product
-// takes.
+// are float16 as stored, or where they follow from several fields, already the product's bfloat16.
 #pragma once
 
 #include <cstring>
