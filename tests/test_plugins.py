@@ -95,7 +95,7 @@ def test_a_module_keeps_what_it_adds_to_the_path(model, outside):
         ("exactt", {}, "did you mean exact"),
         ("absent:Takes", {}, "No module named 'absent'"),
         ("absent.py:Takes", {}, "absent.py"),
-        ("my_plugins:Absent", {}, "no attribute 'Absent'"),
+        ("my_plugins:Absent", {}, "my_plugins has no 'Absent'"),
         ("my_plugins:Zeds", {}, "Zeds is not a Verifier"),
         ("my_plugins:Takes", {"cuont": 1}, "Takes could not be constructed.*cuont"),
         ("predictor:Verifier", {}, "abstract"),

@@ -7,7 +7,11 @@ from typing import NamedTuple
 from predictor.checkpoints.files import has_gguf_suffix
 from predictor.errors import PredictorError
 
-_HOST = re.compile(r"\A(hf|huggingface)\.co/(?=[^/]+/)", re.IGNORECASE)  # as Ollama's names begin
+# As Ollama's names begin, or a link to a model's page or file.
+_HOST = re.compile(
+    r"\A(?:https://)?(?:hf|huggingface)\.co/([^/]+/[^/]+)(?:/(?:blob|resolve|tree)/main(?=/|\Z))?",
+    re.IGNORECASE,
+)
 _TAGGED = re.compile(r"([^/:]+/[^/:]+):(.*)")
 
 
@@ -28,7 +32,7 @@ def parse_hub_name(name: str) -> HubName | None:
     path = os.path.expanduser(name)
     if os.path.exists(path) or (has_gguf_suffix(name) and os.path.lexists(path)):
         return None
-    is_path, short = name.startswith((".", "/", "~")) or "\\" in name, _HOST.sub("", name)
+    is_path, short = name.startswith((".", "/", "~")) or "\\" in name, _HOST.sub(r"\1", name)
     if not is_path and (tagged := _TAGGED.fullmatch(short)):
         return HubName(tagged[1], tag=tagged[2])
     steps = short.split("/")

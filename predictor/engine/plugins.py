@@ -14,6 +14,7 @@ from typing import Any
 
 from predictor.errors import PredictorError
 from predictor.options.built_in import built_in_names
+from predictor.options.declaration import did_you_mean
 
 
 class blame:
@@ -69,6 +70,9 @@ def _find(name: str, flag: str, folder: str) -> Any:
         if colon:
             is_file = source.endswith(".py")
             module = _import_file(Path(source).expanduser()) if is_file else _import_module(source)
+            if not hasattr(module, first := attribute.partition(".")[0]):
+                hint = did_you_mean(first, vars(module)) or "; give the name of one that it defines"
+                raise PredictorError(f"{flag} {name} could not be loaded: {source} has no {first!r}{hint}")
             return reduce(getattr, attribute.split("."), module)
         installed = importlib.metadata.entry_points(group=f"predictor.{folder}")
         if name in installed.names:

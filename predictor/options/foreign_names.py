@@ -1,4 +1,4 @@
-"""What transformers, vLLM, llama.cpp, Ollama and OpenAI's clients call our options."""
+"""What transformers, vLLM, llama.cpp, Ollama, OpenAI's clients and our own prose call our options."""
 
 _THEIRS = {
     "max_length": "max_tokens max_new_tokens max_completion_tokens max_output_tokens n_predict num_predict",
@@ -32,7 +32,9 @@ _THEIRS = {
     "quant_type": "quantization quantize load_in_8bit load_in_4bit",
     "lora_path": "lora lora_modules adapter adapter_path",
     "chat_template": "chat_template_file",
-    "speculate_method": "speculative_method spec_type",
+    "speculate_method": "speculative_method spec_type drafter",
+    "speculate_draft_policy": "policy",
+    "speculate_verify_strategy": "verifier",
     "draft_model_name_or_path": "model_draft draft_model speculative_model assistant_model hf_repo_draft",
     "speculate_max_draft_token_num": (
         "num_speculative_tokens num_assistant_tokens num_draft_tokens prompt_lookup_num_tokens "

@@ -9,6 +9,7 @@ import pytest
 from huggingface_hub import constants
 
 from predictor.checkpoints.gguf import remote, tags
+from predictor.checkpoints.hub_name import parse_hub_name
 from predictor.errors import PredictorError
 from predictor.model_loader.loading import open_checkpoint, open_target
 from tests.checkpoints import test_hub
@@ -93,6 +94,14 @@ def test_a_tagged_model_is_fetched_alone_and_once(hub):
     assert hub.requests == []
     open_checkpoint(f"{NAME}:Q4_K_M").weight_files[1].unlink()
     assert len(open_checkpoint(f"{NAME}:Q4_K_M").weight_files) == 2
+
+
+@pytest.mark.parametrize(
+    ("link", "name"),
+    [("a/b", "a/b"), ("a/b/tree/main", "a/b"), ("a/b/blob/main/c/d.gguf", "a/b/c/d.gguf")],
+)
+def test_a_link_is_its_name(link, name):
+    assert parse_hub_name(f"https://huggingface.co/{link}") == parse_hub_name(name)
 
 
 @pytest.mark.parametrize("name", [NAME, f"hf.co/{NAME}", f"{NAME}:latest", f"{NAME}:Q4_K_XL"])

@@ -43,7 +43,8 @@ def naming_the_head(name: str) -> Iterator[None]:
     try:
         yield
     except PredictorError as error:
-        raise PredictorError(f"cannot draft with the head {name}: {error}") from error
+        cause = str(error).replace(files.CONFIG, "its header") if files.is_gguf(name) else error
+        raise PredictorError(f"cannot draft with the head {name}: {cause}") from error
 
 
 def open_drafter(name: str, target: Checkpoint, needs_head: bool = False) -> StoredHead | Checkpoint:
