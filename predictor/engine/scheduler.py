@@ -143,10 +143,11 @@ class Scheduler:
 
     def remove(self, job: Job) -> None:
         """Frees the job's place and blocks."""
-        for queue in (self.running, self.waiting):
-            if job in queue:
-                queue.remove(job)
-                self._vacate(job)
+        if job in self.running:
+            self.running.remove(job)
+            self._vacate(job)
+        elif job in self.waiting:
+            self.waiting.remove(job)
         if not job.request.settings.cache_prompt and not _siblings(job, [*self.running, *self.waiting]):
             self._cache.forget(_scope(job))
 

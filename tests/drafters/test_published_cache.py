@@ -121,6 +121,17 @@ def test_preemption_changes_no_draft(heads, case, cache_prompt):
     assert found == expected
 
 
+def test_a_request_that_has_lost_its_place_can_be_cancelled(heads):
+    predictor = heads.load("eagle3", cache_prompt=True, batch_size=1, **GREEDY)
+    unread = predictor.stream_predict(SHARED, max_length=60)
+    next(unread)
+    expected = answers(predictor.generate([SHARED[:20]]))
+    assert engine_of(predictor).scheduler.waiting
+    unread.close()
+    assert is_idle(predictor)
+    assert answers(predictor.generate([SHARED[:20]])) == expected
+
+
 @pytest.mark.parametrize("case", ["eagle3", "z_lab_recurrent", "mtp_qwen3_5"])
 def test_an_isolated_request_repeats_after_the_head_has_rested(heads, case):
     predictor = heads.load(case, cache_prompt=True, batch_size=4)
