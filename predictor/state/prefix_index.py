@@ -27,28 +27,38 @@ class Prefix(NamedTuple):
 
 
 @dataclass(eq=False)
+class _Stay:
+    """A block's time in the index. One that is forgotten and added again has a new stay."""
+
+    block: int
+
+
+@dataclass(eq=False)
 class _Node:
     block: int
     tokens: tuple[int, ...]  # a block's worth, or fewer at the end of a text
     parent: "_Node | None"
     scope: Hashable
     children: dict[tuple[int, ...], "_Node"] = field(default_factory=dict)
-    boundaries: set[int] = field(default_factory=set)  # of its texts, as counts of this block's tokens
+    # Without a scope: its texts' boundaries, as counts of this block's tokens, each with its text's blocks.
+    boundaries: dict[int, list[_Stay]] = field(default_factory=dict)
 
 
 class PrefixIndex:
     """A trie of blocks for each scope. Texts are compared, not hashed, so a match is never wrong.
 
     In the scope None, whose users can't be told apart, a match ends only at a boundary of a stored text. So
-    a nearly right guess at a message finds no more than a wrong one.
+    a nearly right guess at a message finds no more than a wrong one. It also gives that text's own blocks:
+    a stranger's may be stored by other groups, which would show that the two texts begin alike.
     """
 
     def __init__(self, block_size: int, gaps: Callable[[int], int] | None = None) -> None:
         """`gaps` counts the groups that no longer store a block, where any may drop one."""
         self._block_size = block_size
-        self._gaps = gaps
+        self._gaps = gaps or (lambda block: 0)
         self._roots: dict[Hashable, _Node] = {}
         self._nodes: dict[int, _Node] = {}
+        self._stays: dict[int, _Stay] = {}  # of the blocks without a scope
 
     def __contains__(self, block: int) -> bool:
         return block in self._nodes
@@ -58,35 +68,32 @@ class PrefixIndex:
     ) -> None:
         """`blocks` hold `tokens`, and won't be written again. `boundaries` are rising counts of tokens.
 
-        Text that is here already keeps its block, unless the new one is stored by more groups.
+        Text that is here already keeps its block, unless the new one is stored by more groups. Without a
+        scope the new one always takes over, or else the old one's being dropped sooner would show the match.
         """
-        node = self._roots.get(scope) or _Node(-1, (), None, scope)
+        node, stays = self._roots.get(scope) or _Node(-1, (), None, scope), list[_Stay]()
         for block, start in zip(blocks, range(0, len(tokens), self._block_size), strict=False):
             text = tuple(tokens[start : start + self._block_size])
-            if text not in node.children:
-                self.forget(block)  # it may still hang under a parent that has gone
+            if (known := node.children.get(text)) is None:
+                self._unlink(block)  # it may still hang under a parent that has gone
                 node.children[text] = self._nodes[block] = _Node(block, text, node, scope)
-            elif self._gaps and node.children[text].block != block:
-                self._offer(node.children[text], block, self._gaps)
-            if scope is None and block not in self._nodes:
-                # Kept like a new one, though nothing finds it, or the count of kept blocks shows the match.
-                self._nodes[block] = _Node(block, text, None, scope)
+            elif known.block != block and (scope is None or self._gaps(block) < self._gaps(known.block)):
+                self._unlink(block)
+                self._nodes[known.block] = _Node(known.block, text, None, scope)  # it stays kept
+                self._nodes[block], known.block = known, block
             if not start:
                 self._roots[scope] = node
             node = node.children[text]
             if scope is None:
+                stays.append(self._stays.setdefault(block, _Stay(block)))
                 within = slice(bisect_right(boundaries, start), bisect_right(boundaries, start + len(text)))
-                node.boundaries.update(end - start for end in boundaries[within])
-
-    def _offer(self, node: _Node, block: int, gaps: Callable[[int], int]) -> None:
-        """Another block with the node's text. One that it replaces stays kept, though nothing finds it."""
-        # Without a scope it wins a tie too, or else the old one's being dropped sooner would show the match.
-        if gaps(block) < gaps(node.block) + (node.scope is None):
-            self.forget(block)
-            self._nodes[node.block] = _Node(node.block, node.tokens, None, node.scope)
-            self._nodes[block], node.block = node, block
+                node.boundaries.update((end - start, stays) for end in boundaries[within])
 
     def forget(self, block: int) -> None:
+        self._stays.pop(block, None)
+        self._unlink(block)
+
+    def _unlink(self, block: int) -> None:
         if (node := self._nodes.pop(block, None)) and (parent := node.parent):
             del parent.children[node.tokens]
             node.parent = None
@@ -113,18 +120,30 @@ class PrefixIndex:
             newest = itertools.islice(reversed(path[depth].children.values()), SIBLINGS_SEARCHED)
             candidates = [*path[depth + 1 : depth + 2], *newest]
             text = tuple(tokens[start : start + size])
-            gaps = self._gaps
-            count, _, block = max(
-                ((_usable(node, text), -gaps(node.block) if gaps else 0, node.block) for node in candidates),
-                default=(0, 0, -1),
-            )
+            if scope is None:
+                count, blocks = self._to_boundary(candidates, text, depth)
+            else:
+                matches = ((_common(node, text), -self._gaps(node.block), node.block) for node in candidates)
+                count, _, block = max(matches, default=(0, 0, -1))
+                blocks = [*(node.block for node in path[1 : depth + 1]), block]
             if count:
-                return Prefix([*(node.block for node in path[1 : depth + 1]), block], start + count)
+                return Prefix(blocks, start + count)
         return Prefix()
 
+    def _to_boundary(self, nodes: list[_Node], text: tuple[int, ...], depth: int) -> tuple[int, list[int]]:
+        """The last of the nodes' boundaries that `text` reaches, of those whose blocks are all still kept."""
+        ends = [
+            (end, stays)
+            for node in nodes
+            for end, stays in node.boundaries.items()
+            if node.tokens[:end] == text[:end]
+        ]
+        for end, stays in sorted(ends, key=lambda one: (-one[0], self._gaps(one[1][depth].block))):
+            if all(self._stays.get(stay.block) is stay for stay in stays[depth::-1]):
+                return end, [stay.block for stay in stays[: depth + 1]]
+        return 0, []
 
-def _usable(node: _Node, text: tuple[int, ...]) -> int:
-    if node.scope is None:
-        return max((end for end in node.boundaries if node.tokens[:end] == text[:end]), default=0)
+
+def _common(node: _Node, text: tuple[int, ...]) -> int:
     differing = (i for i, (a, b) in enumerate(zip(text, node.tokens, strict=False)) if a != b)
     return next(differing, min(len(text), len(node.tokens)))

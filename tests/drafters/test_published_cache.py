@@ -9,6 +9,7 @@ from predictor.engine.scheduler import LEAST_SAVING
 from predictor.evaluation.internals import engine_of
 from predictor.predictor import pipeline_of
 from tests.drafters.published import KINDS, few_tokens, watch_logits
+from tests.engine.test_windows import reused
 from tests.heads import head_of, steps_of
 from tests.internals import block_bytes, is_idle, poison_cache, reserved_bytes, state_bytes
 from tests.published_heads.folders import stored_files
@@ -90,6 +91,16 @@ def test_strangers_and_answers_to_one_prompt_still_share_it(heads, case):
         assert drafts[0][1][:1] == drafts[-1][1][:1]
     shared = len(SHARED) - (1 if case == "eagle3" else LEAST_SAVING)  # where a recurrent state is kept
     assert reuses == [0, shared, shared, 0]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_without_a_scope_a_guess_never_gains_the_rows_of_a_strangers_text(heads, order):
+    """The head reads none of the guess, and an isolated request then reuses only what the head holds."""
+    for guess in (SHARED[:33], SHARED[:20] + "?" * 13):
+        predictor = heads.load("eagle3", cache_prompt=True, max_length=1)
+        for text, most in [(SHARED, None), (guess, 0)][::order]:
+            reused(predictor, text, scope=None, speculate_max_draft_token_num=most)
+        assert reused(predictor, guess, scope=None, speculate_verify_strategy="rejection", temperature=1) == 0
 
 
 @pytest.mark.parametrize("cache_prompt", [False, True])

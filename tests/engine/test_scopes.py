@@ -86,3 +86,14 @@ def test_a_match_without_a_scope_ends_at_the_last_boundary_that_it_reaches(store
     blocks, length, _ = index.find(None, wanted)
     assert length == max(ends, default=0)
     assert [token for block in blocks for token in held[block]][:length] == wanted[:length]
+
+
+def test_a_boundary_goes_with_its_own_blocks_though_a_stranger_has_their_text():
+    index = PrefixIndex(2)
+    index.add(None, [0, 1], [5, 6, 7, 8], [4])
+    index.add(None, [2, 3, 4], [5, 6, 7, 8, 9], [5])
+    assert index.find(None, [5, 6, 7, 8])[:2] == ([0, 1], 4)
+    index.forget(0)
+    index.add(None, [0], [1, 2], [2])
+    assert index.find(None, [5, 6, 7, 8]).length == 0
+    assert index.find(None, [5, 6, 7, 8, 9])[:2] == ([2, 3, 4], 5)
