@@ -58,7 +58,8 @@ class Job:
         self.scores: PromptScores | None = None  # if its prompt's logprobs are asked for
         self.preamble: int | None = None  # if known: the leading tokens that other prompts share
         self.reused = 0  # tokens of the prompt that the cache already held
-        self.matched = 0  # those that it knew, even if sliding layers had dropped them
+        self.public_reuse = 0  # as many of those as a count that anyone can read may show
+        self.matched = 0  # tokens that the cache knew, even if sliding layers had dropped them
         self.blocks: list[int] = []
         self.cached = 0  # leading tokens whose keys and values are in `blocks`
         self.is_long = long_rope.is_long(len(request.tokens))  # the kind of those keys

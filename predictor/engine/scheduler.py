@@ -196,40 +196,57 @@ class Scheduler:
         return [other for other in _siblings(job, self.running) if other.is_long == job.is_long]
 
     def _known_prefix(self, job: Job) -> Prefix:
-        cache, tokens = self._cache, self._indexed_text(job)
-        most = len(job.request.tokens) - max(job.fresh, 1)  # the rest gives logits
-        if job.scores and job.scores.next_row is not None:
-            most = min(most, job.scores.next_row)
+        cache = self._cache
         for other in self.running if job.request.settings.cache_prompt else ():
             if _scope(other) == _scope(job):  # its last block is still being written
                 length = other.cached - other.cached % cache.block_size
                 self._keep(other, length if other.preamble is None else min(length, other.preamble))
 
-        text = Text(_scope(job), tokens, boundaries=self._boundaries(job))
-        head = cache.head if cache.head and self._needs_whole_cache(job) else None
-
-        def reusable(blocks: Sequence[int], length: int) -> Prefix:
-            return cache.reusable(
-                Prefix(blocks, min(length, most, head.length(blocks) if head else most), text)
-            )
-
-        found = cache.prefixes.find(_scope(job), tokens)
+        text = Text(_scope(job), self._indexed_text(job), boundaries=self._boundaries(job))
+        found = cache.prefixes.find(text.scope, text.tokens)._replace(text=text)
         if not job.request.output_length:
             job.matched = max(job.matched, found.length)
+        shared = (Prefix(donor.blocks, job.request.prompt_length - 1, text) for donor in self._donors(job))
+        prefixes = [self._stored(job, found), *(self._reusable(job, prefix) for prefix in shared)]
+        return max(prefixes, key=lambda prefix: prefix.length)
+
+    def _stored(self, job: Job, found: Prefix) -> Prefix:
+        """The most that the job can reuse of what the index found."""
+        cache, text, most = self._cache, found.text, _most_reusable(job)
         # The index is asked again, since the scope decides where a shorter match may end. A snapshot has a
         # rule of its own for that.
-        while (stored := reusable(*found[:2])).length < min(found.length, most) and cache.pooled:
-            found = cache.prefixes.find(_scope(job), tokens[: stored.length])
-        shared = [reusable(donor.blocks, job.request.prompt_length - 1) for donor in self._donors(job)]
-        return max([stored, *shared], key=lambda prefix: prefix.length)
+        while (stored := self._reusable(job, found)).length < min(found.length, most) and cache.pooled:
+            found = cache.prefixes.find(text.scope, text.tokens[: stored.length])._replace(text=text)
+        return stored
+
+    def _reusable(self, job: Job, prefix: Prefix) -> Prefix:
+        length = min(prefix.length, _most_reusable(job))
+        if (head := self._cache.head) and self._needs_whole_cache(job):
+            length = min(length, head.length(prefix.blocks))
+        return self._cache.reusable(prefix._replace(length=length))
+
+    def _public_reuse(self, job: Job, text: Text) -> int:
+        """What it would reuse if it ended with its last message that a stored text has whole too.
+
+        Anyone may store a guess without a scope, so this may not depend on how far one matched after that.
+        """
+        for end in reversed(text.boundaries):
+            if end <= job.matched:
+                start = Text(None, text.tokens[:end])
+                if (found := self._cache.prefixes.find(None, start.tokens)).length == end:
+                    return self._stored(job, found._replace(text=start)).length
+        return 0
 
     def _start(self, job: Job, prefix: Prefix) -> None:
         self.waiting.remove(job)
+        if not job.request.output_length:
+            may_show = _scope(job) is not None or prefix.length == job.request.prompt_length - 1
+            job.reused = prefix.length
+            job.public_reuse = prefix.length if may_show else self._public_reuse(job, prefix.text)
         if self._cache.states:
             prefix = prefix._replace(text=prefix.text._replace(stops=self._stops(job, prefix.length)))
-        job.cached = self._cache.reuse(job.blocks, prefix)
-        if not job.request.output_length:
-            job.reused = job.cached
+        self._cache.reuse(job.blocks, prefix)
+        job.cached = prefix.length
         self._cache.resize(job.blocks, len(job.request.tokens))
         self._cache.tables[job.request] = job.blocks
         self.running.append(job)
@@ -295,6 +312,12 @@ class Scheduler:
     def _boundaries(self, job: Job) -> list[int]:
         """The ends of its messages and then of its prompt, as counts of those items."""
         return [end - self._shift for end in (*job.prompt.boundaries, job.request.prompt_length)]
+
+
+def _most_reusable(job: Job) -> int:
+    """The rest of its text must be fed, to give logits."""
+    most = len(job.request.tokens) - max(job.fresh, 1)
+    return min(most, job.scores.next_row) if job.scores and job.scores.next_row is not None else most
 
 
 def _siblings(job: Job, others: Iterable[Job]) -> list[Job]:

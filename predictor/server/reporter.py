@@ -52,7 +52,7 @@ class Reporter:
         status, entry = self._status, self._entries[job]
         if job.stats.steps == 1:
             status.prompt_tokens += job.request.prompt_length
-            status.cached_tokens += _public_reuse(job)
+            status.cached_tokens += job.public_reuse
         status.generated_tokens += len(step.tokens)
         status.drafted_tokens += len(step.draft)
         status.accepted_tokens += len(step.path)
@@ -139,11 +139,3 @@ def withheld(error: Exception) -> str:
 
 def _root(fault: PredictorError) -> BaseException:
     return fault.__cause__ or fault
-
-
-def _public_reuse(job: Job) -> int:
-    """Anyone may store a guess without a scope, so /metrics must not show how far it matched this prompt."""
-    if job.request.scope is not None:
-        return job.reused
-    ends = (*job.prompt.boundaries, job.request.prompt_length - 1)
-    return max((end for end in ends if end <= job.reused), default=0)

@@ -118,6 +118,8 @@ class KVCache:
         while True:
             lengths = [states.reusable(prefix.text, prefix.length) for states in self._target_states]
             length = min([prefix.length, *lengths, *(group.reusable(prefix) for group in self.pooled)])
+            if not all(group.copies_slots for group in self.groups):
+                length -= length % self.block_size
             if length == prefix.length:
                 return prefix
             prefix = prefix._replace(length=length)
@@ -130,8 +132,8 @@ class KVCache:
         room = (in_use + self.free_blocks - spare) * self.block_size
         return min([room, *(group.room_with(prefix, spare) for group in self.pooled)])
 
-    def reuse(self, blocks: list[int], prefix: Prefix) -> int:
-        """Starts an empty sequence with a reusable prefix, and returns how many tokens that gave it.
+    def reuse(self, blocks: list[int], prefix: Prefix) -> None:
+        """Starts an empty sequence with a reusable prefix.
 
         Full blocks are shared, and the part of one is copied. There must be room for all of it.
         """
@@ -145,13 +147,11 @@ class KVCache:
             blocks.append(block)
         for pooled in self.pooled:
             pooled.begin(blocks, length)
-        if not (rest and all(group.copies_slots for group in self.groups)):
-            return length - rest
-        blocks.append(self._take())  # perhaps the very block that is copied
-        for group in self.groups:
-            group.reuse(found[whole], blocks[-1], rest)
-        self.resize(blocks, length)
-        return length
+        if rest:
+            blocks.append(self._take())  # perhaps the very block that is copied
+            for group in self.groups:
+                group.reuse(found[whole], blocks[-1], rest)
+            self.resize(blocks, length)
 
     def _gaps(self, block: int) -> int:
         return sum(not group.holds(block) for group in (*self.pooled, self.head) if group)

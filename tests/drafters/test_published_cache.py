@@ -9,7 +9,7 @@ from predictor.engine.scheduler import LEAST_SAVING
 from predictor.evaluation.internals import engine_of
 from predictor.predictor import pipeline_of
 from tests.drafters.published import KINDS, few_tokens, watch_logits
-from tests.engine.test_windows import reused
+from tests.engine.test_windows import add, finish, reused
 from tests.heads import head_of, steps_of
 from tests.internals import block_bytes, is_idle, poison_cache, reserved_bytes, state_bytes
 from tests.published_heads.folders import stored_files
@@ -91,6 +91,12 @@ def test_strangers_and_answers_to_one_prompt_still_share_it(heads, case):
         assert drafts[0][1][:1] == drafts[-1][1][:1]
     shared = len(SHARED) - (1 if case == "eagle3" else LEAST_SAVING)  # where a recurrent state is kept
     assert reuses == [0, shared, shared, 0]
+
+
+def test_a_shared_system_prompt_is_counted_without_a_scope(heads):
+    predictor = heads.load("mtp_qwen3_5", cache_prompt=True, max_length=1)
+    jobs = [finish(predictor, add(predictor, SHARED, question * 9, scope=None))[0] for question in "yz"]
+    assert [job.public_reuse for job in jobs] == [0, len(SHARED) - 1]
 
 
 @pytest.mark.parametrize("order", [1, -1])

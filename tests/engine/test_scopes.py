@@ -41,6 +41,15 @@ def test_a_nearly_right_guess_looks_like_a_wrong_one(tiny_model, owner, guesser,
             assert run(predictor, [SYSTEM, SECRET[:known] + digit + "?"], guesser).reused == reused
 
 
+@pytest.mark.parametrize("known", [[], [SYSTEM]])
+def test_the_count_that_anyone_can_read_shows_no_guess_at_a_message(tiny_model, known):
+    for guess in (SECRET[:5], "wrong"):
+        predictor = load(tiny_model, cache_prompt=True, max_length=1)
+        for text in (*known, SYSTEM + guess):
+            run(predictor, [text], None)
+        assert run(predictor, [SYSTEM, SECRET], None).public_reuse == len("".join(known))
+
+
 def test_a_scope_reuses_its_own_text_to_the_token(predictor):
     run(predictor, [SYSTEM, SECRET], "a")
     assert run(predictor, [SYSTEM, SECRET[:13] + "?"], "a").reused == len(SYSTEM) + 13
