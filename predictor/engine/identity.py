@@ -35,7 +35,7 @@ def answer_identity(pipeline: Pipeline) -> dict[str, Any]:
     """An entry that is named after an option holds its value, unless it is the digest of a file."""
     from predictor.engine import strategy_report
 
-    arguments, runner = pipeline.arguments, pipeline.engine.runner
+    arguments, runner, strategies = pipeline.arguments, pipeline.engine.runner, pipeline.strategies
     identity: dict[str, Any] = {
         **settings_identity(arguments),
         "model": pipeline.checkpoint.fingerprint(),
@@ -51,14 +51,14 @@ def answer_identity(pipeline: Pipeline) -> dict[str, Any]:
         "dtype": None if arguments.quant_type else runner.model.dtype,
         # Free memory may limit the context too, but differs at each start.
         "total_max_length": runner.context if arguments.kv_cache_memory else pipeline.wanted_context,
-        **strategy_report.answer_identity(pipeline.strategies),
+        **strategy_report.answer_identity(strategies),
     }
-    if pipeline.strategies.is_isolated:
+    if strategies.is_isolated:
         identity["reference"] = hashlib.sha256(json.dumps(pipeline.references).encode()).hexdigest()
-        if head := pipeline.strategies.head:
+        if head := strategies.head:
             identity["draft_model"] = _files_digest(head.files)
-        elif arguments.draft_model_name_or_path and arguments.speculate_method != "none":
-            identity["draft_model"] = _draft_model_digest(arguments.draft_model_name_or_path)
+        elif (name := strategies.arguments.draft_model_name_or_path) and strategies.method != "none":
+            identity["draft_model"] = _draft_model_digest(name)
     return identity
 
 

@@ -39,10 +39,14 @@ class Strategies:
     """Made before the model loads, so that a mistake in a plug-in's name or options shows at once."""
 
     def __init__(self, arguments: PredictorArgument, is_batch_invariant: bool) -> None:
+        self._declines_own_head = arguments.draft_model_name_or_path == "none"
+        if self._declines_own_head:
+            arguments = copy.copy(arguments)
+            arguments.draft_model_name_or_path = None
         self.arguments = arguments
         self.is_batch_invariant = is_batch_invariant
         # Where rounding could change the text, speculation is on only if some flag asks for it.
-        is_asked = arguments.draft_model_name_or_path or arguments.reference
+        is_asked = arguments.draft_model_name_or_path or arguments.draft_model_quant_type or arguments.reference
         self.method = arguments.speculate_method or ("auto" if is_batch_invariant or is_asked else "none")
         self._drafter_entry = drafter_entry(self.method, arguments.speculate_drafter_options)
         self.policy_choice = arguments.speculate_draft_policy or self._drafter_entry.policy
@@ -62,7 +66,7 @@ class Strategies:
     ) -> None:
         """Any draft model or head that needs a part of the cache. One that `loaded` lacks is added to it."""
         name, entry = self.arguments.draft_model_name_or_path, self._drafter_entry
-        if self.method == "none" or (is_head(name) if name else not entry.takes_head):
+        if self.method == "none" or (is_head(name) if name else not self._takes_own_head):
             return
         key = (name, self.arguments.draft_model_quant_type, entry.needs_head)
         if key not in loaded:
@@ -126,6 +130,10 @@ class Strategies:
         """Of a draft, for a request that sets none."""
         return self._drafter_entry.usual_length or (LONGEST_DRAFT if self.policy_entry.cuts else UNCUT_LENGTH)
 
+    @property
+    def _takes_own_head(self) -> bool:
+        return self._drafter_entry.takes_head and not self._declines_own_head
+
     def _choose_verifier(self, settings: GenerationSettings) -> Any:
         if settings.speculate_verify_strategy is not None:
             return settings.speculate_verify_strategy
@@ -145,7 +153,11 @@ class Strategies:
         arguments, entry, method = self.arguments, self._drafter_entry, name_of(self.method)
         entry.refuse_misfits(arguments)
         has_model = arguments.draft_model_name_or_path is not None
-        if arguments.draft_model_quant_type and not (has_model or entry.takes_head):
+        if entry.needs_head and self._declines_own_head:
+            raise PredictorError(
+                f"{method} needs a head, and draft_model_name_or_path is none; name one, or leave it out"
+            )
+        if arguments.draft_model_quant_type and not (has_model or self._takes_own_head or method == "none"):
             raise PredictorError(NOTHING_TO_QUANTIZE)
         if has_model and not entry.takes_draft_model:
             raise PredictorError(

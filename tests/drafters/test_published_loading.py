@@ -43,6 +43,19 @@ def test_a_models_own_layer_is_used_unasked(heads, case):
         assert engine_of(load(heads.target(case), method)).runner.cache.head is None
 
 
+def test_an_own_layer_can_be_left_unloaded(heads):
+    model, declined = heads.target("mtp_ernie"), {"draft_model_name_or_path": "none"}
+    predictor = load(model, "auto", "rejection", temperature=1, **declined)
+    assert "; auto, sized by" in line(predictor)
+    assert engine_of(predictor).runner.cache.head is None
+    assert "draft_model" not in answer_identity(pipeline_of(predictor))
+    assert "no speculation" in line(load(model, "none", draft_model_quant_type="weight_only_int8"))
+    with pytest.raises(PredictorError, match="mtp needs a head, and draft_model_name_or_path is none"):
+        load(model, "mtp", **declined)
+    with pytest.raises(PredictorError, match="draft_model_quant_type needs a draft model"):
+        load(model, "auto", draft_model_quant_type="weight_only_int8", **declined)
+
+
 def test_an_own_layer_that_is_damaged_is_left_out_unless_it_is_asked_for(tmp_path, caplog):
     files = stored_files("qwen3_5")
     del files.tensors["mtp.layers.0.mlp.up_proj.weight"]
