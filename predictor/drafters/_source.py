@@ -9,10 +9,8 @@ from numpy.typing import NDArray
 
 from predictor.drafters.base import Drafter, Order, Terms
 from predictor.runtime.hidden_states import HiddenStates
-from predictor.state.draft import Draft, as_draft, first_chain
+from predictor.state.draft import UNRATED, Draft, as_draft, first_chain
 from predictor.state.request import Request
-
-UNRATED = 0.5  # the confidence of a guess that comes without one
 
 
 class Chunk(NamedTuple):

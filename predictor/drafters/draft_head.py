@@ -189,11 +189,6 @@ def emitting_rows(step: Step) -> HiddenStates:
     return HiddenStates(hidden.tensor, hidden.depths, rows)
 
 
-def last_hidden(step: Step) -> HiddenStates:
-    """Of the row that gave the step's last token."""
-    return emitting_rows(step).part(len(step.tokens) - 1, 1)
-
-
 def _doubtful_places(tree: MergedTree, length: int) -> tuple[dict[float, Path], float]:
     """Where the head should be asked, and the chance of coming to one of those and missing after it."""
     draft, places, total = tree.draft, dict[float, Path](), 0.0

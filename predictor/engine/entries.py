@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from predictor.arguments import (
-    GenerationSettings,
-)
+from predictor.arguments import GenerationSettings
 from predictor.decoding.base import DecodingEntry
 from predictor.drafters._entry import DrafterEntry
 from predictor.drafters.base import Drafter

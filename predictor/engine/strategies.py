@@ -46,7 +46,9 @@ class Strategies:
         self.arguments = arguments
         self.is_batch_invariant = is_batch_invariant
         # Where rounding could change the text, speculation is on only if some flag asks for it.
-        is_asked = arguments.draft_model_name_or_path or arguments.draft_model_quant_type or arguments.reference
+        is_asked = (
+            arguments.draft_model_name_or_path or arguments.draft_model_quant_type or arguments.reference
+        )
         self.method = arguments.speculate_method or ("auto" if is_batch_invariant or is_asked else "none")
         self._drafter_entry = drafter_entry(self.method, arguments.speculate_drafter_options)
         self.policy_choice = arguments.speculate_draft_policy or self._drafter_entry.policy

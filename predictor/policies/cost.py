@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from predictor.drafters.base import Terms
 from predictor.policies._cost_curve import CostCurve
 from predictor.policies.base import DraftPolicy, Pass, PolicyEntry
-from predictor.state.draft import Draft
+from predictor.state.draft import UNRATED, Draft
 
 # An isolated request may not depend on timing, so it verifies what is at least this likely.
 ISOLATED = Terms(least_chance=0.15)
-ISOLATED_CONFIDENCE = 0.6  # assumed of a drafter that gives none
 LONGEST_RUT = 32  # passes of one size, after which another is tried
 
 
@@ -22,13 +21,13 @@ class Cost(DraftPolicy):
         # Running means over the last few dozen steps.
         self._tokens = self._seconds = self._rows = self._steps = 0.0
         # For drafters without confidences: the one assumed, and the tokens that it foretold in this step.
-        self._confidence = ISOLATED_CONFIDENCE
+        self._confidence = UNRATED
         self._foretold: float | None = None
         self._passes = 0
         self._last_rows = self._rut = self._probes = 0
 
     def size(self, draft: Draft) -> int:
-        chances = draft.chances(ISOLATED_CONFIDENCE)
+        chances = draft.chances(UNRATED)
         return next(
             (node for node, chance in enumerate(chances) if chance < ISOLATED.least_chance), len(draft)
         )

@@ -27,7 +27,7 @@ class HiddenStates:
 
 
 def gathered(parts: Sequence[HiddenStates], ops: Ops) -> HiddenStates:
-    """All their rows. Only after a preemption are they of several passes, and go through the host."""
+    """All their rows. If they are of several passes, as after a head was idle, they go through the host."""
     first = parts[0]
     if all(part.tensor is first.tensor for part in parts):
         return HiddenStates(first.tensor, first.depths, [row for part in parts for row in part.rows])

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 from numpy.typing import NDArray
 
 ROOT = -1
+UNRATED = 0.6  # the confidence of a guess that comes without one
 T = TypeVar("T")
 View = tuple[int, int, Sequence[int]]  # a row's position; it sees that many leading slots, and then these
 _EXTRAS = ("confidences", "margins", "sources", "distributions")

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.drafters.base import Drafter, Step
-from predictor.drafters.draft_head import last_hidden
+from predictor.drafters.draft_head import emitting_rows
 from predictor.engine.job import Job
 from predictor.engine.pipeline import Pipeline
 from predictor.errors import PredictorError
 from predictor.runtime.row import RAW_LOGPROB, TOKEN
 from predictor.state.request import Request
-from predictor.text.tokenizer import Prompt
+from predictor.text.prompt import Prompt
 from predictor.training.features import unit_rms
 
 TOP_COUNT = 8
@@ -52,7 +52,7 @@ class Recorder(Drafter):
     def observe(self, request: Request, step: Step) -> None:
         top = step.rows.entries[0, 1 + TOP_COUNT : 1 + 2 * TOP_COUNT]
         self.seen[request].append(
-            (step.tokens[0], top[:, TOKEN], top[:, RAW_LOGPROB], unit_rms(last_hidden(step).numpy()[0]))
+            (step.tokens[0], top[:, TOKEN], top[:, RAW_LOGPROB], unit_rms(emitting_rows(step).numpy()[0]))
         )
 
 

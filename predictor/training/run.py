@@ -19,7 +19,7 @@ from predictor.engine.identity import answer_identity
 from predictor.engine.pipeline import Pipeline
 from predictor.errors import PredictorError
 from predictor.runtime.runner import require_decoder
-from predictor.text.tokenizer import Prompt
+from predictor.text.prompt import Prompt
 from predictor.training.answers import Answers, Recorder, record_type
 from predictor.training.arguments import TrainingArgument
 from predictor.training.network import Weights, starting_weights

@@ -10,7 +10,7 @@ from predictor import PredictorError
 from predictor.arguments import GenerationSettings
 from predictor.drafters._payoff import PROBE_SHARE
 from predictor.drafters.base import Order, Step, Terms
-from predictor.drafters.draft_head import last_hidden
+from predictor.drafters.draft_head import emitting_rows
 from predictor.evaluation.internals import engine_of
 from predictor.runtime.runner import runners_on_one_cache
 from predictor.state.draft import NO_DRAFT
@@ -69,7 +69,7 @@ def test_a_step_has_the_hidden_states_of_its_last_accepted_row(head_target):
         engine, seen = engine_of(predictor), {}
         engine.runner.tap([1, 3, 4])
         engine.listeners.append(
-            lambda job, step, _: seen.update({tuple(job.request.tokens): last_hidden(step).numpy()[0]})
+            lambda job, step, _: seen.update({tuple(job.request.tokens): emitting_rows(step).numpy()[-1]})
         )
         return predictor.generate(PROMPTS), seen
 

@@ -11,10 +11,17 @@ from predictor.evaluation.row_check import TREE, check_rows
 from predictor.ops.operands import NOWHERE, level
 from predictor.state.state_group import _walk
 from tests.engine.test_interruptions import interrupted_at
-from tests.engine.test_windows import LETTERS, add, cache_of, finish, reused, text_of
+from tests.engine.test_windows import (
+    LETTERS,
+    add,
+    assert_plain_under_a_random_schedule,
+    cache_of,
+    finish,
+    reused,
+    text_of,
+)
 from tests.internals import (
     block_bytes,
-    is_idle,
     loses_no_state,
     poison_states,
     record_passes,
@@ -94,18 +101,7 @@ def test_any_schedule_of_any_trees_equals_plain_decoding(models, seed):
     else:
         drafter, own["kv_cache_memory"] = rng.choice(["draft_model", "auto+model"]), 2 * memory
         predictor = load_drafting(model, drafter, model, speculate_draft_policy="fixed", **own, **shared)
-    engine, asked = engine_of(poisoned(predictor)), []
-    for _ in range(12):
-        index, own = rng.randrange(5), {"scope": rng.choice(["", None]), "cache_prompt": rng.random() < 0.7}
-        jobs = add(predictor, *talks[index], count=rng.choice([1, 1, 3]), seed=0, **own)
-        asked += [(job, plain[index]) for job in jobs]
-        for _ in range(rng.choice([0, 2, 15])):
-            engine.step()
-        if rng.random() < 0.1:
-            engine.cancel(asked.pop(rng.randrange(len(asked)))[0])
-    jobs, expected = zip(*asked, strict=True)
-    assert answers([job.result for job in finish(predictor, jobs)]) == answers(expected)
-    assert is_idle(predictor)
+    assert_plain_under_a_random_schedule(poisoned(predictor), rng, talks, plain)
     assert loses_no_state(predictor)
 
 

@@ -76,6 +76,22 @@ def reused(predictor, *messages, **own):
     return finish(predictor, add(predictor, *messages, **own))[0].reused
 
 
+def assert_plain_under_a_random_schedule(predictor, rng, talks, plain, after_step=lambda: None):
+    engine, asked = engine_of(predictor), []
+    for _ in range(12):
+        index, own = rng.randrange(5), {"scope": rng.choice(["", None]), "cache_prompt": rng.random() < 0.7}
+        jobs = add(predictor, *talks[index], count=rng.choice([1, 1, 3]), seed=0, **own)
+        asked += [(job, plain[index]) for job in jobs]
+        for _ in range(rng.choice([0, 2, 15])):
+            engine.step()
+            after_step()
+        if rng.random() < 0.1:
+            engine.cancel(asked.pop(rng.randrange(len(asked)))[0])
+    jobs, expected = zip(*asked, strict=True)
+    assert answers([job.result for job in finish(predictor, jobs)]) == answers(expected)
+    assert is_idle(predictor)
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_any_schedule_equals_keeping_every_token(models, monkeypatch, seed):
     rng, name = random.Random(seed), list(models)[seed % 3]
@@ -101,22 +117,15 @@ def test_any_schedule_equals_keeping_every_token(models, monkeypatch, seed):
         kv_cache_memory=tokens // shared["block_size"] * block_bytes(baseline),
         **shared,
     )
-    engine, cache, asked = engine_of(predictor), cache_of(predictor), []
-    for _ in range(12):
-        index, own = rng.randrange(5), {"scope": rng.choice(["", None]), "cache_prompt": rng.random() < 0.7}
-        jobs = add(predictor, *talks[index], count=rng.choice([1, 1, 3]), seed=0, **own)
-        asked += [(job, plain[index]) for job in jobs]
-        for _ in range(rng.choice([0, 2, 15])):
-            engine.step()
-            for group in cache.pooled:  # the window, its chunk and the margins; then one pass
-                most = group.storage.shape.window + 128 + 4 * cache.block_size + 300 + 256
-                held = (group.total_blocks - group.free_blocks) * cache.block_size
-                assert held <= most * len(engine.scheduler.running)
-        if rng.random() < 0.1:
-            engine.cancel(asked.pop(rng.randrange(len(asked)))[0])
-    jobs, expected = zip(*asked, strict=True)
-    assert answers([job.result for job in finish(predictor, jobs)]) == answers(expected)
-    assert is_idle(predictor)
+    engine, cache = engine_of(predictor), cache_of(predictor)
+
+    def check_windows():
+        for group in cache.pooled:  # the window, its chunk and the margins; then one pass
+            most = group.storage.shape.window + 128 + 4 * cache.block_size + 300 + 256
+            held = (group.total_blocks - group.free_blocks) * cache.block_size
+            assert held <= most * len(engine.scheduler.running)
+
+    assert_plain_under_a_random_schedule(predictor, rng, talks, plain, check_windows)
     assert loses_no_window_block(predictor)
 
 

@@ -54,7 +54,7 @@ class CachedPasses(Passes):
         assert target.cache.head is not None
         self.head, self.tokens = head, head.tokens
         self._ops, self._cache, self._group = head.ops, target.cache, target.cache.head
-        self._block_size, self._context = target.cache.block_size, target.context
+        self._block_size = target.cache.block_size
         self._backlogs: WeakKeyDictionary[Request, Backlog] = WeakKeyDictionary()
         self._is_resting = False
         self._group.settle = lambda request: self._store([request])

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from predictor.drafters.head.passes import TOP_COUNT
 from predictor.graph.graph import Graph
 from predictor.graph.weights import Weights
 from predictor.model_loader.binding import bind
@@ -17,7 +18,6 @@ from predictor.ops.row_settings import RowSettings
 from predictor.runtime.hidden_states import HiddenStates, gathered
 from predictor.runtime.row import TOKEN
 
-TOP_COUNT = 8
 Arrays = Mapping[str, NDArray[Any]]
 
 
