@@ -322,7 +322,8 @@ class _OwnOptions(GenerationSettings):
         Location("a folder, a GGUF file or a hub name"),
         "For auto and draft_model: a smaller model with the same tokenizer, or the target itself, quantized. "
         "For auto, draft_head, eagle and mtp: an EAGLE-3, DFlash, DSpark or MTP head, or one from "
-        "`predictor train-head`. Without it, those four use the model's own MTP layer.",
+        "`predictor train-head`. Without it, those four use the model's own MTP layer; none leaves that "
+        "unloaded.",
     )
     draft_model_quant_type: str = SPECULATION.option(
         "", QUANT_TYPES, "Quantize the draft model or head while loading it.", refused=REFUSED_QUANT_TYPES

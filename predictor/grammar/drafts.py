@@ -6,12 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.grammar.constraint import Constraint, Place
-from predictor.state.draft import ROOT, Draft
+from predictor.state.draft import ROOT, UNRATED, Draft
 
 SOURCE = "grammar"
 LIKELY = 0.8  # the confidence in a forced text's last token, which a longer one may replace
 LEAST_CHANCE = 0.05  # of a node, for forced text to be added after it
-UNRATED = 0.6  # the confidence of a guess that comes without one
 SURE_MARGIN = 1000.0
 
 

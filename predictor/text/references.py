@@ -12,7 +12,8 @@ from predictor.errors import PredictorError
 from predictor.options.kinds import is_unicode
 
 if TYPE_CHECKING:  # a data file is checked before the tokenizer's library loads
-    from predictor.text.tokenizer import Prompt, Tokenizer
+    from predictor.text.prompt import Prompt
+    from predictor.text.tokenizer import Tokenizer
 
 MOST_CHARACTERS = 16 << 20  # of one request's references together
 # The tokenizer's library takes hundreds of bytes a token. A cut within a word costs a draft at most.

@@ -14,8 +14,6 @@ from predictor.text.decoding import IncrementalDecoder, TokenBytes
 from predictor.text.prompt import EncodedPrompt, Messages, Prompt, as_messages, cut_conversation, too_long
 from predictor.text.tokenizer_files import MAX_VOCABULARY, Vocabulary, is_library_fault
 
-__all__ = ["EncodedPrompt", "Prompt", "Tokenizer"]
-
 # Tokenizing takes about 500 bytes a token. So a text that may be too long is first counted in pieces.
 _PIECE = 2**14  # characters
 _CUT_SLACK = 16  # tokens that a cut between two pieces may add
