@@ -3,6 +3,7 @@
 import argparse
 import time
 from collections import Counter
+from statistics import median
 
 from benchmarks.workloads import prose
 from predictor import PredictorArgument, create_predictor
@@ -62,7 +63,7 @@ def main():
 
     for name, base in (("llama.cpp's filters", LLAMA_CPPS), ("no other filter", NO_FILTERS)):
         for own in SAMPLERS:
-            added = sum(host_share(base | own, seed) - host_share(base, seed) for seed in range(2)) / 2
+            added = median(host_share(base | own, seed) - host_share(base, seed) for seed in range(5))
             print(f"With {name}, {own} adds {added:.1%}")
 
 

@@ -101,7 +101,7 @@ class DraftHead(BatchSource):
                     for at, guess in answers.items():
                         tree.inform(at, self.name, guess.entries, guess.top_count, self._draws(request))
                     tree.regrow()
-                    doubtful, gain = _doubtful_places(tree, self.network.length)
+                    doubtful, gain = _doubtful_places(tree, self._allowed(tree.order, self.network.length))
                     offers.append((tree.order, gain * self._record(tree.order).hit_rate))
                     wanted.append((request, doubtful))
             asked = dict(wanted if self.waits_once else self.further_payoff.worth_a_pass(wanted, offers))
@@ -178,7 +178,13 @@ class DraftHead(BatchSource):
         return Growth(order, self._limit(order), self._record(order).trust, least_confidence)
 
     def _limit(self, order: Order) -> int:
-        return min(order.limit, order.request.settings.speculate_max_draft_token_num or self._usual_limit)
+        asked = order.request.settings.speculate_max_draft_token_num or self._usual_limit
+        return self._allowed(order, min(order.limit, asked))
+
+    def _allowed(self, order: Order, nodes: int) -> int:
+        """Where rows have a price, a new head starts slowly: no cost is known yet that would stop it."""
+        own = self._requests[order.request]
+        return min(nodes, own.record.allowance) if order.terms.least_chance and not own.is_isolated else nodes
 
 
 def emitting_rows(step: Step) -> HiddenStates:

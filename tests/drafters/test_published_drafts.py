@@ -266,6 +266,16 @@ def test_a_head_that_never_helps_rests_in_prefill_too(heads, case, method, monke
 
 
 @pytest.mark.parametrize("case", ["eagle3", "z_lab"])
+def test_under_cost_a_new_head_earns_its_nodes(heads, case, monkeypatch):
+    predictor = heads.load(case, speculate_draft_policy="cost")
+    timed(predictor, monkeypatch)
+    steps = steps_of(predictor)
+    predictor.generate(PROMPTS[:1], **few_tokens(predictor, 1) | {"max_length": 20})
+    first, *later = [len(step.draft) for _, step in steps if step.draft]
+    assert first == 1 < max(later)
+
+
+@pytest.mark.parametrize("case", ["eagle3", "z_lab"])
 def test_a_resting_head_wakes_once_it_would_help(heads, case, monkeypatch):
     predictor = heads.load(case, speculate_draft_policy="cost", cache_prompt=True)
     timed(predictor, monkeypatch)
