@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from predictor.arguments import GenerationSettings
-from predictor.ops.noise import race_times
+from predictor.ops.noise import race_times, uniforms
 
 HEAD = 100  # tokens that are tried first, at a fraction of a row's cost. Mirostat 1 fits a curve to them
 WIDEST_MU = 1000.0  # bits: beyond it, no probability is a float
@@ -36,6 +36,11 @@ class Candidates(NamedTuple):
             own = self.where(np.flatnonzero(self.chances >= least))
         return own.where(np.lexsort((own.tokens, -own.chances))[:count])
 
+    def logs(self) -> NDArray[np.float32]:
+        """In float32, as llama.cpp has them. Without AVX-512, numpy is several times slower in float64."""
+        logs = self.chances.astype(np.float32)
+        return np.log(logs, out=logs)
+
     def entropy(self) -> float:
         return max(-float((self.chances * np.log(self.chances)).sum()), 0.0)
 
@@ -46,6 +51,8 @@ class Candidates(NamedTuple):
             best = self.chances.argmax()
             reached = self.chances[best] / race_times(key, self.tokens[best])[0]
             own = self.where(np.flatnonzero(self.chances >= reached * _LEAST_TIME))
+            # A time is no less than its uniform number, which is quicker to work out.
+            own = own.where(np.flatnonzero(own.chances >= 0.999 * reached * uniforms(key, own.tokens)))
         return int(own.tokens[(own.chances / race_times(key, own.tokens)).argmax()])
 
     def chances_of(self, tokens: NDArray[Any], vocabulary: int) -> NDArray[np.float64]:
@@ -143,15 +150,15 @@ def _all(fetch: Fetch, filters: OpFilters) -> Candidates:
 
 
 def _within_sigmas(left: Candidates, count: float) -> Candidates:
-    logits = np.log(left.chances)
+    logits = left.logs().astype(np.float64)
     logits -= logits.mean()
     deviation = math.sqrt(np.einsum("i,i", logits, logits) / len(logits))  # np.dot would start threads
     return left.where(np.flatnonzero(logits >= logits.max() - count * deviation))
 
 
 def _typical(left: Candidates, own: GenerationSettings) -> Candidates:
-    distances = np.log(left.chances)
-    distances -= np.einsum("i,i", left.chances, distances)
+    distances = left.logs()
+    distances -= np.float32(np.einsum("i,i", left.chances, distances))
     np.abs(distances, out=distances)
     count = max(HEAD, own.min_keep)
     while True:  # a few of a whole row are nearly always enough, and sorting it is slow
@@ -183,18 +190,19 @@ def _without_top_choices(left: Candidates, own: GenerationSettings, coin: Callab
 
 def _tempered(left: Candidates, own: GenerationSettings) -> Candidates:
     """`left` need not be normalised. A whole row is slow to copy, so the work is done in place."""
-    temperature, depths = own.temperature, np.log(left.chances)
+    temperature, depths = own.temperature, left.logs()
     if own.dynatemp_range and len(depths) > 1:
         total = left.chances.sum()
         entropy = max(math.log(total) - np.einsum("i,i", left.chances, depths) / total, 0.0)
         least, share = max(temperature - own.dynatemp_range, 0), entropy / math.log(len(depths))
         temperature = least + (temperature + own.dynatemp_range - least) * share**own.dynatemp_exponent
     depths -= depths.max()
-    depths *= 1 / max(temperature, 1e-30)
+    depths *= float(1 / max(temperature, 1e-30))
     tokens = left.tokens
     if depths.min() <= -DEEPEST:
-        tokens, depths = Candidates(tokens, depths).where(depths > -DEEPEST)
-    chances = np.exp(depths, out=depths)
+        kept = np.flatnonzero(depths > -DEEPEST)
+        tokens, depths = tokens[kept], depths[kept]
+    chances = np.exp(depths, out=depths).astype(np.float64)
     chances *= 1 / chances.sum()
     return Candidates(tokens, chances)
 
