@@ -131,7 +131,8 @@ class Predictor:
         """Each prompt's full result. A prompt that can't be answered gets an `error`, and the rest go on.
 
         `each` holds one mapping of settings a prompt, on top of the keywords. A request without a `seed`
-        derives one from the predictor's and its index, counted from `first_index`.
+        derives one from the predictor's and its index, counted from `first_index`. Where prompts begin alike,
+        `cache_prompt=True` reads that text once.
         """
         return list(self.generate_each(prompts, each, first_index=first_index, **settings))
 
