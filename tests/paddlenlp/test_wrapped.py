@@ -125,7 +125,8 @@ def test_batches_chunks_preemption_and_shared_prefixes(either, monkeypatch):
     hidden = results_of(monkeypatch, engine.runner.model, "_run")
     passes = results_of(monkeypatch, engine.runner.model, "forward")
     preemptions = results_of(monkeypatch, engine.scheduler, "_preempt")
-    reused = results_of(monkeypatch, engine.runner.cache, "reuse")
+    reused = []
+    engine.listeners.append(lambda job, *_: reused.append(job.reused))
     tokens = predictor.predict(prompts, return_tokens=True)[1]
     assert tokens == [expected_tokens(model, predictor, prompt, 40) for prompt in prompts]
     assert len(hidden) > len(passes)
