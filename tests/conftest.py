@@ -11,7 +11,7 @@ from tests.heads import train
 from tests.tiny_model import write_tiny_model
 
 SHARE_FIXTURES = ("clients", "cluster", "cuda", "server")  # folders whose servers and builds are made once
-SLOW_MARKS = {"cuda", "no_cover", "real_model"}
+SLOW_MARKS = {"cuda", "real_model"}
 
 
 def pytest_configure():

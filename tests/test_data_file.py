@@ -152,6 +152,7 @@ def test_a_missing_file_is_named(tmp_path):
         read_data_file(str(tmp_path / "absent.jsonl"))
 
 
+@pytest.mark.no_cover
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)
 @given(st.lists(st.text(), min_size=1, max_size=4), st.booleans(), st.sampled_from(["utf-8", "utf-16"]))
 def test_any_text_comes_back_unchanged(read, prompts, escaped, encoding):

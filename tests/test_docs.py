@@ -53,6 +53,7 @@ def stand_in(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("stand_in"), max_position_embeddings=2048)
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if p not in TRANSLATIONS and blocks(p, "python", "bash")], ids=lambda p: p.stem
 )

@@ -155,6 +155,7 @@ def test_a_draft_head(name, damage):
     fuzz(Path(f"head/draft_head.{name}"), damage, lambda: answer("model", flags), 25)
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("name", ["eagle3", "z_lab_sliding", "dspark"])
 def test_a_published_head(name):
     target = stored_files(CASES[name].target).write_with_tokenizer(Path("target"))
@@ -230,6 +231,7 @@ def test_a_quantized_model(config, scheme):
     fuzz(folder / "model.safetensors", damage_safetensors, lambda: answer(folder), 12)
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("name", FIRSTS)
 def test_each_family_s_settings(name):
     def damage_metadata(data, rng):

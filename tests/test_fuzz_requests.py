@@ -169,6 +169,7 @@ def test_tools_and_past_calls(family, name):  # noqa: F811
     fuzz_json(MESSAGES, lambda damaged: use(tools, damaged), 40)
 
 
+@pytest.mark.slow
 @pytest.mark.no_cover
 def test_what_a_model_writes_is_parted_into_whole_calls(family):  # noqa: F811
     """The model is made to say a damaged answer, which fails only where the grammar forbids it."""

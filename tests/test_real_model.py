@@ -29,6 +29,7 @@ def test_float32_greedy_answers_equal_those_of_transformers():
     assert "Paris" in results[0].text
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("quant_type", ["", "weight_only_int8", "weight_only_int4"])
 def test_exact_equals_plain(quant_type):
     each = [{"seed": 1}, {"temperature": 0}]
@@ -53,6 +54,7 @@ def test_a_correct_or_lightly_edited_reference_saves_steps():
         assert without.stats.steps >= 1.7 * result.stats.steps
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize(
     "model",
     [

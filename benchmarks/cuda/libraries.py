@@ -74,7 +74,8 @@ class Libraries:
         objects = self.emulated_kernels(flags)
         if changed:
             objects = [path for path in objects if not path.endswith(f"cuda_{changed.name}.o")]
-            objects += self.objects([changed], emulation_commands(flags))
+            # It runs one short check, so compiling is most of its time.
+            objects += self.objects([changed], emulation_commands([*flags, "-O0"]))
         commands = emulation_commands([f"-I{BARE}", "-DBARE_GPU", *flags], sanitizer)
         return self.link([*objects, *self.objects(BINDINGS, commands)], commands)
 

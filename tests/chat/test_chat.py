@@ -94,6 +94,7 @@ def test_each_format_is_parted(family, name, written, thoughts, text, calls):
     assert len({call.id for call in result.tool_calls}) == len(calls)
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize(("name", "written"), [case[:2] for case in ANSWERS if case[4]][::3])
 def test_an_answer_may_be_cut_anywhere(family, name, written):
     whole = family(name).generate([say(written)], tools=TOOLS)[0]
@@ -121,6 +122,7 @@ BOUNDED = [
 ]
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "note"}}])
 def test_a_forced_call_fits_its_schema_on_a_random_model(family, name, choice):

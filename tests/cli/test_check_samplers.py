@@ -8,6 +8,7 @@ from tests.cli.test_check import Rejection, check, dice, marked  # noqa: F401
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 @pytest.mark.no_cover
 @pytest.mark.parametrize(
     "flags",

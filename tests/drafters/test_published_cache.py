@@ -57,6 +57,7 @@ def assert_same_logits(heads, case, rounds, **options):
     return reuses
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("case", KINDS)
 def test_prefix_hits_leave_no_stale_row(heads, case):
     """Prompts part within a block, at its end and one token after it. Then each comes again."""
@@ -109,6 +110,7 @@ def test_without_a_scope_a_guess_never_gains_the_rows_of_a_strangers_text(heads,
         assert reused(predictor, guess, scope=None, speculate_verify_strategy="rejection", temperature=1) == 0
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("cache_prompt", [False, True])
 @pytest.mark.parametrize("case", ["eagle3", "dspark", "mtp_ernie"])
 def test_preemption_changes_no_draft(heads, case, cache_prompt):

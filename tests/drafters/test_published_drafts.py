@@ -19,6 +19,7 @@ from tests.scripted import POLICIES, PROMPTS, answers, total
 BUSY = {"batch_size": 3, "prefill_chunk_size": 16, "cache_prompt": True}
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("method", ["draft_head", "auto"])
 @pytest.mark.parametrize(("case", "policy"), [*zip(KINDS, POLICIES * 2, strict=True)])
 def test_the_answers_are_plain_decodings_to_the_bit(heads, case, policy, method):
@@ -135,6 +136,7 @@ class Credulous(Verifier):
         return Verdict(range(len(draft)), rows[-1].drawn)
 
 
+@pytest.mark.slow
 @pytest.mark.slow
 @pytest.mark.no_cover
 @pytest.mark.parametrize(

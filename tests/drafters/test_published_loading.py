@@ -229,6 +229,7 @@ def test_a_run_whose_text_depends_on_the_head_knows_it_by_its_weights(heads, tmp
     assert identity() != before
 
 
+@pytest.mark.no_cover
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "file", "damage"),

@@ -71,6 +71,7 @@ def reference_rounds(model, prompt, count, size, threshold, measure):
     return known[len(prompt) :][:count], rounds
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize(
     ("size", "threshold", "measure"),
     [

@@ -35,6 +35,7 @@ def test_exact_equals_plain(tiny_model, storage, mode):
         assert is_idle(predictor)
 
 
+@pytest.mark.no_cover
 @settings(derandomize=True, max_examples=25, deadline=None, database=None, phases=[Phase.generate])
 @given(
     kind=st.sampled_from([Oracle, TreeOracle]),

@@ -130,6 +130,7 @@ def test_accepted_tokens_that_the_log_has_no_room_for_are_fed_again(model):
     assert len(passes[2][0].tokens) > 1
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("drafter", ["draft_model", "auto+model"])
 @pytest.mark.parametrize("is_target_recurrent", [False, True])
 def test_it_drafts_for_any_target(model, tiny_model, drafter, is_target_recurrent):
@@ -192,6 +193,7 @@ def test_answers_to_one_prompt_read_it_once(model, batch_size):
     assert not cache_of(predictor).states[0].frames._snapshots
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("frames", [1, 2, 9, 400])
 def test_states_and_snapshots_count_against_the_memory(model, frames):
     memory = memory_for(model, frames, 8)

@@ -20,6 +20,7 @@ def toy(tmp_path_factory):
     return write_markov_model(tmp_path_factory.mktemp("toy"), TOY)
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize(("strategy", "is_fair"), [("exact", True), ("top1", False), ("topp_window", False)])
 def test_only_a_lossy_strategy_skews_the_distribution(toy, strategy, is_fair):
     predictor = load(toy, Once(b"a"), strategy, seed=0, temperature=1, top_p=1, max_length=3, batch_size=64)
@@ -30,6 +31,7 @@ def test_only_a_lossy_strategy_skews_the_distribution(toy, strategy, is_fair):
     assert pvalue > 0.01 if is_fair else pvalue < 1e-9
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("strategy", ["top1", "topp_window"])
 @pytest.mark.parametrize("threshold", [4, 9, 128])
 def test_lossy_text_depends_on_the_request_alone(toy, monkeypatch, strategy, threshold):

@@ -24,6 +24,7 @@ def load_with_copy(model, drafter, strategy="exact", **options):
     return load_drafting(model, drafter, model, strategy, **options)
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize(("drafter", "policy"), PAIRS)
 def test_a_batch_equals_plain(tiny_model, monkeypatch, drafter, policy):
     plain = load(tiny_model).generate(PROMPTS, EACH)
@@ -38,6 +39,7 @@ def test_a_batch_equals_plain(tiny_model, monkeypatch, drafter, policy):
     assert total(results, "accepted") > 0
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize(("drafter", "policy"), PAIRS)
 def test_preempted_requests_equal_plain(tiny_model, monkeypatch, drafter, policy):
     prompts, shared = ["a", "bb", "ccc", "dddd", "e"], {"max_length": 40, "ignore_eos": True}

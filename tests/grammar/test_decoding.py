@@ -124,6 +124,7 @@ DRAFTED = {last: {"a": 0.1, "b": 0.25, "c": 0.65} for last in "sabc"}
 LANGUAGE = "[abc](ac[ab]|b[ab][bc]|cba)"
 
 
+@pytest.mark.slow
 @pytest.mark.no_cover
 @pytest.mark.parametrize(
     ("verifier", "drafter", "is_lossless"),

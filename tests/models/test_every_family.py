@@ -73,6 +73,7 @@ def steps_of(predictor):
     return steps
 
 
+@pytest.mark.no_cover
 def test_every_drafter_keeps_the_bits(family):
     confidences = {}
     for drafter, guesser in DRAFTERS:
@@ -90,6 +91,7 @@ def test_every_drafter_keeps_the_bits(family):
         assert is_idle(predictor)
 
 
+@pytest.mark.no_cover
 def test_every_verifier_accepts_drafts_and_the_lossless_keep_greedy_text(family):
     predictor = family.load(Oracle(PROMPTS, family.greedy, length=6, right=4), temperature=0)
     for name in built_in_names("verifiers"):
@@ -124,6 +126,7 @@ def test_mask_blocks_keep_the_bits_if_verified_and_otherwise_emit_whole(family):
     assert answers(whole[:1]) == answers(predictor.generate(PROMPTS[:1], confidence_threshold=0))
 
 
+@pytest.mark.no_cover
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_an_adapter_gives_the_logits_of_peft_and_drafts_keep_its_bits(family, tmp_path):
     adapter = str(save_adapter(tmp_path, family.model, target_modules=ATTENTION))

@@ -164,6 +164,7 @@ def test_qwen2_without_layer_types_slides_from_max_window_layers(tmp_path):
     assert distance(load(tmp_path), load_reference(tmp_path)) < 1e-4
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("storage", [{}, {"quant_type": "weight_only_int4"}], ids=str)
 @pytest.mark.parametrize("name", MODELS)
 def test_trees_stay_bit_equal_past_the_window(saved, name, storage):

@@ -37,6 +37,7 @@ from tests.scripted import DRAFTERS, PROMPTS, TreeOracle, answers, load, load_dr
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -64,6 +65,7 @@ def test_logits_equal_those_of_peft(bases, tmp_path, kind, settings):
     assert distance(predictor, load_reference(bases[kind])) > 0.05
 
 
+@pytest.mark.no_cover
 @pytest.mark.real_model
 def test_a_real_model_agrees_with_peft(tmp_path):
     base = open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct").folder

@@ -73,6 +73,7 @@ def test_an_adapter_on_every_matrix_gives_the_logits_of_peft(variant, tmp_path, 
     assert error < 0.15 * np.median(np.abs(expected - without))
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize(
     ("name", "settings"),
     [

@@ -100,6 +100,7 @@ def test_chunks_batch_mates_and_threads_change_no_bit(ops, kernels, layout, dtyp
             start += count
 
 
+@pytest.mark.no_cover
 @each_setting
 def test_a_tree_node_equals_its_path_run_as_plain_steps(ops, layout, dtype, window):
     for length in (1, 13, 60, 122, 127, 128, 251):

@@ -141,6 +141,7 @@ def test_every_op_of_the_library_is_called():
     assert {*re.findall(r"BUILD_OP\(OP_NAME\((\w+)\)", source)} == {*map(op_of, CALLS)}
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("op", CALLS)
 def test_a_mutated_call_raises_or_returns(op):
     outcomes = Counter()

@@ -45,6 +45,7 @@ def best_rate(machine, right, requests=1):
     return max(requests * expected_tokens(right, n) / machine(requests * (1 + n)) for n in range(LENGTH + 1))
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("requests", [1, 4])
 @pytest.mark.parametrize("right", [0.3, 0.6, 0.9])
 @pytest.mark.parametrize("name", MACHINES)

@@ -17,6 +17,7 @@ PAGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.no_cover
 @pytest.mark.parametrize("name", PAGES)
 def test_a_released_page_runs(name, stand_in, tmp_path, monkeypatch):  # noqa: F811

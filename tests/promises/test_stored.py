@@ -106,6 +106,7 @@ def test_a_memory_is_read_whole_and_added_to():
     assert len(load_file("memory.safetensors")["answers"]) > len(answers)
 
 
+@pytest.mark.no_cover
 def test_bench_results_keep_their_keys():
     stored = lines("bench.json")
     run(BENCH)

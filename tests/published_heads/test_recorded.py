@@ -33,6 +33,7 @@ def answerer(targets, tmp_path):
     return load
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("name", CASES)
 def test_chains_have_the_recorded_logits_after_accepted_and_rejected_drafts(answerer, name):
     assert_as_recorded(answerer(name)(), name)

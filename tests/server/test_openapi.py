@@ -111,6 +111,7 @@ def read(front, path, fields):
     return EXCHANGES[path](fields, front.model, front.texts, fields.salt())
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("options", [{}, {"api_key": "k"}], ids=str)
 def test_it_is_valid_and_has_every_route(options):
     app = app_of(**options)
@@ -253,6 +254,7 @@ def is_forgiven(name, value):
     )
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("path", LEAST_BODIES)
 def test_it_takes_the_values_that_the_route_takes(document, front, path):
     schema = document.request(path)

@@ -46,6 +46,7 @@ def die(tmp_path_factory):
     return write_markov_model(tmp_path_factory.mktemp("die"), dict.fromkeys(DIE, DIE))
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize(("verifier", "is_fair"), [(BlockVerification, True), (MeetsItsNoiseAgain, False)])
 def test_block_verification_keeps_the_distribution(die, verifier, is_fair):
     results = load(die, Stubborn(), verifier, max_length=5, **SAMPLING).generate(["a"] * COUNT)

@@ -81,7 +81,7 @@ def test_every_rule_is_enumerated():
 
 
 # With top_k a row's top tokens are all its support; without it, the op is asked again.
-@pytest.mark.parametrize("top_k", [0, pytest.param(4, marks=pytest.mark.no_cover)])
+@pytest.mark.parametrize("top_k", [0, pytest.param(4, marks=[pytest.mark.slow, pytest.mark.no_cover])])
 @pytest.mark.parametrize(("name", "options", "draft"), CASES, ids=str)
 def test_outcomes_and_stated_chances_are_those_of_the_enumeration(model, name, options, draft, top_k):
     expected = {case: p for case, p in getattr(enumeration, name)(draft, **options).items() if p > 1e-9}
@@ -144,6 +144,7 @@ def test_where_a_rule_says_that_it_matches_plain_decoding_it_does(tiny_model, na
     assert answers(predictor.generate(PROMPTS)) == answers(plain)
 
 
+@pytest.mark.slow
 @pytest.mark.no_cover
 @pytest.mark.parametrize("strength", [0.5, 2, 4])
 def test_the_tilt_keeps_its_bounds_and_reaches_them(tmp_path, strength):
@@ -187,6 +188,7 @@ class Stubborn(Drafter):
         return list(b"abc")
 
 
+@pytest.mark.slow
 @pytest.mark.no_cover
 @pytest.mark.parametrize("drafter", ["copies", "fixed", "margin"])
 def test_block_keeps_the_distribution_of_whole_sequences(model, draft_model, drafter):
@@ -212,6 +214,7 @@ def test_block_keeps_the_distribution_of_whole_sequences(model, draft_model, dra
     assert stats.chisquare([*seen, 3000 - sum(seen)], [*expected, 3000 - sum(expected)]).pvalue > 0.001
 
 
+@pytest.mark.slow
 @pytest.mark.no_cover
 def test_with_a_sampling_draft_model_block_accepts_more_than_rejection(model, draft_model):
     def accepted(name):

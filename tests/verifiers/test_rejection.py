@@ -76,6 +76,7 @@ def fit(predictor, **settings):
     return stats.chisquare([counts["".join(text)] for text in texts], expected).pvalue
 
 
+@pytest.mark.slow
 @pytest.mark.no_cover
 @pytest.mark.parametrize(("drafter", "policy"), PAIRS)
 def test_the_distribution_is_kept(target, draft, drafter, policy):
@@ -83,6 +84,7 @@ def test_the_distribution_is_kept(target, draft, drafter, policy):
     assert fit(predictor, speculate_max_draft_token_num=2) > 0.001
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize(
     ("drafter", "p_min"),
     [("auto", 0.01), ("auto+model", 0.01), ("draft_model", 0.6), ("inference_with_reference", 0)],
@@ -105,6 +107,7 @@ def test_the_fit_fails_for_a_skewed_rule(target, draft):
     assert fit(load_drafting(target, "draft_model", draft, NoRemainder, **SAMPLING)) < 1e-6
 
 
+@pytest.mark.no_cover
 @pytest.mark.parametrize("strategy", ["rejection", "topp_window", "top1"])
 @pytest.mark.parametrize(
     ("drafter", "policy"),
