@@ -213,8 +213,8 @@ class GenerationSettings(RareSamplers, ShapeSettings):
         False,
         Boolean(),
         "Reuse the keys and values of earlier text that a prompt begins with, and keep this request's for "
-        "later ones. The server and `predictor chat` have it on unless told otherwise, and a data file then "
-        "keeps what its prompts share.",
+        "later ones. The server and `predictor chat` have it on unless told otherwise. A data file, or one "
+        "Python call with several prompts, then reads what they begin alike with once.",
     )
 
     def __post_init__(self) -> None:

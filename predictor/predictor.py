@@ -12,6 +12,7 @@ from predictor.engine.generation import Generation, Score
 from predictor.engine.job import Job, Piece
 from predictor.engine.loop import Engine
 from predictor.engine.pipeline import Pipeline, Resolved
+from predictor.engine.preambles import Preambles
 from predictor.errors import PredictorError
 from predictor.runtime.model_info import Tokenizer
 from predictor.text.prompt import Prompt
@@ -131,8 +132,8 @@ class Predictor:
         """Each prompt's full result. A prompt that can't be answered gets an `error`, and the rest go on.
 
         `each` holds one mapping of settings a prompt, on top of the keywords. A request without a `seed`
-        derives one from the predictor's and its index, counted from `first_index`. Where prompts begin alike,
-        `cache_prompt=True` reads that text once.
+        derives one from the predictor's and its index, counted from `first_index`. What the prompts begin
+        alike with is read once. `cache_prompt=True` keeps it for later calls too, and False shares nothing.
         """
         return list(self.generate_each(prompts, each, first_index=first_index, **settings))
 
@@ -160,9 +161,9 @@ class Predictor:
             )
         else:
             resolved = [self._pipeline.resolve({**settings, **own}) for own in each]
-        return _in_order(
-            answers(self._pipeline, zip(count(int(first_index)), prompts, resolved)), int(first_index)
-        )
+        preambles = self._pipeline.preambles_for(len(prompts), [settings, *(each or ())])
+        requests = zip(count(int(first_index)), prompts, resolved)
+        return _in_order(answers(self._pipeline, requests, preambles), int(first_index))
 
     def score(
         self,
@@ -191,7 +192,8 @@ class Predictor:
             (index, partial(pipeline.job_to_score, text, prompt, resolved.settings, top_logprobs, index))
             for index, (text, prompt) in enumerate(zip(listed, before, strict=True))
         )
-        with closing(_ended(pipeline, makers)) as ended:
+        preambles = None if prompts is None else pipeline.preambles_for(len(listed), [settings])
+        with closing(_ended(pipeline, makers, preambles)) as ended:
             for index, job in ended:
                 if not (isinstance(job, Job) and (own := job.scores)):
                     raise PredictorError(f"text {index}: {job}")
@@ -211,7 +213,9 @@ class Predictor:
 
 
 def answers(
-    pipeline: Pipeline, requests: Iterable[tuple[int, Prompt, Resolved | Settings]]
+    pipeline: Pipeline,
+    requests: Iterable[tuple[int, Prompt, Resolved | Settings]],
+    preambles: Preambles | None = None,
 ) -> Generator[tuple[int, Generation], None, None]:
     """Each request's index and result, in the step that ends it. Closing it cancels the rest."""
     caller = object()
@@ -220,13 +224,14 @@ def answers(
         resolved = settings if isinstance(settings, Resolved) else pipeline.resolve(settings)
         return pipeline.job_from_text(prompt, resolved, index, caller)
 
-    with closing(_ended(pipeline, ((one[0], partial(start, *one)) for one in requests))) as ended:
+    makers = ((one[0], partial(start, *one)) for one in requests)
+    with closing(_ended(pipeline, makers, preambles)) as ended:
         for index, job in ended:
             yield index, job.result if isinstance(job, Job) and job.result else _failure(job)
 
 
 def _ended(
-    pipeline: Pipeline, makers: Iterable[tuple[int, Callable[[], Job]]]
+    pipeline: Pipeline, makers: Iterable[tuple[int, Callable[[], Job]]], preambles: Preambles | None
 ) -> Generator[tuple[int, Job | PredictorError], None, None]:
     engine, batch_size, makers = pipeline.engine, pipeline.arguments.batch_size, iter(makers)
     started: list[Job] = []
@@ -242,6 +247,7 @@ def _ended(
                 except PredictorError as error:
                     yield maker[0], error
                 else:
+                    started[-1].preambles = preambles
                     engine.add(started[-1])
             if not started:
                 return

@@ -14,7 +14,9 @@ PAIRS = [(d, p) for d in DRAFTERS for p in POLICIES if (d, p) != ("inference_wit
 
 
 def load(model, drafter="none", strategy=None, **options):
+    """Unless `cache_prompt` is True or None no prefix is shared, so these answers can judge those that do."""
     defaults = {"chat_template": "none", "num_threads": 1, "block_size": 16, "max_length": 24}
+    defaults["cache_prompt"] = False
     speculation = {"speculate_method": drafter, "speculate_verify_strategy": strategy}
     return create_predictor(
         PredictorArgument(model_name_or_path=str(model), **speculation, **defaults | options)

@@ -6,6 +6,7 @@ from typing import Literal
 
 from predictor.engine.explaining import Account
 from predictor.engine.generation import Generation, Stats, thoughts_and_calls
+from predictor.engine.preambles import Preambles
 from predictor.engine.scoring import PromptScores
 from predictor.errors import PredictorError
 from predictor.grammar.constraint import Constraint
@@ -56,6 +57,7 @@ class Job:
         self.top_logprob_count = 0
         self.top_logprobs: list[list[tuple[int, float]]] = []  # for each token, if any are asked for
         self.scores: PromptScores | None = None  # if its prompt's logprobs are asked for
+        self.preambles: Preambles | None = None  # of its call, if those prompts share what they begin with
         self.preamble: int | None = None  # if known: the leading tokens that other prompts share
         self.reused = 0  # tokens of the prompt that the cache already held
         self.public_reuse = 0  # as many of those as a count that anyone can read may show

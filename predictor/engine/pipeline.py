@@ -1,7 +1,7 @@
 """From a request to a job: what the public class and the server both drive."""
 
 import secrets
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from predictor.arguments import GenerationSettings, request_settings
@@ -105,6 +105,13 @@ class Pipeline(LoadedModel):
         return self.compiler.constraint(
             shape.grammar, [*ends, *(() if settings.ignore_eos else self.end_tokens)]
         )
+
+    def preambles_for(self, count: int, settings: Iterable[Mapping[str, Any]]) -> Preambles | None:
+        """For one call's prompts, unless cache_prompt is given. A benchmark's copies must all be read."""
+        is_told = "cache_prompt" in given_names(self.arguments) or any(
+            own.get("cache_prompt") is not None for own in settings
+        )
+        return None if is_told or count < 2 or self.arguments.benchmark else Preambles()
 
     def share_preambles(self) -> None:
         """For a data file, unless cache_prompt is given: what its prompts begin alike with is read once."""

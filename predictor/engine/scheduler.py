@@ -64,8 +64,8 @@ class Scheduler:
         """If set, only what prompts share is kept of a text, and that is prefilled once."""
 
     def add(self, job: Job) -> None:
-        if self.preambles and job.request.settings.cache_prompt:
-            self.preambles.note(job)
+        if (preambles := job.preambles or self.preambles) and _is_cached(job):
+            preambles.note(job)
         self.waiting.append(job)
 
     def schedule(self) -> list[ScheduledRequest]:
@@ -132,7 +132,7 @@ class Scheduler:
         awaited = {id(job.prompt) for job in self.waiting}
         for one in scheduled:
             job, length = one.job, one.job.request.prompt_length
-            if job.request.settings.cache_prompt:
+            if _is_cached(job):
                 messages = self._boundaries(job)[:-1]  # the first is usually a system prompt's
                 branches = Branches(
                     [*messages[:1], *messages[-1:], job.matched, job.preamble or 0, length], length
@@ -148,7 +148,8 @@ class Scheduler:
             self._vacate(job)
         elif job in self.waiting:
             self.waiting.remove(job)
-        if not job.request.settings.cache_prompt and not _siblings(job, [*self.running, *self.waiting]):
+        others = (*self.running, *self.waiting)
+        if not job.request.settings.cache_prompt and _scope(job) not in map(_scope, others):
             self._cache.forget(_scope(job))
 
     def restart(self, jobs: Sequence[Job]) -> None:
@@ -197,7 +198,7 @@ class Scheduler:
 
     def _known_prefix(self, job: Job) -> Prefix:
         cache = self._cache
-        for other in self.running if job.request.settings.cache_prompt else ():
+        for other in self.running if _is_cached(job) else ():
             if _scope(other) == _scope(job):  # its last block is still being written
                 length = other.cached - other.cached % cache.block_size
                 self._keep(other, length if other.preamble is None else min(length, other.preamble))
@@ -257,7 +258,7 @@ class Scheduler:
         """Where later prompts are likely to part from this one, so that a recurrent state is kept there."""
         length, messages = job.request.prompt_length, self._boundaries(job)[:-1]
         wanted = [length - 1] if _siblings(job, self.waiting) else []
-        if job.request.settings.cache_prompt:
+        if _is_cached(job):
             if job.preamble is not None:  # others begin while its block is still being written
                 shared = job.preamble - self._shift
                 wanted += (shared - shared % self._cache.block_size, job.matched)
@@ -278,7 +279,7 @@ class Scheduler:
         self.waiting.appendleft(job)
 
     def _vacate(self, job: Job) -> None:
-        if job.request.settings.cache_prompt or _siblings(job, self.waiting):
+        if _is_cached(job) or _siblings(job, self.waiting):
             kept = self._keep(job, job.cached)
             for states in self._cache.states:
                 states.leave(job.blocks, kept)
@@ -325,6 +326,11 @@ def _siblings(job: Job, others: Iterable[Job]) -> list[Job]:
     return [other for other in others if other.prompt is job.prompt]
 
 
+def _is_cached(job: Job) -> bool:
+    """Whether other prompts may reuse its text."""
+    return job.request.settings.cache_prompt or job.preambles is not None
+
+
 def _scope(job: Job) -> Hashable:
-    """Without cache_prompt, only a job's siblings can find its text, until the last of them leaves."""
-    return job.request.scope if job.request.settings.cache_prompt else id(job.prompt)
+    """Without cache_prompt, only its call's jobs or its siblings find its text, until the last one leaves."""
+    return job.request.scope if job.request.settings.cache_prompt else job.preambles or id(job.prompt)

@@ -287,8 +287,9 @@ def test_a_batch_is_answered_as_the_server_would_and_resumes(answer_file, tiny_m
 @pytest.mark.parametrize("batch_size", [1, 4])
 def test_a_preamble_is_prefilled_once_and_nothing_else_is_kept(tiny_model, batch_size):
     prompts = [f"{'A shared preamble. ' * 8}{chr(65 + index) * 60}" for index in range(12)]
-    predictor = scripted.load(tiny_model, batch_size=batch_size, prefill_chunk_size=32, temperature=0)
-    expected, pipeline, reused = predictor.generate(prompts), pipeline_of(predictor), {}
+    options = {"batch_size": batch_size, "prefill_chunk_size": 32, "temperature": 0}
+    predictor = scripted.load(tiny_model, cache_prompt=None, **options)
+    expected, pipeline, reused = predictor.generate(prompts, cache_prompt=False), pipeline_of(predictor), {}
     pipeline.share_preambles()
     pipeline.engine.listeners.append(lambda job, *_: reused.update({job.index: job.reused}))
     results = dict(answers(pipeline, ((index, prompt, {}) for index, prompt in enumerate(prompts))))
