@@ -247,7 +247,8 @@ def _ended(
                 except PredictorError as error:
                     yield maker[0], error
                 else:
-                    started[-1].preambles = preambles
+                    if preambles:
+                        started[-1].preambles = preambles
                     engine.add(started[-1])
             if not started:
                 return

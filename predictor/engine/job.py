@@ -57,7 +57,7 @@ class Job:
         self.top_logprob_count = 0
         self.top_logprobs: list[list[tuple[int, float]]] = []  # for each token, if any are asked for
         self.scores: PromptScores | None = None  # if its prompt's logprobs are asked for
-        self.preambles: Preambles | None = None  # of its call, if those prompts share what they begin with
+        self.preambles: Preambles | None = None  # if set, only what it shares with those prompts is kept
         self.preamble: int | None = None  # if known: the leading tokens that other prompts share
         self.reused = 0  # tokens of the prompt that the cache already held
         self.public_reuse = 0  # as many of those as a count that anyone can read may show

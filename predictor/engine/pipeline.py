@@ -29,6 +29,8 @@ class Resolved(NamedTuple):
 
 
 class Pipeline(LoadedModel):
+    _preambles: Preambles | None = None  # of the data file that it answers
+
     def resolve(self, settings: Mapping[str, Any]) -> Resolved:
         """A request's changes to the predictor's settings, checked, and all its references."""
         own = dict(settings)
@@ -79,7 +81,9 @@ class Pipeline(LoadedModel):
         stream = ParsedStream(*text, shape) if shape and shape.is_parsed else TextStream(*text)
         context, long_rope = self.limits.context, self.engine.runner.long_rope
         constraint = self.constraint(shape, settings)
-        return Job(request, index, stream, self.end_tokens, context, long_rope, prompt, caller, constraint)
+        job = Job(request, index, stream, self.end_tokens, context, long_rope, prompt, caller, constraint)
+        job.preambles = self._preambles if settings.cache_prompt else None
+        return job
 
     def job_to_score(
         self, text: object, prompt: Prompt | None, settings: GenerationSettings, top_count: int, index: int
@@ -117,4 +121,4 @@ class Pipeline(LoadedModel):
         """For a data file, unless cache_prompt is given: what its prompts begin alike with is read once."""
         if "cache_prompt" not in given_names(self.arguments):
             self.arguments.cache_prompt = True
-            self.engine.scheduler.preambles = Preambles()
+            self._preambles = Preambles()

@@ -3,11 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from predictor.engine import scoring
 from predictor.engine.job import Job
-from predictor.engine.preambles import Preambles, shared_length
+from predictor.engine.preambles import shared_length
 from predictor.state.cache_groups import Branches
 from predictor.state.draft import NO_DRAFT, Draft
 from predictor.state.kv_cache import KVCache
@@ -60,12 +60,10 @@ class Scheduler:
         self._prefill_chunk_size = prefill_chunk_size
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
-        self.preambles: Preambles | None = None
-        """If set, only what prompts share is kept of a text, and that is prefilled once."""
 
     def add(self, job: Job) -> None:
-        if (preambles := job.preambles or self.preambles) and _is_cached(job):
-            preambles.note(job)
+        if job.preambles:
+            job.preambles.note(job)
         self.waiting.append(job)
 
     def schedule(self) -> list[ScheduledRequest]:
@@ -148,7 +146,7 @@ class Scheduler:
             self._vacate(job)
         elif job in self.waiting:
             self.waiting.remove(job)
-        others = (*self.running, *self.waiting)
+        others = chain(self.running, self.waiting)
         if not job.request.settings.cache_prompt and _scope(job) not in map(_scope, others):
             self._cache.forget(_scope(job))
 
